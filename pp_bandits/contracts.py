@@ -1,0 +1,167 @@
+"""What environments, policies and rules promise each other, and the records they exchange.
+
+Implementations hold immutable settings. Their methods are pure JAX functions of one run's state,
+which may be any pytree of arrays whose shapes never change. Runners add `jit`, `scan` and `vmap`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+State = Any
+Model = Callable[..., Any]
+"""A NumPyro function `model(x, arm, reward=None)` with one observed site, named `reward`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """What a policy knows before its first round. It is given at most `capacity` observations."""
+
+    n_arms: int
+    n_features: int
+    capacity: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """The context `x: [n_features]`, and every arm's reward and expected reward, `[n_arms]`.
+
+    `info` holds any scalars that runs should record, by name. Policies never see it.
+    """
+
+    x: Array
+    rewards: Array
+    means: Array
+    info: dict[str, Array] = field(default_factory=dict)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """An arm, and the probability that each arm had of being chosen, or None where unknown."""
+
+    arm: Any
+    probs: Any = None
+
+    @property
+    def prob(self) -> Any:
+        """The probability of the chosen arm; NaN where unknown."""
+        if self.probs is None:
+            return jnp.full(jnp.shape(self.arm), jnp.nan, float)
+        xp = self.probs.__array_namespace__()
+        chosen = xp.arange(self.probs.shape[-1]) == xp.asarray(self.arm)[..., None]
+        return (self.probs * chosen).sum(-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """One decision and its outcome. `prob` is the arm's chance of being chosen, NaN if unknown."""
+
+    x: Array
+    arm: Array
+    reward: Array
+    prob: Array
+
+
+class Environment(ABC):
+    """A source of rounds. They never depend on the arms chosen, so policies meet the same ones."""
+
+    n_arms: int
+    n_features: int = 0
+    max_steps: int | None = None
+    arm_names: Sequence[str] | None = None
+    feature_names: Sequence[str] | None = None
+
+    def init(self, key: Array) -> State:
+        """One run's starting state."""
+        return None
+
+    @abstractmethod
+    def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
+        """The next state, and round `t`, counted from 0."""
+
+
+class Policy(ABC):
+    """A way to choose arms.
+
+    Runners call `refit` before the first choice, and again after every `refit_every` updates.
+    """
+
+    refit_every: int = 1
+    learns: ClassVar[bool] = True
+    """False if choices ignore the rewards seen, so that importance weighting can value them."""
+    sees_means: ClassVar[bool] = False
+    """True for a reference that `choose` shows the arms' true means in place of the context."""
+
+    @abstractmethod
+    def init(self, problem: Problem, key: Array) -> State:
+        """One run's starting state. Raises ValueError if the policy does not suit the problem."""
+
+    @abstractmethod
+    def choose(self, state: State, x: Array, key: Array) -> Choice:
+        """The arm for context `x`."""
+
+    def update(self, state: State, observation: Observation) -> State:
+        """Take note of an outcome. Keep this cheap, and leave dear work to `refit`."""
+        return state
+
+    def refit(self, state: State, key: Array) -> State:
+        """Digest the outcomes noted so far."""
+        return state
+
+    def accepts(self, state: State, reward: Array) -> Array:
+        """Which of these rewards the policy can learn from."""
+        return jnp.isfinite(reward)
+
+    def health(self, state: State) -> dict[str, Array]:
+        """Counts of things gone wrong, by name. Runners record them, and warn of any above 0."""
+        return {}
+
+    def path(self, problem: Problem) -> str:
+        """The name of the computation used on this problem, for the record."""
+        return "none"
+
+    def lanes(self, problem: Problem) -> int:
+        """The most runs that a CPU core should advance in lockstep."""
+        return 256
+
+
+class Belief(Protocol):
+    """The posterior of every arm's value in one context, as a rule sees it."""
+
+    @property
+    def n_arms(self) -> int:
+        """The number of arms."""
+
+    @property
+    def t(self) -> Array:
+        """The number of observations so far."""
+
+    @property
+    def mean(self) -> Array:
+        """Each arm's posterior mean, `[n_arms]`."""
+
+    @property
+    def sd(self) -> Array:
+        """Each arm's posterior standard deviation, `[n_arms]`."""
+
+    def draw(self, key: Array) -> Array:
+        """One joint draw of the values, `[n_arms]`."""
+
+    def draw_best(self, key: Array) -> Array:
+        """The best arm in one joint draw. Unlike `draw(key).argmax()`, it breaks ties fairly."""
+
+
+class Rule(ABC):
+    """A way to turn a posterior into an arm."""
+
+    @abstractmethod
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        """The arm to pull under this belief."""

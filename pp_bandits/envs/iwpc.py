@@ -1,0 +1,1 @@
+IWPC=None

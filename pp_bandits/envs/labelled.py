@@ -1,0 +1,70 @@
+"""A classification table as a bandit problem."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from pp_bandits import validate
+from pp_bandits.contracts import Environment, Round, State
+
+MAX_ARMS = 1000
+
+
+class Labelled(Environment):
+    """Each run meets the rows in its own order. The reward is 1 for the row's label, else 0.
+
+    `labels` are arm numbers from 0, or names. `arm_names` sets the order of named arms, which is
+    otherwise alphabetical. Runs record each round's row of the table as `row`.
+    """
+
+    def __init__(
+        self,
+        x: ArrayLike,
+        labels: ArrayLike,
+        *,
+        arm_names: Sequence[str] | None = None,
+        feature_names: Sequence[str] | None = None,
+    ) -> None:
+        self.x = validate.numbers("x", x, 2)
+        self.max_steps = validate.whole("the number of rows", len(self.x))
+        self.n_features = self.x.shape[1]
+        given: Any = np.asarray(labels)
+        if given.shape != (len(self.x),):
+            raise ValueError(f"x has {len(self.x)} rows, but labels has shape {given.shape}")
+        if given.dtype.kind in "OUS":
+            given, arm_names = _number_names(given.tolist(), arm_names)
+        count = len(arm_names) if arm_names else int(validate.numbers("labels", given, 1).max()) + 1
+        self.n_arms = validate.whole("the number of labels", count, high=MAX_ARMS)
+        self.labels = validate.arms("the label", given, self.n_arms)
+        if not arm_names and len(unused := np.setdiff1d(np.arange(count), self.labels)):
+            raise ValueError(
+                f"no row has label {unused[0]}; number labels from 0 without gaps, pass them as "
+                "text, or give arm_names"
+            )
+        self.arm_names = validate.names("arm_names", arm_names, self.n_arms, "")
+        self.feature_names = validate.names("feature_names", feature_names, self.n_features, "x")
+
+    def init(self, key: Array) -> Array:
+        return jax.random.permutation(key, len(self.x)).astype(jnp.int32)
+
+    def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
+        row = state[t]
+        rewards = (jnp.arange(self.n_arms) == jnp.asarray(self.labels)[row]).astype(float)
+        x = jnp.asarray(self.x, float)[row]
+        return state, Round(x=x, rewards=rewards, means=rewards, info={"row": row})
+
+
+def _number_names(labels: list[Any], order: Sequence[str] | None) -> tuple[list[int], list[str]]:
+    for row, label in enumerate(labels):
+        if not isinstance(label, str):
+            raise ValueError(f"labels must be all names or all numbers, but row {row} is {label!r}")
+    names = list(order or sorted(set(labels)))
+    if unknown := sorted(set(labels) - set(names)):
+        raise ValueError(f"arm_names lacks the labels {validate.listing(unknown)}")
+    number = {name: arm for arm, name in enumerate(names)}
+    return [number[label] for label in labels], names

@@ -1,0 +1,77 @@
+"""Environments with a truth that is given, or drawn from a model's prior."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from pp_bandits import validate
+from pp_bandits.contracts import Environment, Model, Round, State
+from pp_bandits.inference.target import target_for
+from pp_bandits.kernels import random
+from pp_bandits.kernels.random import fork
+
+
+def _context(key: Array, n_features: int) -> Array:
+    """An intercept, then standard normal features."""
+    return random.normals(key, n_features).at[0].set(1) if n_features else jnp.zeros(0)
+
+
+class Bernoulli(Environment):
+    """Arms that pay 1 with fixed probabilities. One uniform a round decides every arm's reward."""
+
+    def __init__(self, means: ArrayLike) -> None:
+        self.means = validate.numbers("means", means, 1)
+        self.n_arms = validate.whole("the number of means", len(self.means))
+        for arm, mean in enumerate(self.means.tolist()):
+            validate.between(f"the mean of arm {arm}", mean, 0, 1)
+
+    def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
+        means = jnp.asarray(self.means, float)
+        rewards = (random.uniforms(key, 1) < means).astype(float)
+        return state, Round(x=jnp.zeros(0), rewards=rewards, means=means)
+
+
+class Gaussian(Environment):
+    """Rewards with Normal noise.
+
+    `means` is one number an arm, or weights `[n_arms, n_features]` on a context that is an
+    intercept followed by standard normal features.
+    """
+
+    def __init__(self, means: ArrayLike, *, noise: float = 1.0) -> None:
+        self.means = validate.numbers("means", means, 2 if np.ndim(means) == 2 else 1)
+        self.n_arms = validate.whole("the number of means", len(self.means))
+        self.n_features = self.means.shape[1] if self.means.ndim == 2 else 0
+        validate.between("noise", noise, 0)
+        self.noise = noise
+
+    def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
+        x, means = _context(fork(key, 0), self.n_features), jnp.asarray(self.means, float)
+        if means.ndim == 2:
+            means = (means * x).sum(-1)
+        rewards = means + self.noise * random.normals(fork(key, 1), self.n_arms)
+        return state, Round(x=x, rewards=rewards, means=means)
+
+
+class FromPrior(Environment):
+    """Each run draws its truth from the model's prior, and its rewards from the likelihood.
+
+    The context is an intercept followed by standard normal features.
+    """
+
+    def __init__(self, model: Model, *, n_arms: int, n_features: int = 0) -> None:
+        self.model = model
+        self.n_arms = validate.whole("n_arms", n_arms)
+        self.n_features = validate.whole("n_features", n_features, low=0)
+        target_for(model, self.n_arms, self.n_features)
+
+    def init(self, key: Array) -> Array:
+        return target_for(self.model, self.n_arms, self.n_features).draw_prior(key)
+
+    def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
+        x = _context(fork(key, 0), self.n_features)
+        trace = target_for(self.model, self.n_arms, self.n_features).trace_arms(state, x)
+        reward = trace["reward"]["fn"].expand((self.n_arms,))
+        rewards = reward.sample(fork(key, 1)).astype(float)
+        return state, Round(x=x, rewards=rewards, means=reward.mean.astype(float))

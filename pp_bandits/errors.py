@@ -1,0 +1,53 @@
+"""Turn a failure inside someone's extension into a message about their code."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jax import errors
+
+_ADVICE = (
+    (
+        errors.TracerBoolConversionError,
+        "branches in Python on an array whose value is unknown while compiling; use jnp.where",
+    ),
+    (
+        errors.TracerArrayConversionError,
+        "passes a JAX array to NumPy, or indexes a NumPy array with one; use jax.numpy",
+    ),
+    (
+        errors.NonConcreteBooleanIndexError,
+        "selects with a boolean mask, which changes an array's shape; use jnp.where",
+    ),
+    (
+        (errors.ConcretizationTypeError, errors.TracerIntegerConversionError),
+        "needs a Python number where it has an array (int(), float(), range() or a list index); "
+        "keep it as a jax.numpy array",
+    ),
+)
+_NOT_THE_USERS = (str(Path(__file__).parent), *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
+
+
+class HealthWarning(UserWarning):
+    """A fit went wrong, or the data cannot support the result. The result says so too."""
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Raise any failure as a ValueError about `subject`, with the user's line that caused it."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if isinstance(error, ValueError) and frames[-1].filename.startswith(_NOT_THE_USERS[0]):
+            raise
+        first_line = str(error).strip().partition("\n")[0]
+        advice = next(
+            (text for kind, text in _ADVICE if isinstance(error, kind)),
+            f"failed with {type(error).__name__}: {first_line}",
+        )
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
+        raise ValueError(f"{subject} {advice}{place}") from error

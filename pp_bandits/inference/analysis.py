@@ -1,0 +1,63 @@
+"""Find a function's polynomial degree by reading its jaxpr.
+
+Probing at a few points would miss a term that is nonlinear only far from them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+# An index or a predicate that depends on the argument already has infinite degree.
+_LINEAR = {
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "copy", "copy_p"),
+    *("reshape", "broadcast_in_dim", "transpose", "squeeze", "rev", "pad", "tile"),
+    *("slice", "split", "concatenate", "stack", "unstack", "gather", "dynamic_slice"),
+    *("scatter", "scatter-add", "dynamic_update_slice"),
+}
+
+
+def _equation_degree(equation: Any, inputs: list[float]) -> float:
+    name, params = equation.primitive.name, equation.params
+    if not any(inputs) or name in _LINEAR:
+        return max(inputs, default=0)
+    if name in ("mul", "dot_general"):
+        return sum(inputs)
+    if name == "square" or (name == "integer_pow" and params["y"] > 0):
+        return inputs[0] * params.get("y", 2)
+    if (name == "div" and inputs[1] == 0) or (name == "triangular_solve" and inputs[0] == 0):
+        return max(inputs)
+    if name == "convert_element_type" and jnp.issubdtype(params["new_dtype"], jnp.floating):
+        return inputs[0]
+    return math.inf
+
+
+def _output_degrees(jaxpr: Any, input_degrees: Sequence[float]) -> list[float]:
+    known = dict(zip(jaxpr.invars, input_degrees, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[float]:
+        return [0 if isinstance(atom, core.Literal) else known.get(atom, 0) for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        inputs = read(equation.invars)
+        if equation.primitive.name == "jit":
+            outputs = _output_degrees(equation.params["jaxpr"].jaxpr, inputs)
+        else:
+            outputs = [_equation_degree(equation, inputs)] * len(equation.outvars)
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)
+
+
+def degree(function: Callable[..., Any], first: Any, *others: Any) -> float:
+    """An upper bound on the degree in the array `first`: 0 if constant, inf if no polynomial."""
+    jaxpr = jax.make_jaxpr(function)(first, *others).jaxpr
+    return max(_output_degrees(jaxpr, [1] + [0] * (len(jaxpr.invars) - 1)), default=0)
+
+
+def run_now(function: Callable[..., Any], *args: Any) -> Any:
+    """Evaluate as one quickly compiled program, even while an enclosing function is traced."""
+    compiled = jax.jit(function).lower(*args).compile({"xla_backend_optimization_level": 0})
+    return jax.device_get(compiled(*args))

@@ -1,0 +1,149 @@
+"""The Laplace approximation: a full-covariance Gaussian at the mode, in unconstrained space."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pp_bandits import validate
+from pp_bandits.inference import modes
+from pp_bandits.inference.base import Inference, Sample
+from pp_bandits.inference.hierarchy import learned_scale
+from pp_bandits.inference.newton import Gaussian, choose
+from pp_bandits.inference.rows import Rows
+from pp_bandits.inference.target import Target
+from pp_bandits.kernels import random
+from pp_bandits.kernels.random import fork
+
+MAX_PARAMETERS = 4000
+LOOP_TOLERANCE, EXACT_TOLERANCE = 0.2, 0.01
+RESTART_ROWS, RESTART_STEPS = 192, 20
+
+
+class LaplaceState(NamedTuple):
+    gaussian: Gaussian
+    rows_seen: Array
+    rows_at_exact_fit: Array
+    rows_at_restart: Array
+    failed_fits: Array
+    flat_fits: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(Inference):
+    """Laplace by damped Newton, for any smooth model.
+
+    In a loop, all rows are refitted whenever they have grown by a tenth; in between, new rows are
+    folded into the Gaussian, so the cost is linear in the horizon. `exact=True` refits all rows
+    every time. Unless the model is a GLM, `restarts` searches from the prior look for a better
+    mode whenever the rows have grown by half. A fit fails after `max_steps` Newton steps.
+    """
+
+    exact: bool = False
+    restarts: int = 4
+    max_steps: int = 60
+
+    def __post_init__(self) -> None:
+        validate.whole("restarts", self.restarts, low=0, high=256)
+        validate.whole("max_steps", self.max_steps)
+
+    def specialise(self, target: Target) -> Inference:
+        if target.size > MAX_PARAMETERS:
+            raise ValueError(
+                f"the model has {target.size:,} parameters; the limit is {MAX_PARAMETERS:,}"
+            )
+        return self
+
+    def unsuitable(self, target: Target) -> str | None:
+        site = learned_scale(target)
+        return site and (
+            f"Laplace cannot fit this model: the scale of {site!r} is learned, so the joint mode "
+            "is far from the posterior's mass; use NUTS, or fix the scale"
+        )
+
+    def path(self, target: Target) -> str:
+        return "laplace-glm" if target.glm else "laplace-generic"
+
+    def init(self, target: Target, key: Array) -> LaplaceState:
+        return LaplaceState(modes.prior_gaussian(target, key), *[jnp.zeros((), jnp.int32)] * 5)
+
+    def refit(self, target: Target, state: LaplaceState, rows: Rows, key: Array) -> LaplaceState:
+        # The schedule reads only the row count, which runs share, so vmap keeps its branches.
+        start, count = state.gaussian, rows.count
+        all_rows = self.exact | (count - state.rows_at_exact_fit >= state.rows_at_exact_fit // 10)
+        if self.restarts and not target.glm:
+            due = count - state.rows_at_restart >= state.rows_at_restart // 2
+            start = lax.cond(due, lambda: self._best_start(target, start, rows, key), lambda: start)
+            state = state._replace(rows_at_restart=jnp.where(due, count, state.rows_at_restart))
+            all_rows |= due
+        found = modes.climb(
+            target,
+            rows,
+            start,
+            first_row=jnp.where(all_rows, 0, state.rows_seen),
+            fold=None if self.exact else ~all_rows,
+            tolerance=EXACT_TOLERANCE if self.exact else LOOP_TOLERANCE,
+            max_steps=self.max_steps,
+        )
+        return state._replace(
+            gaussian=choose(found.converged, found.gaussian, state.gaussian),
+            rows_seen=count,
+            rows_at_exact_fit=jnp.where(all_rows, count, state.rows_at_exact_fit),
+            failed_fits=state.failed_fits + ~found.converged,
+            flat_fits=state.flat_fits + (found.converged & found.flat),
+        )
+
+    def _best_start(self, target: Target, current: Gaussian, rows: Rows, key: Array) -> Gaussian:
+        """Search on the latest rows, which is enough to find a basin, and judge on all of them."""
+        found = modes.restart(
+            target,
+            rows,
+            key,
+            self.restarts,
+            first_row=0 if self.exact else jnp.maximum(rows.count - RESTART_ROWS, 0),
+            tolerance=0.5,
+            max_steps=self.max_steps if self.exact else RESTART_STEPS,
+        )
+        starts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), current, found.gaussian)
+        density = jax.vmap(target.log_density, (0, None))(starts.mean[:, 0], rows)
+        best = jnp.where(jnp.isnan(density), -jnp.inf, density).argmax()
+        return Gaussian(starts.mean[best], starts.root[best])
+
+    def draw(self, target: Target, state: LaplaceState, key: Array) -> Array:
+        return modes.locate(target, state.gaussian, random.normals(key, target.size))
+
+    def moments(
+        self, target: Target, state: LaplaceState, x: Array, key: Array
+    ) -> tuple[Array, Array]:
+        """Linearised at the mode, which is exact where the value is linear, as a logit is."""
+
+        def values(z: Array) -> Array:
+            return target.values(modes.locate(target, state.gaussian, z), x)
+
+        mean, pullback = jax.vjp(values, jnp.zeros(target.size))
+        slopes = jax.vmap(pullback)(jnp.eye(target.n_arms))[0]
+        return mean, jnp.sqrt((slopes**2).sum(-1))
+
+    def health(self, state: LaplaceState) -> dict[str, Array]:
+        return {"failed_fits": state.failed_fits, "flat_fits": state.flat_fits}
+
+    def sample(
+        self, target: Target, state: LaplaceState, rows: Rows, key: Array, *, chains: int, draws: int
+    ) -> Sample:
+        careful = replace(self, exact=True, restarts=min(2 * self.restarts, 256))
+        state = careful.refit(target, state, rows, fork(key, 0))
+        z = jax.random.normal(fork(key, 1), (chains * draws, target.size))
+
+        def weigh(point: Array) -> tuple[Array, Array]:
+            theta = modes.locate(target, state.gaussian, point)
+            return theta, target.log_density(theta, rows) + (point**2).sum() / 2
+
+        theta, log_weight = lax.map(weigh, z, batch_size=math.gcd(len(z), 200))
+        return Sample(
+            theta=theta.reshape(chains, draws, -1),
+            stats={"log_weight": log_weight.reshape(chains, draws)},
+            health=self.health(state),
+        )

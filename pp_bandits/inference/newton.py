@@ -1,0 +1,107 @@
+"""Damped Newton in the coordinates that the current Gaussian whitens.
+
+Each step measures the curvature relative to the last, so the matrix to factor tends to the
+identity. That is what lets float32 survive unscaled and collinear features.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pp_bandits.kernels.linalg import cholesky_upper, invert_upper, matmul, matvec
+
+
+class Gaussian(NamedTuple):
+    """Independent blocks `mean + root @ z`: `[blocks, width]` and upper triangular matrices."""
+
+    mean: Array
+    root: Array
+
+
+class Optimum(NamedTuple):
+    gaussian: Gaussian
+    energy: Array
+    converged: Array
+    flat: Array
+    """Whether some direction had no curvature, and so kept the width that it started with."""
+
+
+Expansion = Callable[[Gaussian], tuple[Array, ...]]
+"""The energy at `mean`, and the gradient and Hessian of the energy at `mean + root @ u`."""
+
+
+class _Search(NamedTuple):
+    best: Optimum
+    step: Array
+    decrement: Array
+    length: Array
+    turns: Array
+
+
+def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def _factor_convex(hessian: Array) -> tuple[Array, Array, Array]:
+    """Where rounding has spoilt a convex Hessian, its diagonal is a safe bound for one step."""
+    diagonal = hessian * jnp.eye(hessian.shape[-1])
+    factor = cholesky_upper(hessian + 1e-6 * diagonal)
+    spoilt = jnp.isnan(factor).any((-2, -1), keepdims=True)
+    bound = jnp.sqrt(hessian.shape[-1] * diagonal)
+    return jnp.where(spoilt, bound, factor), ~spoilt.any(), jnp.array(False)
+
+
+def _factor_any(hessian: Array) -> tuple[Array, Array, Array]:
+    """Mirror negative eigenvalues, so that steps lead away from a saddle."""
+
+    def repair(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        values, vectors = jnp.linalg.eigh(hessian)
+        flat = jnp.abs(values) < 1e-6
+        safe = jnp.where(flat, 1, jnp.abs(values).clip(0.1 + 1e-5 * jnp.abs(values).max()))
+        factor = cholesky_upper(matmul(vectors * safe[..., None, :], vectors.mT))
+        return factor, (flat | (values > 0)).all(), flat.any(), jnp.array(False)
+
+    factor = cholesky_upper(hessian)
+    start = factor, jnp.array(True), jnp.array(False), jnp.isnan(factor).any()
+    # Under vmap, a cond would always run the repair; a loop runs only if some run needs it.
+    factor, at_minimum, flat, _ = lax.while_loop(lambda carry: carry[3], repair, start)
+    return factor, at_minimum, flat
+
+
+def minimise(
+    expansion: Expansion, start: Gaussian, *, convex: bool, tolerance: Any, max_steps: int
+) -> Optimum:
+    """Converged means: the step in sds, and the relative change in curvature, are in tolerance."""
+
+    def turn(search: _Search) -> _Search:
+        best = search.best
+        trial = Gaussian(best.gaussian.mean + search.length * search.step, best.gaussian.root)
+        energy, gradient, hessian = expansion(trial)
+        factor, at_minimum, flat = (_factor_convex if convex else _factor_any)(hessian)
+        shrink = invert_upper(factor)
+        descent = -matvec(shrink.mT, gradient)
+        root = matmul(trial.root, shrink)
+        decrement = (descent**2).sum(-1).max()
+        settled = jnp.abs(factor - jnp.eye(factor.shape[-1])).max() < tolerance / 2
+        converged = at_minimum & settled & (decrement < tolerance**2)
+        # Close to the mode, the energy falls by less than its rounding error.
+        improved = (energy <= best.energy + 1e-6 * jnp.abs(energy)) | (search.decrement < 0.01)
+        accepted = improved & jnp.isfinite(energy + decrement + root.sum())
+        turns = search.turns + 1
+        moved = Optimum(Gaussian(trial.mean, root), energy, converged, flat)
+        onward = _Search(moved, matvec(root, descent), decrement, jnp.ones(()), turns)
+        return choose(accepted, onward, search._replace(length=search.length / 4, turns=turns))
+
+    def unfinished(search: _Search) -> Array:
+        return ~search.best.converged & (search.turns < max_steps)
+
+    no, infinite = jnp.array(False), jnp.full((), jnp.inf, float)
+    first = _Search(
+        Optimum(start, infinite, no, no), 0 * start.mean, infinite, jnp.ones(()), jnp.int32(0)
+    )
+    best, step, *_ = lax.while_loop(unfinished, turn, first)
+    mean = best.gaussian.mean + jnp.where(best.converged, step, 0)
+    return best._replace(gaussian=Gaussian(mean, best.gaussian.root))

@@ -1,0 +1,182 @@
+"""NumPyro's No-U-Turn sampler, run in the coordinates that a Laplace fit whitens."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from numpyro.infer.hmc import hmc
+
+from pp_bandits import validate
+from pp_bandits.inference import modes
+from pp_bandits.inference.base import Inference, Sample
+from pp_bandits.inference.hierarchy import learned_scale
+from pp_bandits.inference.laplace import Laplace, LaplaceState
+from pp_bandits.inference.newton import Gaussian
+from pp_bandits.inference.rows import Rows
+from pp_bandits.inference.target import Target
+from pp_bandits.kernels import random
+from pp_bandits.kernels.linalg import invert_upper, matvec
+from pp_bandits.kernels.random import fork
+
+SETTLING_DRAWS = 2
+SEARCHES = 16
+NEGLIGIBLE_ENERGY = 10.0
+
+
+class NUTSState(NamedTuple):
+    laplace: LaplaceState
+    position: Array
+    """In whitened coordinates, so the chain moves with the posterior as rows arrive."""
+    step_size: Array
+    pool: Array
+    divergences: Array
+    stuck_refits: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS(Inference):
+    """NUTS, for any differentiable model.
+
+    `pb.fit` runs dispersed chains with `warmup` steps of adaptation each. In a loop, one chain
+    carries on from refit to refit, and each refit leaves `draws_per_refit` draws to act on.
+    """
+
+    warmup: int = 500
+    draws_per_refit: int = 12
+    target_accept: float = 0.9
+    max_tree_depth: int = 10
+    lanes: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        # A shorter warm-up can end on a step size that freezes the chain.
+        validate.whole("warmup", self.warmup, low=100)
+        validate.whole("draws_per_refit", self.draws_per_refit, low=2)
+        validate.between("target_accept", self.target_accept, 0.5, 0.999)
+        validate.whole("max_tree_depth", self.max_tree_depth, high=15)
+
+    def specialise(self, target: Target) -> Inference:
+        Laplace().specialise(target)
+        return self
+
+    def path(self, target: Target) -> str:
+        return "nuts-glm" if target.glm else "nuts-generic"
+
+    def init(self, target: Target, key: Array) -> NUTSState:
+        laplace, none = Laplace().init(target, fork(key, 0)), jnp.zeros((), jnp.int32)
+        pool = jnp.tile(modes.flatten(target, laplace.gaussian.mean), (self.draws_per_refit, 1))
+        step_size = jnp.full((), (0.5 if learned_scale(target) else 1) * target.size**-0.2, float)
+        position = random.normals(fork(key, 1), target.size)
+        return NUTSState(laplace, position, step_size, pool, none, none)
+
+    def refit(self, target: Target, state: NUTSState, rows: Rows, key: Array) -> NUTSState:
+        laplace = state.laplace
+        if not learned_scale(target):
+            laplace = Laplace().refit(target, laplace, rows, fork(key, 0))
+        theta, stats, position = self._chain(
+            target,
+            rows,
+            laplace.gaussian,
+            state.position,
+            fork(key, 1),
+            warmup=0,
+            draws=SETTLING_DRAWS + self.draws_per_refit,
+            step_size=state.step_size,
+        )
+        stuck = (theta[0] == theta[-1]).all() | ~jnp.isfinite(theta).all()
+        # The step size changes only between refits, so each stretch is a valid Markov chain.
+        shortfall = self.target_accept - jnp.nan_to_num(stats["acceptance_rate"]).mean()
+        return NUTSState(
+            laplace=laplace,
+            position=jnp.where(stuck, position / 2, position),
+            step_size=state.step_size * jnp.exp(-shortfall),
+            pool=jnp.where(stuck, state.pool, theta[SETTLING_DRAWS:]),
+            divergences=state.divergences + stats["diverging"][SETTLING_DRAWS:].sum(dtype="int32"),
+            stuck_refits=state.stuck_refits + stuck,
+        )
+
+    def draw(self, target: Target, state: NUTSState, key: Array) -> Array:
+        return state.pool[(random.uniforms(key, 1)[0] * len(state.pool)).astype(jnp.int32)]
+
+    def moments(self, target: Target, state: NUTSState, x: Array, key: Array) -> tuple[Array, Array]:
+        values = jax.vmap(target.values, (0, None))(state.pool, x)
+        return values.mean(0), values.std(0, ddof=1)
+
+    def health(self, state: NUTSState) -> dict[str, Array]:
+        return {"divergences": state.divergences, "stuck_refits": state.stuck_refits}
+
+    def sample(
+        self, target: Target, state: NUTSState, rows: Rows, key: Array, *, chains: int, draws: int
+    ) -> Sample:
+        frame, centres = _frame_and_modes(target, state.laplace.gaussian, rows, fork(key, 0), chains)
+        starts = centres + jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
+
+        def chain(arguments: tuple[Array, Array]) -> Any:
+            options = {"warmup": self.warmup, "draws": draws, "step_size": 0.5}
+            return self._chain(target, rows, frame, *arguments, **options)[:2]
+
+        theta, stats = random.each(chain, (starts, jax.random.split(fork(key, 2), chains)))
+        stuck = (theta[:, 0] == theta[:, -1]).all(-1).sum()
+        health = {"divergences": stats["diverging"].sum(), "stuck_chains": stuck}
+        return Sample(theta=theta, stats=stats, health=health)
+
+    def _chain(
+        self,
+        target: Target,
+        rows: Rows,
+        frame: Gaussian,
+        start: Array,
+        key: Array,
+        *,
+        warmup: int,
+        draws: int,
+        step_size: Any,
+    ) -> tuple[Array, dict[str, Array], Array]:
+        # Built and started afresh: a carried state would keep the energy of the old data.
+        begin, advance = hmc(lambda z: -target.log_density(modes.locate(target, frame, z), rows))
+        state = begin(
+            start,
+            warmup,
+            step_size=step_size,
+            adapt_step_size=warmup > 0,
+            adapt_mass_matrix=warmup > 0,
+            target_accept_prob=self.target_accept,
+            max_tree_depth=self.max_tree_depth,
+            trajectory_length=None,
+            rng_key=key,
+        )
+
+        def transition(current: Any, _: None) -> tuple[Any, Any]:
+            moved = advance(current)
+            stats = {
+                "diverging": moved.diverging,
+                "acceptance_rate": moved.accept_prob,
+                "energy": moved.energy,
+                "n_steps": moved.num_steps,
+            }
+            return moved, (modes.locate(target, frame, moved.z), stats)
+
+        state, kept = lax.scan(transition, state, length=warmup + draws)
+        theta, stats = jax.tree.map(lambda series: series[warmup:], kept)
+        return theta, stats, state.z
+
+
+def _frame_and_modes(
+    target: Target, prior: Gaussian, rows: Rows, key: Array, chains: int
+) -> tuple[Gaussian, Array]:
+    """The Gaussian that whitens, and a point in it for each chain, spread over the modes."""
+    centres = jnp.zeros((chains, target.size))
+    options: dict[str, Any] = {"tolerance": 0.05, "max_steps": 100}
+    if learned_scale(target):
+        return prior, centres
+    if target.glm:
+        return modes.climb(target, rows, prior, **options).gaussian, centres
+    found = modes.restart(target, rows, key, SEARCHES, **options)
+    energy = found.energy + jnp.where(found.converged, 0, 1)
+    best = energy.argmin()
+    frame = Gaussian(found.gaussian.mean[best], found.gaussian.root[best])
+    offsets = matvec(invert_upper(frame.root)[0], found.gaussian.mean[:, 0] - frame.mean)
+    offsets = jnp.where((energy < energy[best] + NEGLIGIBLE_ENERGY)[:, None], offsets, 0)
+    by_distance = offsets[jnp.argsort((offsets**2).sum(-1))]
+    return frame, by_distance[jnp.linspace(0, SEARCHES - 1, chains).round().astype(int)]

@@ -1,0 +1,1 @@
+"""Small numerical kernels, shaped so that XLA vectorises them across runs."""

@@ -1,0 +1,61 @@
+"""Beta draws with no rejection loop: each is a ratio of two polynomial Gamma quantiles."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+from scipy import special
+
+from pp_bandits.kernels import random
+
+_DEGREES = (12, 3)
+
+
+@functools.cache
+def _coefficients() -> NDArray[np.float64]:
+    """Fit the cube root of quantile/shape as a polynomial in z/sqrt(shape) and 1/shape.
+
+    The Wilson-Hilferty formula is its first terms. Points are weighted by the error allowed in
+    probability: absolute in the body, relative in the tails.
+    """
+    z, inverse_root = np.meshgrid(np.linspace(-5.4, 5.4, 109), np.linspace(0.01, 1, 30))
+    shape = inverse_root**-2
+    cube_root = np.cbrt(special.gammaincinv(shape, special.ndtr(z)) / shape)
+    allowed = 4000 * np.exp(-(z**2) / 2) + np.abs(z) * np.where(np.abs(z) < 4.6, 20, 4)
+    weight = (allowed / np.gradient(cube_root, axis=1)).ravel()
+    powers = np.polynomial.polynomial.polyvander2d(
+        (z * inverse_root).ravel(), 1 / shape.ravel(), _DEGREES
+    )
+    # The constant is exactly 1, the limit for large shapes.
+    fitted = np.linalg.lstsq(powers[:, 1:] * weight[:, None], (cube_root.ravel() - 1) * weight)[0]
+    return np.concatenate([[1.0], fitted]).reshape(_DEGREES[0] + 1, _DEGREES[1] + 1)
+
+
+def gamma_quantile(shape: Array, z: Array) -> Array:
+    """The Gamma quantile at the standard normal's CDF of `z`, for shapes of 1 and up."""
+    inverse = 1 / shape
+    scaled = z * jnp.sqrt(inverse)
+    cube_root = jnp.zeros_like(scaled)
+    for row in _coefficients()[::-1].tolist():
+        cube_root = cube_root * scaled + functools.reduce(lambda a, c: a * inverse + c, row[::-1])
+    return shape * cube_root**3
+
+
+def beta_logits(key: Array, alpha: Array, beta: Array, *, small_shapes: bool) -> Array:
+    """The logit of one Beta draw for each arm. Logits stay apart where draws round to 0 or 1.
+
+    Shapes below 1 need `small_shapes`, which uses Gamma(a) = Gamma(a + 1) * U**(1/a).
+    """
+
+    def one(arguments: tuple[Array, Array, Array]) -> Array:
+        arm, a, b = arguments
+        u, v = map(random.to_normal, random.uniform_pair(key, 2 * arm))
+        if not small_shapes:
+            return jnp.log(gamma_quantile(a, u) / gamma_quantile(b, v))
+        boost_a, boost_b = random.uniform_pair(key, 2 * arm + 1)
+        ratio = gamma_quantile(a + 1, u) / gamma_quantile(b + 1, v)
+        return jnp.log(ratio) + jnp.log(boost_a) / a - jnp.log(boost_b) / b
+
+    return random.each(one, (jnp.arange(len(alpha)), alpha, beta))

@@ -1,0 +1,93 @@
+"""Threefry random numbers that XLA can inline.
+
+On a CPU, `jax.random` runs the same cipher as a loop of separate kernels, which costs more than
+the rest of a bandit step. These functions take ordinary JAX keys.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pp_bandits.settings import active_device
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+def each(function: Callable[[Any], Any], items: Any) -> Any:
+    """Map over a short axis.
+
+    On a CPU a real loop leaves the runs as the innermost axis, the only one that XLA vectorises,
+    and stores the result, which XLA would otherwise compute again inside each consumer.
+    """
+    on_cpu = active_device().platform == "cpu"
+    return lax.map(function, items) if on_cpu else jax.vmap(function)(items)
+
+
+def seed_key(seed: Any) -> Array:
+    words = jnp.stack([jnp.uint32(0), jnp.asarray(seed, jnp.uint32)])
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def fork(key: Array, index: Any) -> Array:
+    """Stream number `index` under `key`.
+
+    Threefry gives independent streams for any two different keys, so a cheap scramble that keeps
+    keys apart can stand in for `fold_in`. The constants are MurmurHash3's finaliser's.
+    """
+    words = jax.random.key_data(key)
+    mixed = words[0] + (jnp.asarray(index).astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
+    for factor in (0x85EBCA6B, 0xC2B2AE35):
+        mixed = (mixed ^ (mixed >> 16)) * np.uint32(factor)
+    second = (words[1] ^ words[0]) + mixed
+    return jax.random.wrap_key_data(jnp.stack([mixed, second]), impl="threefry2x32")
+
+
+@jax.jit
+def threefry(key: Array, counter: Any) -> tuple[Array, Array]:
+    """Two random words: Threefry-2x32 with 20 rounds (Salmon et al. 2011) of `(0, counter)`."""
+    words = jax.random.key_data(key)
+    schedule = (words[0], words[1], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA))
+    a, b = jnp.broadcast_arrays(words[0], words[1] + jnp.asarray(counter).astype(jnp.uint32))
+    for group in range(5):
+        for bits in _ROTATIONS[group % 2]:
+            a = lax.add(a, b)
+            left = lax.shift_left(b, np.uint32(bits))
+            right = lax.shift_right_logical(b, np.uint32(32 - bits))
+            b = lax.bitwise_xor(lax.bitwise_or(left, right), a)
+        a = a + schedule[(group + 1) % 3]
+        b = b + schedule[(group + 2) % 3] + np.uint32(group + 1)
+    return a, b
+
+
+def uniform_pair(key: Array, counter: Any) -> tuple[Array, Array]:
+    """Two uniforms from a grid of 2**23 points, strictly between 0 and 1."""
+    a, b = (
+        ((word >> 9).astype(jnp.int32).astype(float) + 0.5) * 2.0**-23
+        for word in threefry(key, counter)
+    )
+    return a, b
+
+
+def to_normal(uniform: Array) -> Array:
+    return math.sqrt(2) * lax.erf_inv(2 * uniform - 1)
+
+
+def _draw(key: Array, n: int, transform: Callable[[Array], Array]) -> Array:
+    def pair(counter: Array) -> list[Array]:
+        return [transform(u) for u in uniform_pair(key, counter)]
+
+    # XLA removes a loop of one turn, and with it the benefit of `each`.
+    return jnp.concatenate(each(pair, jnp.arange(max(2, (n + 1) // 2))))[:n]
+
+
+def uniforms(key: Array, n: int) -> Array:
+    return _draw(key, n, lambda u: u)
+
+
+def normals(key: Array, n: int) -> Array:
+    return _draw(key, n, to_normal)

@@ -1,0 +1,100 @@
+"""Checks of users' arguments. Each raises a ValueError that names the argument and the cause."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+def whole(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
+    return int(value)
+
+
+def between(name: str, value: Any, low: float, high: float = math.inf) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
+        span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be a number {span}, not {value!r}")
+
+
+def positive(name: str, value: Any) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise ValueError(f"{name} must be a number above 0, not {value!r}")
+
+
+def instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        found = f"the class {value.__name__}; call it" if isinstance(value, type) else repr(value)
+        raise ValueError(f"{name} must be an instance of pb.{kind.__name__}, not {found}")
+
+
+def numbers(name: str, values: ArrayLike, ndim: int) -> NDArray[np.float64]:
+    """A copy of `values` as finite floats with `ndim` axes."""
+    try:
+        array = np.array(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers only: {error}") from None
+    if array.ndim != ndim:
+        wanted = {1: "a flat list of numbers", 2: "a table, [rows, features]"}[ndim]
+        raise ValueError(f"{name} must be {wanted}, but has shape {array.shape}")
+    bad = ~(np.abs(array) <= LARGEST_FLOAT)
+    if bad.any():
+        at = np.unravel_index(bad.argmax(), array.shape)
+        where = f"row {at[0]}" + (f", column {at[1]}" if ndim == 2 else "")
+        raise ValueError(f"{name} is {array[at]} at {where}; it must be a finite number")
+    return array
+
+
+def arms(name: str, values: ArrayLike, n_arms: int) -> NDArray[np.int32]:
+    array = numbers(name, values, 1)
+    bad = (array != np.round(array)) | (array < 0) | (array >= n_arms)
+    if bad.any():
+        row = bad.argmax()
+        raise ValueError(
+            f"{name} is {array[row]:g} at row {row}, but the {n_arms} arms are numbered "
+            f"0 to {n_arms - 1}"
+        )
+    return array.astype(np.int32)
+
+
+def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> list[str]:
+    """The given names as text, or numbered ones."""
+    if given is None:
+        return [f"{prefix}{index}" for index in range(count)]
+    texts = [str(item) for item in given]
+    if len(texts) != count or len(set(texts)) != count:
+        raise ValueError(f"{name} must be {count} different names, not {listing(texts)}")
+    return texts
+
+
+def seed_list(seeds: int | Iterable[int]) -> NDArray[np.uint32]:
+    """`seeds` as an array: a count means 0, 1, and so on."""
+    if not isinstance(seeds, Iterable):
+        seeds = range(whole("seeds", seeds, high=10**8))
+    if isinstance(seeds, range):
+        whole("the number of seeds", len(seeds), high=10**8)
+        array = np.arange(seeds.start, seeds.stop, seeds.step)
+    else:
+        array = np.array(list(seeds))
+    if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**32:
+        raise ValueError("seeds must be a count, or whole numbers from 0 to 2**32 - 1")
+    if len(np.unique(array)) != len(array):
+        raise ValueError("seeds must all differ: a repeated seed repeats its run")
+    return array.astype(np.uint32)
+
+
+def named_policies(policies: Any) -> dict[str, Any]:
+    if not (isinstance(policies, Mapping) and policies and all(isinstance(n, str) for n in policies)):
+        raise ValueError("policies must be a dict from names to policies, such as {'ts': policy}")
+    return dict(policies)
+
+
+def listing(items: Sequence[Any], most: int = 12) -> str:
+    shown = ", ".join(repr(item) for item in items[:most])
+    return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
