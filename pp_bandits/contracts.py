@@ -130,7 +130,7 @@ class Policy(ABC):
 
     def lanes(self, problem: Problem) -> int:
         """The most runs that a CPU core should advance in lockstep."""
-        return 256
+        return 1024
 
 
 class Belief(Protocol):

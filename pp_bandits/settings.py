@@ -64,7 +64,7 @@ class Static:
         try:
             identity = hash(value), value
         except TypeError:
-            identity = id(value), None
+            identity = 0 if isinstance(value, np.ndarray) else id(value), None
         self._key = identity, describe(value)
 
     def __hash__(self) -> int:

@@ -63,6 +63,12 @@ def arms(name: str, values: ArrayLike, n_arms: int) -> NDArray[np.int32]:
     return array.astype(np.int32)
 
 
+def supported(reward: NDArray[Any], accepted: Any) -> None:
+    if not np.all(accepted):
+        row = np.argmin(accepted)
+        raise ValueError(f"reward is {reward[row]:g} at row {row}, outside the model's support")
+
+
 def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> list[str]:
     """The given names as text, or numbered ones."""
     if given is None:

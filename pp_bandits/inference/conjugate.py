@@ -70,7 +70,7 @@ class _BetaCounts(Inference):
     alpha: NDArray[Any]
     beta: NDArray[Any]
     needs_rows: ClassVar[bool] = False
-    lanes: ClassVar[int] = 256
+    lanes: ClassVar[int] = 1024
 
     def path(self, target: Target) -> str:
         return "conjugate-beta"

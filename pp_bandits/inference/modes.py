@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pp_bandits.inference.newton import Gaussian, Optimum, minimise
 from pp_bandits.inference.rows import Rows, sum_chunks
@@ -14,7 +14,7 @@ from pp_bandits.inference.target import Target
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
 
-CHUNK = 32
+GLM_CHUNK, GENERIC_CHUNK = 32, 64
 
 
 def flatten(target: Target, blocks: Array) -> Array:
@@ -39,12 +39,14 @@ def prior_gaussian(target: Target, key: Array) -> Gaussian:
     return Gaussian(mean[None], jnp.asarray(np.diag(scale)[None], float))
 
 
-def _differentiate(log_density: Any, at: Gaussian) -> tuple[Array, ...]:
+def _differentiate(log_density: Any, at: Gaussian, always: Any = True) -> tuple[Array, ...]:
     """The expansion of minus any smooth log density, by automatic differentiation."""
     energy_and_slope = jax.value_and_grad(lambda theta: -log_density(theta))
     (energy, slope), along = jax.linearize(energy_and_slope, at.mean[0])
     axes = at.root[0].T
-    hessian = matmul(axes, jax.vmap(along)(axes)[1].T)
+    # A branch that is always taken stops XLA from redoing every exp and log for each axis.
+    bends = lax.cond(always, lambda: jax.vmap(along)(axes)[1], lambda: jnp.zeros_like(axes))
+    hessian = matmul(axes, bends.T)
     return energy, matvec(axes, slope)[None], (hessian + hessian.T)[None] / 2
 
 
@@ -58,7 +60,7 @@ def _generic_chunk(target: Target, at: Gaussian, chunk: Rows, is_data: Array) ->
         each_row = target.log_likelihood(theta, chunk.x, chunk.arm, chunk.reward)
         return jnp.where(is_data, each_row, 0).sum()
 
-    return _differentiate(log_likelihood, at)
+    return _differentiate(log_likelihood, at, always=is_data[0])
 
 
 def climb(
@@ -76,6 +78,7 @@ def climb(
     Where `fold` is true, `start` stands in for the prior and all earlier rows.
     """
     glm = target.glm
+    size = GLM_CHUNK if glm else GENERIC_CHUNK
     if fold is not None:
         anchor = start.mean, invert_upper(start.root)
     if glm:
@@ -91,7 +94,7 @@ def climb(
             base = _differentiate(target.log_prior, at)
             if fold is not None:
                 base = jax.tree.map(functools.partial(jnp.where, fold), _quadratic(*anchor, at), base)
-        return jax.tree.map(jnp.add, base, sum_chunks(term, rows, first_row, CHUNK))
+        return jax.tree.map(jnp.add, base, sum_chunks(term, rows, first_row, size))
 
     return minimise(expansion, start, convex=bool(glm), tolerance=tolerance, max_steps=max_steps)
 

@@ -120,6 +120,20 @@ class Target:
         design = self.glm.empty_design(len(arm)) if len(arm) and self.glm else None
         return Rows(x=x, arm=arm, reward=reward, count=jnp.zeros((), jnp.int32), design=design)
 
+    def rows_from(self, x: Array, arm: Array, reward: Array, count: Array) -> Rows:
+        """The first `count` of these rows."""
+        is_data = jnp.arange(capacity_for(len(arm))) < count
+
+        def padded(column: Array, filler: Array) -> Array:
+            return jnp.where(is_data, filler.at[: len(column)].set(column).T, filler.T).T
+
+        x, arm, reward = map(padded, (x, arm, reward), self._filler(len(is_data)))
+        glm = self.glm
+        design = glm and jax.lax.map(
+            lambda row: glm.design_row(*row), (x, arm, reward), batch_size=LARGEST_CHUNK
+        )
+        return Rows(x=x, arm=arm, reward=reward, count=count, design=design)
+
     def append(self, rows: Rows, observation: Observation) -> Rows:
         if not len(rows.arm):
             return replace(rows, count=rows.count + 1)

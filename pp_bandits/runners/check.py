@@ -52,20 +52,22 @@ def check_pair(policy: Policy, env: Environment, steps: int) -> None:
         raise ValueError(f"steps is {steps:,}, but the environment has {env.max_steps:,} rows")
     problem = Problem(n_arms=env.n_arms, n_features=env.n_features, capacity=steps)
     check_policy(policy, problem)
-    rewards = np.unique(sample.rewards)
-    accepted = accepts(policy, problem, rewards)
-    if not accepted.all():
+    if (bad := rejected_reward(policy, problem, np.unique(sample.rewards))) is not None:
         raise ValueError(
-            f"{type(env).__name__} gives the reward {rewards[~accepted][0]:g}, which is outside "
-            "the support of the policy's model"
+            f"{type(env).__name__} gives the reward {bad:g}, which is outside the support of the "
+            "policy's model"
         )
 
 
-def accepts(policy: Policy, problem: Problem, rewards: Any) -> Any:
+@remembered
+def rejected_reward(policy: Policy, problem: Problem, rewards: Any) -> float | None:
+    """The first of these rewards that the policy cannot learn from."""
+
     def judge(values: Array) -> Array:
         return policy.accepts(policy.init(problem, Streams.of(0).policy_init), values)
 
-    return run_now(judge, rewards)
+    accepted = run_now(judge, rewards)
+    return None if accepted.all() else float(rewards[accepted.argmin()])
 
 
 def fault(name: str, env: Environment, seed: int, step: int, arm: Any = None) -> ValueError:

@@ -1,0 +1,1 @@
+"""Posteriors of a log, as ArviZ data, and how two of them differ."""
