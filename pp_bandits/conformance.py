@@ -30,7 +30,9 @@ def same_structure(method: str, before: State, after: State) -> None:
     if jax.tree.structure(before) != jax.tree.structure(after):
         found = "None; is a return missing?" if after is None else jax.tree.structure(after)
         raise ValueError(f"{method} must return a state like the one it was given, not {found}")
-    for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
+    for (path, old), new in zip(
+        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
+    ):
         old, new = jax.typeof(old), jax.typeof(new)
         if old.shape != new.shape or (old.dtype != new.dtype and not old.weak_type):
             raise ValueError(

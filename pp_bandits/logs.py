@@ -96,7 +96,9 @@ def padded_rows(columns: Any, length: int) -> Observation:
 
 def no_rows(n_features: int, length: int) -> Observation:
     """Rows of the right shapes, to compile against."""
-    return padded_rows({"x": np.zeros((0, n_features)), "arm": [], "reward": [], "prob": []}, length)
+    return padded_rows(
+        {"x": np.zeros((0, n_features)), "arm": [], "reward": [], "prob": []}, length
+    )
 
 
 def row_at(rows: Observation, index: Any) -> Observation:

@@ -14,7 +14,15 @@ from scipy import special
 
 from pp_bandits import validate
 
-__all__ = ["arm_shares", "best_arm_share", "over_seeds", "paired_regret", "regret", "reward", "stuck"]
+__all__ = [
+    "arm_shares",
+    "best_arm_share",
+    "over_seeds",
+    "paired_regret",
+    "regret",
+    "reward",
+    "stuck",
+]
 
 
 def over_seeds(values: xr.DataArray) -> xr.Dataset:
@@ -36,7 +44,9 @@ def regret(runs: xr.Dataset, *, realised: bool = False) -> xr.Dataset:
 def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
     """Each policy's final regret minus the baseline policy's, seed by seed."""
     if baseline not in runs["policy"]:
-        raise ValueError(f"no policy {baseline!r} among {validate.listing(runs['policy'].values.tolist())}")
+        raise ValueError(
+            f"no policy {baseline!r} among {validate.listing(runs['policy'].values.tolist())}"
+        )
     final = runs["regret"].isel(step=-1, drop=True)
     return over_seeds(final - final.sel(policy=baseline, drop=True))
 
@@ -57,8 +67,9 @@ def best_arm_share(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> x
 
 def stuck(runs: xr.Dataset, *, last: int = 100) -> xr.Dataset:
     """The share of runs that chose the best arm in fewer than half of their `last` steps."""
-    end = int(runs["step"][-1])
-    share = _rates(runs["best_pulls"], [max(0, end - last), end]).squeeze("window", drop=True)
+    steps = runs["step"].values
+    start = steps[steps <= steps[-1] - validate.whole("last", last)].max(initial=0)
+    share = _rates(runs["best_pulls"], [start, steps[-1]]).squeeze("window", drop=True)
     return over_seeds(share < 0.5)
 
 
@@ -70,7 +81,9 @@ def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dat
     member = xr.ones_like(runs["step"], bool) if where is None else where
     size = member.sum("step")
     pulls = [((runs["arm"] == arm) & member).sum("step") for arm in range(runs.sizes["arm_name"])]
-    return over_seeds(xr.concat(pulls, runs["arm_name"]).transpose(..., "arm_name") / size.where(size > 0))
+    return over_seeds(
+        xr.concat(pulls, runs["arm_name"]).transpose(..., "arm_name") / size.where(size > 0)
+    )
 
 
 def _rates(total: xr.DataArray, edges: Sequence[int] | None) -> xr.DataArray:
@@ -79,7 +92,9 @@ def _rates(total: xr.DataArray, edges: Sequence[int] | None) -> xr.DataArray:
     if len(edges) < 2 or (np.diff(edges) <= 0).any():
         raise ValueError(f"edges must be two or more increasing steps, not {list(edges)}")
     if missing := sorted(set(edges) - {0} - set(total["step"].values.tolist())):
-        raise ValueError(f"step {missing[0]} was not recorded; choose other edges, or record_every=1")
+        raise ValueError(
+            f"step {missing[0]} was not recorded; choose other edges, or record_every=1"
+        )
     at = total.reindex(step=list(edges), fill_value=0).astype(np.float64).drop_vars("step")
     labels = [f"{start + 1}-{stop}" for start, stop in pairwise(edges)]
     rises = at.diff("step").rename(step="window").assign_coords(window=labels)

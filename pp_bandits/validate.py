@@ -96,7 +96,9 @@ def seed_list(seeds: int | Iterable[int]) -> NDArray[np.uint32]:
 
 
 def named_policies(policies: Any) -> dict[str, Any]:
-    if not (isinstance(policies, Mapping) and policies and all(isinstance(n, str) for n in policies)):
+    if not (
+        isinstance(policies, Mapping) and policies and all(isinstance(n, str) for n in policies)
+    ):
         raise ValueError("policies must be a dict from names to policies, such as {'ts': policy}")
     return dict(policies)
 

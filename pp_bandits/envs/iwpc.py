@@ -159,7 +159,9 @@ def _terms(table: Table) -> pd.DataFrame:
 
     vkorc1 = _genotype(table, "VKORC1 -1639 consensus", "[ag]", "A/G")
     for column, in_every_race, genotypes in _PROXIES:
-        implied = _genotype(table, column, "[acgt]", "C/T").map(dict(zip(genotypes, _VKORC1, strict=True)))
+        implied = _genotype(table, column, "[acgt]", "C/T").map(
+            dict(zip(genotypes, _VKORC1, strict=True))
+        )
         usable = implied.notna() & (in_every_race | race.isin(["white", "asian"]))
         vkorc1 = vkorc1.mask((vkorc1 == "") & usable, implied)
     terms |= {f"VKORC1 {g.upper() or 'unknown'}": vkorc1 == g for g in ("a/g", "a/a", "")}

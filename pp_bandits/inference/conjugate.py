@@ -114,10 +114,16 @@ def _beta_prior(target: Target) -> tuple[NDArray[Any], NDArray[Any]] | None:
         if type(prior) is not dist.Beta or type(family) is not dist.BernoulliProbs:
             return ()
         p = trace[name]["value"]
-        alpha, beta = (jnp.broadcast_to(c, p.shape) for c in (prior.concentration1, prior.concentration0))
+        alpha, beta = (
+            jnp.broadcast_to(c, p.shape) for c in (prior.concentration1, prior.concentration0)
+        )
         implied_prior = dist.Beta(alpha, beta).log_prob(p) + jnp.log(p * (1 - p))
         implied = implied_prior.sum(), jnp.log(jnp.where(data[2], p[data[1]], 1 - p[data[1]])), p
-        stated = target.log_prior(point), sites.log_prob(trace["reward"]), target.values(point, data[0][0])
+        stated = (
+            target.log_prior(point),
+            sites.log_prob(trace["reward"]),
+            target.values(point, data[0][0]),
+        )
         return alpha, beta, jnp.hstack(implied), jnp.hstack(stated)
 
     def chance(p: Array, contexts: Array) -> Array:

@@ -141,7 +141,12 @@ def find_glm(target: Target) -> GLM | None:
 
     index = np.arange(target.size)[None]
     # Only where the design is affine in x does one context show every weight that an arm reads.
-    if degree(lambda contexts, *rest: predictor(rest[0], contexts, *rest[1:]), x, theta, arm, reward) <= 1:
+    if (
+        degree(
+            lambda contexts, *rest: predictor(rest[0], contexts, *rest[1:]), x, theta, arm, reward
+        )
+        <= 1
+    ):
         index = _independent_arms(design[: target.n_arms] != 0, precision)
     try:
         factor = np.linalg.cholesky(precision[index[:, :, None], index[:, None]], upper=True)

@@ -35,8 +35,12 @@ def learned_scale(target: Target) -> str | None:
     for (_, grown, balanced), (scale, effects) in zip(points, pairs, strict=True):
         grown[scale.span] = balanced[scale.span] = theta[scale.span] + math.log(2)
         balanced[effects.span] /= 2
-    likelihood = jax.vmap(jax.vmap(lambda point: target.log_likelihood(point, *map(jnp.asarray, data))))
-    for (same, grown, balanced), (_, effects) in zip(run_now(likelihood, points), pairs, strict=True):
+    likelihood = jax.vmap(
+        jax.vmap(lambda point: target.log_likelihood(point, *map(jnp.asarray, data)))
+    )
+    for (same, grown, balanced), (_, effects) in zip(
+        run_now(likelihood, points), pairs, strict=True
+    ):
         if np.abs(balanced - same).max() < 1e-3 * np.abs(grown - same).max():
             return effects.name
     return None

@@ -131,7 +131,14 @@ class Laplace(Inference):
         return {"failed_fits": state.failed_fits, "flat_fits": state.flat_fits}
 
     def sample(
-        self, target: Target, state: LaplaceState, rows: Rows, key: Array, *, chains: int, draws: int
+        self,
+        target: Target,
+        state: LaplaceState,
+        rows: Rows,
+        key: Array,
+        *,
+        chains: int,
+        draws: int,
     ) -> Sample:
         careful = replace(self, exact=True, restarts=min(2 * self.restarts, 256))
         state = careful.refit(target, state, rows, fork(key, 0))

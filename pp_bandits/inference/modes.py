@@ -93,7 +93,9 @@ def climb(
             term = functools.partial(_generic_chunk, target, at)
             base = _differentiate(target.log_prior, at)
             if fold is not None:
-                base = jax.tree.map(functools.partial(jnp.where, fold), _quadratic(*anchor, at), base)
+                base = jax.tree.map(
+                    functools.partial(jnp.where, fold), _quadratic(*anchor, at), base
+                )
         return jax.tree.map(jnp.add, base, sum_chunks(term, rows, first_row, size))
 
     return minimise(expansion, start, convex=bool(glm), tolerance=tolerance, max_steps=max_steps)
@@ -105,4 +107,6 @@ def restart(target: Target, rows: Rows, key: Array, n: int, **options: Any) -> O
     picks = (random.uniforms(random.fork(key, 0), n) * len(bank)).astype(jnp.int32)
     reach = 3 * jnp.diagonal(prior.root[0])
     starts = bank[picks].clip(prior.mean - reach, prior.mean + reach)
-    return jax.vmap(lambda at: climb(target, rows, prior._replace(mean=at[None]), **options))(starts)
+    return jax.vmap(lambda at: climb(target, rows, prior._replace(mean=at[None]), **options))(
+        starts
+    )

@@ -99,7 +99,9 @@ class NUTS(Inference):
     def draw(self, target: Target, state: NUTSState, key: Array) -> Array:
         return state.pool[(random.uniforms(key, 1)[0] * len(state.pool)).astype(jnp.int32)]
 
-    def moments(self, target: Target, state: NUTSState, x: Array, key: Array) -> tuple[Array, Array]:
+    def moments(
+        self, target: Target, state: NUTSState, x: Array, key: Array
+    ) -> tuple[Array, Array]:
         values = jax.vmap(target.values, (0, None))(state.pool, x)
         return values.mean(0), values.std(0, ddof=1)
 
@@ -109,7 +111,9 @@ class NUTS(Inference):
     def sample(
         self, target: Target, state: NUTSState, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
-        frame, centres = _frame_and_modes(target, state.laplace.gaussian, rows, fork(key, 0), chains)
+        frame, centres = _frame_and_modes(
+            target, state.laplace.gaussian, rows, fork(key, 0), chains
+        )
         starts = centres + jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
 
         def chain(arguments: tuple[Array, Array]) -> Any:

@@ -134,5 +134,7 @@ def _read(model: Model, n_rows: int, n_features: int) -> tuple[tuple[Site, ...],
 def _static_support(support: Any) -> Any:
     """The support, widened where its bounds are computed and so cannot leave the trace."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
-        return dist.constraints.nonnegative_integer if support.is_discrete else dist.constraints.real
+        return (
+            dist.constraints.nonnegative_integer if support.is_discrete else dist.constraints.real
+        )
     return support

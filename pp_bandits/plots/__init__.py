@@ -1,0 +1,17 @@
+"""Figures. Each function returns a matplotlib Figure and changes no global style."""
+
+from pp_bandits.plots.curves import arm_shares, best_arm_share, regret, reward
+from pp_bandits.plots.posteriors import errors, evolution, forest, pair
+from pp_bandits.plots.style import save
+
+__all__ = [
+    "arm_shares",
+    "best_arm_share",
+    "errors",
+    "evolution",
+    "forest",
+    "pair",
+    "regret",
+    "reward",
+    "save",
+]

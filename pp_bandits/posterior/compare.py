@@ -12,7 +12,9 @@ from pp_bandits.posterior.verdict import judge
 TAIL = 0.05
 
 
-def compare(approx: xr.DataTree, *, reference: xr.DataTree, by: ArrayLike | None = None) -> xr.Dataset:
+def compare(
+    approx: xr.DataTree, *, reference: xr.DataTree, by: ArrayLike | None = None
+) -> xr.Dataset:
     """Compare two results of `pb.fit` for one model and log, at each checkpoint.
 
     `by` gives each row of the log a subgroup. Without it, rows are grouped by the arm that the
@@ -40,7 +42,10 @@ def compare(approx: xr.DataTree, *, reference: xr.DataTree, by: ArrayLike | None
     report.attrs["reference_draws"] = theirs.sizes["chain"] * theirs.sizes["draw"]
 
     verdicts, reasons = zip(
-        *(judge(report.sel(checkpoint=at), approx.attrs["caveat"]) for at in report["checkpoint"].values),
+        *(
+            judge(report.sel(checkpoint=at), approx.attrs["caveat"])
+            for at in report["checkpoint"].values
+        ),
         strict=True,
     )
     report["trusted"] = "checkpoint", [verdict == "trusted" for verdict in verdicts]
@@ -54,7 +59,9 @@ def flat_draws(fit: xr.DataTree) -> xr.DataArray:
     for name, site in fit["posterior"].data_vars.items():
         site = site.transpose("checkpoint", ..., "chain", "draw")
         for index in np.ndindex(site.shape[1:-2]):
-            place = {dim: str(site[dim].values[i]) for dim, i in zip(site.dims[1:-2], index, strict=True)}
+            place = {
+                dim: str(site[dim].values[i]) for dim, i in zip(site.dims[1:-2], index, strict=True)
+            }
             labels.append(f"{name}[{', '.join(place.values())}]" if place else str(name))
             arms.append(place.get("arm", ""))
             columns.append(site.values[(slice(None), *index)])
@@ -71,7 +78,9 @@ def _require_same_problem(approx: Any, reference: Any) -> None:
     if approx.attrs["log_digest"] != reference.attrs["log_digest"]:
         raise ValueError("the two fits are of different logs; fit both to the same one")
     signatures = (fit.attrs["model_signature"] for fit in (approx, reference))
-    if not same_signature(*signatures) or set(approx["posterior"].data_vars) != set(reference["posterior"].data_vars):
+    if not same_signature(*signatures) or set(approx["posterior"].data_vars) != set(
+        reference["posterior"].data_vars
+    ):
         raise ValueError(
             f"the two fits are of different models or priors: {approx.attrs['model']} and "
             f"{reference.attrs['model']}"
@@ -89,7 +98,9 @@ def _parameter_errors(ours: NDArray[Any], theirs: NDArray[Any]) -> dict[str, NDA
     over = (-2, -1)
 
     def error(method: str, scale: Any = (1, 1)) -> Any:
-        return np.hypot(stats.mcse(ours, method=method) * scale[0], stats.mcse(theirs, method=method) * scale[1])
+        return np.hypot(
+            stats.mcse(ours, method=method) * scale[0], stats.mcse(theirs, method=method) * scale[1]
+        )
 
     # A constant entry, such as a Cholesky factor's corner, has no error to measure: NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -98,7 +109,9 @@ def _parameter_errors(ours: NDArray[Any], theirs: NDArray[Any]) -> dict[str, NDA
         low, high = np.quantile(theirs, [TAIL, 1 - TAIL], axis=over, keepdims=True)
         below, above = (ours < low).mean(over) - TAIL, (ours > high).mean(over) - TAIL
         tail = np.where(sd > 0, np.where(abs(below) > abs(above), below, above), np.nan)
-        tail_ess = [stats.ess(each, method="tail", prob=(TAIL, 1 - TAIL)) for each in (ours, theirs)]
+        tail_ess = [
+            stats.ess(each, method="tail", prob=(TAIL, 1 - TAIL)) for each in (ours, theirs)
+        ]
         mass = np.clip(TAIL + tail, TAIL, 1 - TAIL)
         return {
             "mean_shift": (ours.mean(over) - theirs.mean(over)) / sd,
@@ -114,7 +127,9 @@ def _parameter_errors(ours: NDArray[Any], theirs: NDArray[Any]) -> dict[str, NDA
 
 def _decisions(approx: xr.DataTree, reference: xr.DataTree, by: ArrayLike | None) -> xr.Dataset:
     both = [fit["decisions"].to_dataset()["p_best"] for fit in (approx, reference)]
-    p_best = xr.concat(both, "method", join="override").assign_coords(method=["approx", "reference"])
+    p_best = xr.concat(both, "method", join="override").assign_coords(
+        method=["approx", "reference"]
+    )
     # Total variation: the least often that two Thompson samplers sharing their luck must differ.
     gap = abs(p_best[0] - p_best[1]).sum("arm") / 2
     if by is None:
@@ -123,7 +138,9 @@ def _decisions(approx: xr.DataTree, reference: xr.DataTree, by: ArrayLike | None
     elif np.shape(by) == (approx.attrs["log_rows"],):
         groups = np.asarray(by).astype(str)[p_best["row"].values]
     else:
-        raise ValueError(f"by needs one entry for each of the log's {approx.attrs['log_rows']:,} rows")
+        raise ValueError(
+            f"by needs one entry for each of the log's {approx.attrs['log_rows']:,} rows"
+        )
     names, sizes = np.unique(groups, return_counts=True)
     member = xr.DataArray(groups == names[:, None], {"group": names}, ("group", "row"))
     rows = xr.DataArray(sizes, {"group": names})

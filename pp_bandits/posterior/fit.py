@@ -93,7 +93,9 @@ def fit(
     }
     coords = {"chain": np.arange(chains), "draw": np.arange(draws), "checkpoint": checkpoints}
     coords |= {"arm": log["arm_name"].values, "feature": log["feature"].values, "row": shown}
-    tree = xr.DataTree.from_dict({name: _group(group, coords) for name, group in groups.items() if group})
+    tree = xr.DataTree.from_dict(
+        {name: _group(group, coords) for name, group in groups.items() if group}
+    )
     tree.attrs = provenance() | {
         "model": describe(model),
         "inference": describe(inference),

@@ -46,7 +46,10 @@ def _reference_faults(report: xr.Dataset) -> list[str]:
     tests = [
         (not r_hat <= MAX_R_HAT, f"R-hat {r_hat:.3f}"),
         (not ess >= MIN_ESS, f"ESS {ess:.0f}"),
-        (divergences > MAX_DIVERGENT * report.attrs["reference_draws"], f"{divergences} divergences"),
+        (
+            divergences > MAX_DIVERGENT * report.attrs["reference_draws"],
+            f"{divergences} divergences",
+        ),
         (bool(report["reference_failed_fits"]), "it did not converge"),
     ]
     return [text for failed, text in tests if failed]

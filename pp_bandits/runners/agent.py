@@ -64,12 +64,19 @@ class Agent:
         single = np.ndim(x) < 2  # type: ignore[arg-type]
         contexts = self._contexts(x, 1)
         state = self._current()
-        arms, probs = self._programs.choose(state, contexts, self._n_choices, self._seed, self._draws)
+        arms, probs = self._programs.choose(
+            state, contexts, self._n_choices, self._seed, self._draws
+        )
         self._n_choices += len(arms)
         return Choice(arm=int(arms[0]), probs=probs[0]) if single else Choice(arm=arms, probs=probs)
 
     def update(
-        self, x: ArrayLike | None, arm: ArrayLike, reward: ArrayLike, *, prob: ArrayLike | None = None
+        self,
+        x: ArrayLike | None,
+        arm: ArrayLike,
+        reward: ArrayLike,
+        *,
+        prob: ArrayLike | None = None,
     ) -> None:
         """Learn from one outcome or a batch. If any row is refused, none is taken."""
         arm, reward = np.atleast_1d(arm), np.atleast_1d(reward)
@@ -143,7 +150,9 @@ class Agent:
             raise ValueError(
                 f"{path} was saved under another policy, model or prior: {log.attrs['agent_policy']}"
             )
-        agent.update(*(log[name].values for name in ("x", "arm", "reward")), prob=log["prob"].values)
+        agent.update(
+            *(log[name].values for name in ("x", "arm", "reward")), prob=log["prob"].values
+        )
         agent._n_choices = int(log.attrs["choices_made"])
         return agent
 
@@ -162,7 +171,9 @@ class Agent:
             x = np.zeros((n_rows, 0))
         contexts = validate.numbers("x", np.atleast_2d(x), 2)
         if contexts.shape[1] != self._n_features:
-            raise ValueError(f"x has {contexts.shape[1]} features, but the agent has {self._n_features}")
+            raise ValueError(
+                f"x has {contexts.shape[1]} features, but the agent has {self._n_features}"
+            )
         return contexts
 
     def _current(self) -> State:
@@ -180,7 +191,12 @@ class Agent:
         self._state = (state,)
         before, self._health = self._health, {kind: int(n) for kind, n in health.items()}
         if worse := [kind for kind, n in self._health.items() if n > before.get(kind, 0)]:
-            warnings.warn(f"the agent has new {', '.join(worse)}; see agent.health", HealthWarning, stacklevel=3)
+            warnings.warn(
+                f"the agent has new {', '.join(worse)}; see agent.health",
+                HealthWarning,
+                stacklevel=3,
+            )
+
 
 def _cut(columns: dict[str, Any], start: int, count: int) -> dict[str, Any]:
     return {name: column[start : start + count] for name, column in columns.items()}

@@ -20,7 +20,11 @@ T = TypeVar("T")
 CPU_BATCH_BYTES = 2**26
 GPU_LANES = 16384
 WORKING_COPIES = 4
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False, "xla_cpu_enable_concurrency_optimized_scheduler": False} | eval(os.environ.get("OPT","{}"))
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+} | eval(os.environ.get("OPT", "{}"))
 
 
 def local_workers() -> list[Any]:

@@ -134,7 +134,11 @@ def check_policy(policy: Policy, problem: Problem) -> None:
         with explained(f"{name}.init"):
             state = jax.tree.map(jnp.asarray, policy.init(problem, key))
         with explained(f"{name}.choose"):
-            is_choice(f"{name}.choose", policy.choose(state, means if policy.sees_means else x, key), problem.n_arms)
+            is_choice(
+                f"{name}.choose",
+                policy.choose(state, means if policy.sees_means else x, key),
+                problem.n_arms,
+            )
         with explained(f"{name}.update"):
             observation = Observation(x=x, arm=arm, reward=reward, prob=reward)
             same_structure(f"{name}.update", state, policy.update(state, observation))
@@ -159,7 +163,9 @@ def _check_probabilities(policy: Policy, problem: Problem, x: Any, draws: int = 
     def first_choices() -> Choice:
         keys = Streams.of(0)
         state = policy.refit(policy.init(problem, keys.policy_init), keys.refits)
-        return jax.vmap(lambda i: policy.choose(state, jnp.asarray(x), fork(keys.choices, i)))(jnp.arange(draws))
+        return jax.vmap(lambda i: policy.choose(state, jnp.asarray(x), fork(keys.choices, i)))(
+            jnp.arange(draws)
+        )
 
     choices = run_now(first_choices)
     if choices.probs is None:

@@ -89,7 +89,9 @@ class Loop:
             return after._replace(records=jax.tree.map(put, before.records, record))
 
         def block(before: _Carry, start: Array) -> tuple[_Carry, None]:
-            fresh = before._replace(policy=self.policy.refit(before.policy, fork(keys.refits, start)))
+            fresh = before._replace(
+                policy=self.policy.refit(before.policy, fork(keys.refits, start))
+            )
             if every == 1:
                 return step(start, fresh), None
             return lax.fori_loop(start, jnp.minimum(start + every, self.steps), step, fresh), None
@@ -109,7 +111,11 @@ class Loop:
         reward, gap, prob = rewards[arm], means[best_arm] - means[arm], choice.prob.astype(float)
         state = policy.update(carry.policy, Observation(x=x, arm=arm, reward=reward, prob=prob))
 
-        terms = {"regret": gap, "realised_regret": rewards[best_arm] - reward, "total_reward": reward}
+        terms = {
+            "regret": gap,
+            "realised_regret": rewards[best_arm] - reward,
+            "total_reward": reward,
+        }
         totals = {name: total.add(terms[name]) for name, total in carry.totals.items()}
         best_pulls = carry.best_pulls + (gap == 0)
         valid = (arm >= 0) & (arm < n_arms) & policy.accepts(state, reward)

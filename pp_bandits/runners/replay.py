@@ -57,7 +57,7 @@ def replay(
     policies = validate.named_policies(policies)
     n_rows, n_arms = validate.whole("the number of rows", log.sizes["step"]), log.sizes["arm_name"]
     x, arm, reward = (log[name].values for name in ("x", "arm", "reward"))
-    prob = _propensities(log, uniform)
+    prob = propensities(log, uniform)
     problem = Problem(n_arms=n_arms, n_features=x.shape[1], capacity=bucket(n_rows))
     frozen = {name: _probabilities(policy, problem, log) for name, policy in policies.items()}
     binary = bool(np.isin(reward, (0, 1)).all())
@@ -82,7 +82,9 @@ def replay(
             rows, coverage = found["ips"].ess, weights.mean()
         if fault := _too_little(rows, coverage, reward.mean() if binary else None):
             faults[name] = fault
-        table.append([[*each, *estimators.interval(each, binary=binary)] for each in found.values()])
+        table.append(
+            [[*each, *estimators.interval(each, binary=binary)] for each in found.values()]
+        )
 
     warning = ""
     if faults:
@@ -96,11 +98,12 @@ def replay(
         provenance() | {"rows": n_rows, "seeds": len(seed_list), "warning": warning},
     )
     return result.assign(
-        accepted=("policy", accepted), reliable=("policy", [name not in faults for name in policies])
+        accepted=("policy", accepted),
+        reliable=("policy", [name not in faults for name in policies]),
     ).assign_coords(settings=("policy", [describe(policy) for policy in policies.values()]))
 
 
-def _propensities(log: xr.Dataset, uniform: bool) -> NDArray[Any]:
+def propensities(log: xr.Dataset, uniform: bool) -> NDArray[Any]:
     prob, even = log["prob"].values, 1 / log.sizes["arm_name"]
     if uniform:
         if (abs(prob / even - 1) > 0.02).any():
@@ -144,7 +147,13 @@ def _probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) ->
 
 
 def _replays(
-    name: str, policy: Policy, problem: Problem, log: xr.Dataset, prob: Any, seeds: Any, shuffle: bool
+    name: str,
+    policy: Policy,
+    problem: Problem,
+    log: xr.Dataset,
+    prob: Any,
+    seeds: Any,
+    shuffle: bool,
 ) -> list[NDArray[Any]]:
     """The rows that each seed accepted."""
     run, rows = _compiled(policy, problem), padded_rows(log, problem.capacity)
@@ -157,7 +166,9 @@ def _replays(
             generator.shuffle(offered)
         order = np.resize(offered, problem.capacity).astype(np.int32)
         with jax.enable_x64(x64):
-            matched, health = jax.device_get(run(rows, order, np.int32(len(offered)), seeds[position]))
+            matched, health = jax.device_get(
+                run(rows, order, np.int32(len(offered)), seeds[position])
+            )
         return position, offered[matched[: len(offered)]], health
 
     x64 = jax.enable_x64.value
@@ -177,10 +188,14 @@ def _compiled(policy: Policy, problem: Problem) -> Any:
             row = row_at(rows, order[at])
             choice = choose(policy, state, row.x, fork(keys.choices, at), problem.n_arms, 0)
             prob = choice.prob.astype(float)
-            return choice.arm == row.arm, Observation(x=row.x, arm=row.arm, reward=row.reward, prob=prob)
+            return choice.arm == row.arm, Observation(
+                x=row.x, arm=row.arm, reward=row.reward, prob=prob
+            )
 
         def next_match(state: State, at: Array, wanted: Any = True) -> Array:
-            return lax.while_loop(lambda i: wanted & (i < n) & ~offer(state, i)[0], lambda i: i + 1, at)
+            return lax.while_loop(
+                lambda i: wanted & (i < n) & ~offer(state, i)[0], lambda i: i + 1, at
+            )
 
         def accept(carry: Any) -> Any:
             state, at, matched, left = carry
@@ -197,5 +212,8 @@ def _compiled(policy: Policy, problem: Problem) -> Any:
         state, _, matched = lax.while_loop(lambda carry: carry[1] < n, block, start)
         return matched, policy.health(state)
 
-    rows, order = no_rows(problem.n_features, problem.capacity), np.zeros(problem.capacity, np.int32)
+    rows, order = (
+        no_rows(problem.n_features, problem.capacity),
+        np.zeros(problem.capacity, np.int32),
+    )
     return jax.jit(run).lower(rows, order, np.int32(0), np.uint32(0)).compile(compile_options())

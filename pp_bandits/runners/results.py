@@ -28,7 +28,9 @@ class Results:
             lead = () if group == "round" else (len(self.loops),)
             for name, values in batch[group].items():
                 if name not in arrays:
-                    arrays[name] = np.zeros((*lead, len(self.seeds), *values.shape[1:]), values.dtype)
+                    arrays[name] = np.zeros(
+                        (*lead, len(self.seeds), *values.shape[1:]), values.dtype
+                    )
                 whole = arrays[name] if group == "round" else arrays[name][policy]
                 whole[start : start + len(values)] = values
 

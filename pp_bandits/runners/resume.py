@@ -33,7 +33,9 @@ class BatchFolder:
         settings = {"format": storage.FORMAT_VERSION, **settings}
         if not file.exists():
             if any(self.folder.glob("batch-*.nc")):
-                raise ValueError(f"{self.folder} holds batches but no settings.json; use another folder")
+                raise ValueError(
+                    f"{self.folder} holds batches but no settings.json; use another folder"
+                )
             with atomic(file) as scratch:
                 scratch.write_text(json.dumps(settings, indent=1), encoding="utf-8")
         try:

@@ -75,7 +75,9 @@ def simulate(
             done[index, start:stop] = True
 
     sizes = [batch_size or program.lanes for program in programs]
-    jobs = [(index, *span) for index, size in enumerate(sizes) for span in _spans(~done[index], size)]
+    jobs = [
+        (index, *span) for index, size in enumerate(sizes) for span in _spans(~done[index], size)
+    ]
     # Interleaved, so that threads compile different policies at the same time.
     jobs.sort(key=lambda job: job[1])
     if cluster:
@@ -101,7 +103,9 @@ def simulate(
         if cluster:
             yield from cluster.collect(len(jobs))
 
-    with tqdm(total=done.size, initial=done.sum(), unit="run", disable=not progress, leave=False) as bar:
+    with tqdm(
+        total=done.size, initial=done.sum(), unit="run", disable=not progress, leave=False
+    ) as bar:
         for number, batch in finished():
             index, start, stop = jobs[number]
             results.add(index, start, batch)
@@ -121,7 +125,9 @@ def _programs(loops: list[Loop], n_seeds: int, batch_size: int | None) -> list[b
     free = batches.free_bytes()
     if kept > 0.8 * free:
         enough = -(-first.record_every * kept * 2 // free)
-        advice = f"record_every={enough:,}, or fewer seeds" if enough < first.steps else "fewer seeds"
+        advice = (
+            f"record_every={enough:,}, or fewer seeds" if enough < first.steps else "fewer seeds"
+        )
         raise ValueError(
             f"the results would need {kept / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free; "
             f"use {advice}"

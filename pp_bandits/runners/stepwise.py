@@ -53,7 +53,9 @@ class Stepwise:
 
     def _start(self, seed: Array) -> State:
         keys = Streams.of(seed)
-        return self.policy.refit(self.policy.init(self.problem, keys.policy_init), fork(keys.refits, 0))
+        return self.policy.refit(
+            self.policy.init(self.problem, keys.policy_init), fork(keys.refits, 0)
+        )
 
     def _feed(
         self, state: State, rows: Observation, first: Array, count: Array, seed: Array
@@ -78,7 +80,9 @@ class Stepwise:
             choice = choose(self.policy, state, contexts[index], key, n_arms, draws)
             return found[0].at[index].set(choice.arm), found[1].at[index].set(choice.probs)
 
-        return lax.fori_loop(0, count, one, (jnp.zeros(CHUNK, jnp.int32), jnp.zeros((CHUNK, n_arms))))
+        return lax.fori_loop(
+            0, count, one, (jnp.zeros(CHUNK, jnp.int32), jnp.zeros((CHUNK, n_arms)))
+        )
 
 
 stepwise_for = remembered(Stepwise)

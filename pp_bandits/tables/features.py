@@ -67,7 +67,9 @@ def _from_numbers(table: Table, column: str) -> dict[str, Any]:
 
 
 def _from_categories(table: Table, column: str) -> dict[str, Any]:
-    codes, names = table.labels(column, MAX_CATEGORIES, f"if it is an ID, a date or free text, {_DROP}")
+    codes, names = table.labels(
+        column, MAX_CATEGORIES, f"if it is an ID, a date or free text, {_DROP}"
+    )
     if len(codes) >= ID_ROWS and len(names) > 0.9 * len(codes):
         raise _identifier(column)
     indicators = {f"{column}={name}": codes == at for at, name in enumerate(names)}
@@ -79,4 +81,6 @@ def _from_categories(table: Table, column: str) -> dict[str, Any]:
 
 
 def _identifier(column: str) -> ValueError:
-    return ValueError(f"the column {column!r} looks like an ID, with a new value in each row; {_DROP}")
+    return ValueError(
+        f"the column {column!r} looks like an ID, with a new value in each row; {_DROP}"
+    )

@@ -76,7 +76,9 @@ def read_workbook(path: Path, sheet: str | None, wanted: Sequence[str]) -> pd.Da
         else:
             tops = {name: cells(name, 50) for name in book.sheet_names}
             filled = [name for name, top in tops.items() if len(top)] or book.sheet_names[:1]
-            fitting = [name for name in filled if _row_naming(tops[name], wanted) is not None] or filled
+            fitting = [
+                name for name in filled if _row_naming(tops[name], wanted) is not None
+            ] or filled
         if len(fitting) != 1:
             raise ValueError(
                 f"{path.name} has the sheets {validate.listing(book.sheet_names)}; choose one "
@@ -147,7 +149,9 @@ def split_header(
     filled = (top != "").sum(axis=1).to_numpy()
     named = None if header is False else _row_naming(top, wanted)
     # A title fills at most half as many cells as the rows beneath it.
-    first = int((filled > sorted(filled)[len(filled) // 2] / 2).argmax()) if named is None else named
+    first = (
+        int((filled > sorted(filled)[len(filled) // 2] / 2).argmax()) if named is None else named
+    )
     if header is None:
         header = named is not None or _is_header(top.iloc[first], top.iloc[first + 1 :])
     return cells.iloc[first].tolist() if header else None, cells.iloc[first + header :]
@@ -157,7 +161,9 @@ def _is_header(row: pd.Series, below: pd.DataFrame) -> bool:
     names = [name for name in row if name]
     if len(names) > 3 and names in ([str(i + one) for i in range(len(names))] for one in (0, 1)):
         return True
-    numeric = [at for at in row.index if key(row[at]) not in GAPS and looks_numeric(below[at]).mean() > 0.5]
+    numeric = [
+        at for at in row.index if key(row[at]) not in GAPS and looks_numeric(below[at]).mean() > 0.5
+    ]
     if numeric:
         return bool(looks_numeric(row[numeric].astype(TEXT)).mean() < 0.5)
     return not any(row[at] and (below[at] == row[at]).any() for at in row.index)

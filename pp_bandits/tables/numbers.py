@@ -27,5 +27,7 @@ def looks_numeric(cells: pd.Series) -> pd.Series:
 def parse(cells: pd.Series, decimal: str) -> pd.Series:
     """The values of cells that all fit the decimal mark."""
     plain = cells.str.replace("−", "-").str.replace(f"[^0-9eE+{decimal}-]", "", regex=True)
-    values = plain.str.replace(",", ".").str.replace("--", "").astype("float64[pyarrow]").astype(float)
+    values = (
+        plain.str.replace(",", ".").str.replace("--", "").astype("float64[pyarrow]").astype(float)
+    )
     return values.where(~cells.str.endswith("%").astype(bool), values / 100)

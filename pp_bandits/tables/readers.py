@@ -79,7 +79,9 @@ def read_log(
     for column, found in zip(roles[1:], values, strict=True):
         # Dropping these rows would bias every estimate, since gaps are rarely random.
         if found.isna().any():
-            raise ValueError(f"{table.where(column, found.isna())}; fill that gap or remove the row")
+            raise ValueError(
+                f"{table.where(column, found.isna())}; fill that gap or remove the row"
+            )
     if propensity is not None and (bad := (values[1] <= 0) | (values[1] > 1)).any():
         raise ValueError(f"{table.where(roles[2], bad)}; a propensity is above 0 and at most 1")
     chosen, arm_names = _arms(table, roles[0], arms)
@@ -96,7 +98,9 @@ def read_log(
 
 
 def _arms(table: Table, column: str, order: Sequence[str] | None) -> tuple[NDArray[Any], list[str]]:
-    codes, names = table.labels(column, MAX_ARMS, "each becomes an arm, so is this the right column?")
+    codes, names = table.labels(
+        column, MAX_ARMS, "each becomes an arm, so is this the right column?"
+    )
     if order is not None:
         place = {key(name): at for at, name in enumerate(order)}
         if unknown := [name for name in names if key(name) not in place]:
@@ -116,7 +120,9 @@ def _features(
     categorical: Sequence[Column],
 ) -> tuple[NDArray[np.float64], list[str]]:
     def found(columns: Sequence[Column]) -> list[str]:
-        return [table.find(column) for column in ([columns] if isinstance(columns, str) else columns)]
+        return [
+            table.find(column) for column in ([columns] if isinstance(columns, str) else columns)
+        ]
 
     chosen = [c for c in table.cells if c not in roles] if features is None else found(features)
     if leaked := [column for column in chosen if column in roles]:

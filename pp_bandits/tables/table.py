@@ -69,7 +69,9 @@ class Table:
         filled = cells != ""
         if names is None:
             note(f"{self.name} has no header, so its columns are numbered from 1 (see --header)")
-        elif (beyond := filled.iloc[:, max(np.flatnonzero(names), default=0) + 1 :].any(axis=1)).any():
+        elif (
+            beyond := filled.iloc[:, max(np.flatnonzero(names), default=0) + 1 :].any(axis=1)
+        ).any():
             raise ValueError(
                 f"line {beyond.idxmax()} of {self.name} has more cells than the header; name every "
                 "column, and put quotes round text that holds the separator"
@@ -81,7 +83,9 @@ class Table:
         ]
         keys = pd.Index(map(key, labels))
         if keys.has_duplicates:
-            raise ValueError(f"{self.name} has two columns named {labels[keys.duplicated().argmax()]!r}")
+            raise ValueError(
+                f"{self.name} has two columns named {labels[keys.duplicated().argmax()]!r}"
+            )
         return cells[kept].set_axis(labels, axis=1)
 
     def find(self, wanted: str | int) -> str:
@@ -145,7 +149,9 @@ class Table:
         if len(counts) <= 10 * most:
             spellings = counts.index.to_series()
             keys = spellings.map(key)
-            decimal = self._decimal(column, spellings) if numbers.looks_numeric(spellings).all() else ""
+            decimal = (
+                self._decimal(column, spellings) if numbers.looks_numeric(spellings).all() else ""
+            )
             if decimal and numbers.fits(spellings, decimal).all():
                 values = numbers.parse(spellings, decimal)
                 # Long codes differ in digits that a float does not keep.

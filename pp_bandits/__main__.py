@@ -1,0 +1,3 @@
+from pp_bandits.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,144 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NoReturn
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when another flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.strip().isdecimal() or not least <= int(text) < 2**32:
+            raise argparse.ArgumentTypeError(
+                f"needs a whole number of at least {least}, not {text!r}"
+            )
+        return int(text)
+
+    return convert
+
+
+def _list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def split(text: str) -> list[Any]:
+        try:
+            if items := [convert(item.strip()) for item in text.split(",") if item.strip()]:
+                return items
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"needs values with commas between them, not {text!r}")
+
+    return split
+
+
+def _flag(help: str, metavar: str | None = None, **options: Any) -> dict[str, Any]:
+    return {"help": help, **({"metavar": metavar} if metavar else {}), **options}
+
+
+_NAMES = _list_of(str)
+_FLAGS = {
+    "file": _flag("a CSV, TSV, Parquet or xlsx file", "FILE", type=Path),
+    "--means": _flag("the arms' means, such as 0.6,0.2,0.9", "LIST", type=_list_of(float)),
+    "--data": _flag("the IWPC file, for real patients", "FILE", type=Path),
+    "--boundary": _flag(
+        "inclusive: exactly 21 mg is low, and 49 high",
+        choices=("exclusive", "inclusive"),
+        default="exclusive",
+    ),
+    "--log": _flag("your own log of decisions", "FILE", type=Path),
+    "--at": _flag("numbers of rows at which to compare", "LIST", type=_list_of(_whole(0))),
+    "--label": _flag("the label's column: a name, or a position from 1 (-1 is the last)", "COL"),
+    "--by": _flag("also report by the groups in this column", "COL"),
+    "--arm": _flag("the column of the arm chosen", "COL"),
+    "--reward": _flag("the column of the reward", "COL"),
+    "--propensity": _flag("the column of the chosen arm's probability", "COL"),
+    "--uniform": _flag("declare that arms were chosen uniformly", action="store_true"),
+    "--features": _flag(
+        "the columns to learn from (default: all others; for replay, none)", "LIST", type=_NAMES
+    ),
+    "--drop": _flag("learn from all other columns but these", "LIST", type=_NAMES),
+    "--categorical": _flag("columns whose numbers are codes", "LIST", type=_NAMES),
+    "--arms": _flag("all the labels or arms, in order", "LIST", type=_NAMES),
+    "--encoding": _flag("the file's text encoding (default: utf-8)", "NAME", default="utf-8"),
+    "--separator": _flag("the character between cells (default: worked out)", "CHAR"),
+    "--decimal": _flag("the decimal mark, . or , (default: worked out)", "MARK"),
+    "--header": _flag("whether a row names the columns", action=argparse.BooleanOptionalAction),
+    "--sheet": _flag("the workbook's sheet", "NAME"),
+    "--model": _flag("logistic, ordinal, linear, hierarchical, beta or file.py:function", "M"),
+    "--inference": _flag(
+        "how posteriors are fitted (default: laplace)", choices=("laplace", "nuts"), type=str.lower
+    ),
+    "--policies": _flag("the policies to run, such as ucb,thompson", "LIST", type=_NAMES),
+    "--steps": _flag("steps in each run", "N", type=_whole(1)),
+    "--seeds": _flag("the number of runs", "N", type=_whole(1)),
+    "--first-seed": _flag("the first run's seed (default: 0)", "N", type=_whole(0), default=0),
+    "--checkpoint": _flag("keep finished batches here, and resume from them", "DIR", type=Path),
+    "--out": _flag(
+        "where tables and figures go (default: results)", "DIR", type=Path, default=Path("results")
+    ),
+    "--device": _flag("default: a GPU if JAX finds one", choices=("cpu", "gpu"), type=str.lower),
+    "--x64": _flag("compute in float64", action="store_true"),
+    "--json": _flag("print one JSON object in place of the tables", action="store_true"),
+    "--quiet": _flag("show no progress", action="store_true"),
+}
+_FORMAT = "--encoding --separator --decimal --header --sheet"
+_COLUMNS = f"--features --drop --categorical --arms {_FORMAT}"
+_EVERYWHERE = "--seeds --first-seed --out --device --x64 --json --quiet"
+# A flag that ends in ! is required.
+_COMMANDS = {
+    "demo": ("run the bernoulli, dose and compare studies", "--steps"),
+    "bernoulli": ("five policies on Bernoulli arms", "--means --policies --steps --checkpoint"),
+    "dose": (
+        "choose warfarin doses for simulated or real patients",
+        f"--data --boundary --model --inference --policies --steps --checkpoint {_FORMAT}",
+    ),
+    "compare": (
+        "Laplace against NUTS, in posteriors and in decisions",
+        f"--data --boundary --log --arm --reward --model --at --steps {_COLUMNS}",
+    ),
+    "table": (
+        "turn a labelled table into a bandit problem",
+        f"file --label! --by --model --inference --policies --steps --checkpoint {_COLUMNS}",
+    ),
+    "replay": (
+        "what policies would have earned on a log",
+        f"file --arm! --reward! --propensity --uniform --model --inference --policies {_COLUMNS}",
+    ),
+}
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    """Every flag has an attribute, whether or not the command takes it."""
+    parser = _Parser(prog="pp-bandits", description="Bayesian bandit studies.")
+    parser.add_argument("--version", action="version", version=metadata.version("pp-bandits"))
+    parser.set_defaults(
+        **{flag.lstrip("-").replace("-", "_"): spec.get("default") for flag, spec in _FLAGS.items()}
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (purpose, flags) in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        for flag in f"{flags} {_EVERYWHERE}".split():
+            required: dict[str, Any] = {"required": True} if flag.endswith("!") else {}
+            command.add_argument(flag.rstrip("!"), **_FLAGS[flag.rstrip("!")], **required)
+    args = parser.parse_args(argv)
+    if args.log and (args.data or args.steps or not (args.arm and args.reward)):
+        raise ValueError("--log needs --arm and --reward, and does not go with --data or --steps")
+    about_a_log = (
+        args.arm or args.reward or args.features or args.drop or args.categorical or args.arms
+    )
+    if args.command == "compare" and about_a_log and not args.log:
+        raise ValueError("the options that name columns need --log")
+    if args.command == "replay" and bool(args.propensity) == args.uniform:
+        raise ValueError(
+            "replay needs either --propensity COL, the probability of each logged arm, or "
+            "--uniform if the arms were chosen uniformly at random"
+        )
+    return args

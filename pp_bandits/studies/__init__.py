@@ -1,0 +1,1 @@
+"""The ready-made studies behind the command line. Each returns a Report."""
