@@ -1,14 +1,19 @@
 """Small tools that several test files share."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
 
 import pp_bandits as pb
+from pp_bandits.inference.modes import locate
+from pp_bandits.inference.target import target_for
 
 
 def data_file(name):
@@ -64,3 +69,39 @@ def states_along(policy, log, read, key):
 
     state = policy.refit(policy.init(problem, key), key)
     return jax.lax.scan(block, state, (blocks, jax.random.split(key, n_rows // every)))[1]
+
+
+def thompson(model, inference=None, refit_every=10):
+    return pb.Bayes(model, inference or pb.Laplace(), pb.rules.Thompson(), refit_every=refit_every)
+
+
+def scalar_model(prior, likelihood):
+    def model(x, arm, reward=None):
+        theta = numpyro.sample("theta", prior)
+        numpyro.sample("reward", likelihood(theta * jnp.ones(len(arm))), obs=reward)
+
+    return model
+
+
+def gaussian_of(model, log, inference=None):
+    """The mode and covariance that Laplace finds, free of Monte Carlo error, and its state."""
+    method = inference or pb.Laplace(exact=True)
+    target = target_for(model, log.sizes["arm_name"], log.sizes["feature"])
+    columns = [jnp.asarray(log[name].values) for name in ("x", "arm", "reward")]
+
+    @jax.jit
+    def find(key):
+        rows = target.rows_from(*columns, jnp.int32(log.sizes["step"]))
+        state = method.refit(target, method.init(target, key), rows, key)
+        zero = jnp.zeros(target.size)
+        root = jax.jacfwd(lambda z: locate(target, state.gaussian, z))(zero)
+        return locate(target, state.gaussian, zero), root, state
+
+    mode, root, state = find(jax.random.key(0))
+    root = np.asarray(root, float)
+    return np.asarray(mode, float), root @ root.T, state
+
+
+def run_cli(*args, env=None):
+    command = [sys.executable, "-m", "pp_bandits", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))

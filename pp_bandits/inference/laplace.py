@@ -16,6 +16,7 @@ from pp_bandits.inference.newton import Gaussian, choose
 from pp_bandits.inference.rows import Rows
 from pp_bandits.inference.target import Target
 from pp_bandits.kernels import random
+from pp_bandits.kernels.linalg import invert_upper, matvec
 from pp_bandits.kernels.random import fork
 
 MAX_PARAMETERS = 4000
@@ -115,6 +116,12 @@ class Laplace(Inference):
     def draw(self, target: Target, state: LaplaceState, key: Array) -> Array:
         return modes.locate(target, state.gaussian, random.normals(key, target.size))
 
+    def log_prob(self, target: Target, state: LaplaceState, theta: Array) -> Array:
+        """The Gaussian's log density at `theta`, up to a constant."""
+        mean, root = state.gaussian
+        blocks = target.glm.blocks(theta) if target.glm else theta[None]
+        return -(matvec(invert_upper(root), blocks - mean) ** 2).sum() / 2
+
     def moments(
         self, target: Target, state: LaplaceState, x: Array, key: Array
     ) -> tuple[Array, Array]:
@@ -142,13 +149,12 @@ class Laplace(Inference):
     ) -> Sample:
         careful = replace(self, exact=True, restarts=min(2 * self.restarts, 256))
         state = careful.refit(target, state, rows, fork(key, 0))
-        z = jax.random.normal(fork(key, 1), (chains * draws, target.size))
-
-        def weigh(point: Array) -> tuple[Array, Array]:
-            theta = modes.locate(target, state.gaussian, point)
-            return theta, target.log_density(theta, rows) + (point**2).sum() / 2
-
-        theta, log_weight = lax.map(weigh, z, batch_size=math.gcd(len(z), 200))
+        theta = self.draws(target, state, fork(key, 1), chains * draws)
+        log_weight = lax.map(
+            lambda point: target.log_density(point, rows) - self.log_prob(target, state, point),
+            theta,
+            batch_size=math.gcd(len(theta), 200),
+        )
         return Sample(
             theta=theta.reshape(chains, draws, -1),
             stats={"log_weight": log_weight.reshape(chains, draws)},

@@ -121,10 +121,14 @@ def forest(
         ci_kind="eti",
         ci_probs=(0.5, 0.95),
         backend="matplotlib",
-        aes={"color": ["model"], "marker": ["model"]},
+        aes={"color": ["model"]},
+        visuals={"point_estimate": {"size": 14}},
         color=[look["color"] for look in looks(draws).values()],
         figure_kwargs={"figsize": (WIDTH, height), "layout": "constrained"},
     )
+    labels, intervals = collection.viz["plot"].values
+    labels.set_axis_off()
+    intervals.set_xlabel("Value")
     return _adopt(collection, f"{title}\nafter {count:,} rows: mean, 50% and 95%", list(draws))
 
 
@@ -179,6 +183,7 @@ def errors(report: xr.Dataset, *, title: str = "Error of the approximation") -> 
     """From `pb.compare`: each arm's worst shift of a mean, and its worst ratio of sds."""
     figure = new_figure(title, height=3.2)
     (left, right), handles = figure.subplots(1, 2, sharex=True), {}
+    left.set_xscale("symlog", linthresh=10)
     owners, counts = report["parameter_arm"].values, report["checkpoint"].values
     worst_first = abs(report["mean_shift"]).max("checkpoint").fillna(0).values.argsort()[::-1]
     shown = list(dict.fromkeys(owners[worst_first]))[:7]
@@ -198,10 +203,9 @@ def errors(report: xr.Dataset, *, title: str = "Error of the approximation") -> 
                 **look,
             )[0]
     handles["limit of trust"] = left.axhline(MAX_SHIFT, color="black", linewidth=0.6)
-    left.set(
-        xscale="symlog", xlabel="Rows seen", ylabel="Worst shift of a mean, in sds", ylim=(0, None)
-    )
+    left.set(xlabel="Rows seen", ylabel="Worst shift of a mean, in sds", ylim=(0, None))
     left.set_xticks(counts, [f"{count:,}" for count in counts])
+    left.minorticks_off()
     right.set(xlabel="Rows seen", ylabel="Worst ratio of sds")
     legend(figure, handles)
     return figure

@@ -23,7 +23,7 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
     counts = draws["checkpoint"].values
     title = f"Posteriors in one Thompson run\n{len(means)} arms, {counts[-1]:,} steps; true means dotted"
     figure = new_figure(title, height=1.2 + 1.2 * len(arms))
-    panels = figure.subplots(len(arms), len(counts), sharex=True, squeeze=False)
+    panels = figure.subplots(len(arms), len(counts), sharex="row", squeeze=False)
     grid = xr.Dataset(
         {"figure": ((), np.array(figure, object)), "plot": (("arm", "checkpoint"), panels)},
         {"arm": draws["arm"], "checkpoint": counts},
@@ -43,7 +43,12 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
     for (row, column), axes in np.ndenumerate(panels):
         arm, pulls = arms[row], int(fit["diagnostics"]["pulls"][column, arms[row]])
         axes.axvline(means[arm], color="black", linestyle=":", linewidth=1)
-        axes.set(xlim=(0, 1), ylim=(0, None), ylabel=f"Arm {arm}\ndensity" if column == 0 else "")
+        low = min(float(draws["p"].isel(arm=row).min()), means[arm] - 0.05)
+        axes.set(
+            xlim=(low if low > 0.3 else 0, 1),
+            ylim=(0, None),
+            ylabel=f"Arm {arm}\ndensity" if column == 0 else "",
+        )
         axes.set_title(f"step {counts[column]:,}: {pulls:,} pull{'s' * (pulls != 1)}")
     figure.supxlabel("Probability of a reward")
     return figure

@@ -25,6 +25,7 @@ _LOOKS = {
     "fixed": ("#8C510A", (0, (2, 3))),
     "clinical": ("#01665E", (0, (5, 3))),
     "pharmacogenetic": ("#C51B7D", (0, (6, 1, 1, 1))),
+    "logistic": ("#4DAC26", "-"),
     "laplace": ("#4DAC26", "-"),
     "nuts": ("#542788", "--"),
 }

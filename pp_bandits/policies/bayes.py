@@ -9,8 +9,8 @@ from jax import Array
 
 from pp_bandits import validate
 from pp_bandits.conformance import is_choice, same_structure
-from pp_bandits.errors import explained
 from pp_bandits.contracts import Choice, Model, Observation, Policy, Problem, Rule, State
+from pp_bandits.errors import explained
 from pp_bandits.inference.base import Inference
 from pp_bandits.inference.rows import Rows
 from pp_bandits.inference.target import Target, target_for

@@ -4,25 +4,21 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jax import Array, lax
 from numpy.typing import ArrayLike, NDArray
 
 from pp_bandits import storage, validate
-from pp_bandits.contracts import Choice, Observation, Policy, Problem, State
+from pp_bandits.contracts import Choice, Policy, Problem, State
 from pp_bandits.errors import HealthWarning
 from pp_bandits.files import PathLike
 from pp_bandits.inference.target import same_signature, target_for
-from pp_bandits.kernels.random import fork
-from pp_bandits.logs import as_log, checked_columns, padded_rows, row_at
+from pp_bandits.logs import as_log, checked_columns, padded_rows
 from pp_bandits.policies.bayes import Bayes
 from pp_bandits.posterior.fit import fit
 from pp_bandits.runners.check import check_policy
 from pp_bandits.runners.stepwise import CHUNK, stepwise_for
-from pp_bandits.settings import describe, provenance, remembered
+from pp_bandits.settings import describe, provenance
 
 FIRST_CAPACITY, GROWTH = 8192, 4
 

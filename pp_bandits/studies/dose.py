@@ -124,10 +124,11 @@ def study(options: Options, people: Patients) -> Report:
         report.figures[f"{stem}_posterior"] = pb.plots.evolution(
             {method: fit}, parameters=leading_parameters(fit), title=title
         )
-    if len(shown) == 2 and steps >= 200:
+    if len({_name(learners[name].model) for name in shown}) == 2 and steps >= 200:
         log = logs["thompson"]
         chances = {
-            name: _chances(learners[name].model, fits[name], log["x"].values) for name in shown
+            _name(learners[name].model): _chances(learners[name].model, fits[name], log["x"].values)
+            for name in shown
         }
         truth = pb.simulate(
             env,
@@ -152,6 +153,10 @@ def leading_parameters(fit: xr.DataTree, each_arm: int = 6) -> list[str] | None:
         if 1 < len(arms) <= 4
         else None
     )
+
+
+def _name(model: Model) -> str:
+    return getattr(model, "__name__", type(model).__name__.lower())
 
 
 def _chances(model: Model, fit: xr.DataTree, x: Any) -> Any:

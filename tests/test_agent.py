@@ -1,0 +1,136 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+from helpers import assert_mean, thompson
+
+import pp_bandits as pb
+from pp_bandits.runners import agent as agent_module
+
+MODEL = pb.models.Logistic(3, 6)
+POLICY = thompson(MODEL)
+
+
+@pytest.fixture(scope="module")
+def log():
+    return pb.simulate(pb.envs.Dose(), {"ts": POLICY}, steps=600, seeds=[3]).squeeze(
+        ["policy", "seed"]
+    )
+
+
+def new_agent(policy=POLICY, **options):
+    return pb.Agent(policy, n_arms=3, n_features=6, **options)
+
+
+def play(agent, contexts):
+    choices = []
+    for x in contexts:
+        choice = agent.choose(x)
+        agent.update(x, choice.arm, choice.arm == 1 + (x[2] > 1), prob=choice.prob)
+        choices.append((choice.arm, choice.prob))
+    return choices
+
+
+def test_an_agent_makes_the_choices_of_the_simulated_run_with_its_seed(log):
+    agent = new_agent(seed=3)
+    for x, arm, reward in zip(
+        *(log[name].values[:200] for name in ("x", "arm", "reward")), strict=True
+    ):
+        assert agent.choose(x).arm == arm
+        agent.update(x, arm, reward)
+
+
+def test_an_agent_fed_a_log_in_any_order_has_and_acts_on_its_posterior(log):
+    agent, shuffled = new_agent(), log.isel(step=np.random.default_rng(0).permutation(600))
+    for part in (shuffled.isel(step=slice(7)), shuffled.isel(step=slice(7, None))):
+        agent.update(part["x"], part["arm"], part["reward"])
+    fit = pb.fit(MODEL, pb.Laplace(), log)
+    assert np.allclose(agent.posterior()["posterior"]["w"], fit["posterior"]["w"], atol=2e-3)
+    gap = agent.choose(log["x"]).probs - fit["decisions"]["p_best"].values[0]
+    assert np.abs(gap).max() < 0.06 and np.abs(gap).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        POLICY,
+        pb.policies.EpsilonGreedy(),
+        pytest.param(thompson(MODEL, pb.NUTS()), marks=pytest.mark.slow),
+    ],
+)
+def test_saving_and_loading_in_mid_block_changes_no_later_choice(policy, log, tmp_path):
+    contexts, agent = log["x"].values[:100], new_agent(policy, seed=9)
+    before = play(agent, contexts[:53])
+    agent.save(tmp_path / "agent.nc")
+    after = play(pb.Agent.load(tmp_path / "agent.nc", policy), contexts[53:])
+    assert before + after == play(new_agent(policy, seed=9), contexts)
+
+
+def test_there_is_no_fixed_horizon(log, monkeypatch):
+    roomy = play(new_agent(), log["x"].values[:90])
+    monkeypatch.setattr(agent_module, "FIRST_CAPACITY", 32)
+    assert play(new_agent(), log["x"].values[:90]) == roomy
+
+
+def test_an_empty_agent_without_features_saves_and_loads(tmp_path):
+    policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate())
+    pb.Agent(policy, n_arms=2, arm_names=["é", "=1"]).save(tmp_path / "agent.nc")
+    agent = pb.Agent.load(tmp_path / "agent.nc", policy)
+    assert agent.log["arm_name"].values.tolist() == ["é", "=1"]
+    assert_mean([agent.choose().arm for _ in range(300)], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reward": [1, 7]}, "reward is 7 at row 1"),
+        ({"arm": [5, 0]}, "arm is 5 at row 0"),
+        ({"x": np.full((2, 6), np.nan)}, "x is nan at row 0"),
+        ({"x": np.ones((2, 5))}, "5 features"),
+        ({"prob": [0.5, 0]}, "prob is 0 at row 1"),
+        ({"reward": [1]}, "reward has 1"),
+    ],
+)
+def test_a_rejected_update_leaves_the_agent_as_it_was(log, change, message):
+    agent, twin, contexts = new_agent(), new_agent(), log["x"].values[:30]
+    assert play(agent, contexts[:9]) == play(twin, contexts[:9])
+    with pytest.raises(ValueError, match=message):
+        agent.update(**{"x": np.ones((2, 6)), "arm": [0, 1], "reward": [1, 0]} | change)
+    assert play(agent, contexts[9:]) == play(twin, contexts[9:])
+    xr.testing.assert_identical(agent.log, twin.log)
+
+
+def test_another_model_or_prior_or_a_broken_file_is_refused(tmp_path):
+    path = tmp_path / "agent.nc"
+    new_agent().save(path)
+    for other in (
+        thompson(pb.models.Logistic(3, 6, prior_scale=1.05)),
+        thompson(pb.models.Linear(3, 6)),
+        pb.policies.UCB1(),
+    ):
+        with pytest.raises(ValueError, match="another policy, model or prior"):
+            pb.Agent.load(path, other)
+    whole = path.read_bytes()
+    for length in (0, 100, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="not a whole netCDF file"):
+            pb.Agent.load(path, POLICY)
+
+
+KILLED_WHILE_SAVING = """
+import os, sys, xarray as xr, pp_bandits as pb
+agent = pb.Agent(pb.policies.UCB1(), n_arms=2)
+agent.update(None, 0, 1)
+agent.save(sys.argv[1])
+agent.update(None, 1, 0)
+xr.Dataset.to_netcdf = lambda self, path, **_: (path.write_bytes(b"half"), os.kill(os.getpid(), 9))
+agent.save(sys.argv[1])
+"""
+
+
+def test_a_kill_during_save_leaves_the_old_file_whole(tmp_path):
+    path = tmp_path / "agent.nc"
+    assert subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, path]).returncode == -9
+    assert pb.Agent.load(path, pb.policies.UCB1()).log["reward"].values.tolist() == [1]
