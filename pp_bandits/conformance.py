@@ -27,8 +27,9 @@ def is_choice(method: str, choice: Any, n_arms: int) -> None:
 
 def same_structure(method: str, before: State, after: State) -> None:
     """A compiled loop needs a state whose structure, shapes and types never change."""
-    if jax.tree.structure(before) != jax.tree.structure(after):
-        found = "None; is a return missing?" if after is None else jax.tree.structure(after)
+    layout: Any = jax.tree.structure(after)
+    if layout != jax.tree.structure(before):
+        found = "None; is a return missing?" if after is None else layout
         raise ValueError(f"{method} must return a state like the one it was given, not {found}")
     for (path, old), new in zip(
         jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True

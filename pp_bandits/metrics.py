@@ -36,7 +36,7 @@ def over_seeds(values: xr.DataArray) -> xr.Dataset:
 
 
 def regret(runs: xr.Dataset, *, realised: bool = False) -> xr.Dataset:
-    """Final regret, with its `median`. Realised regret is the oracle's reward minus the policy's."""
+    """Final regret, with its `median`. Realised, it is the oracle's reward minus the policy's."""
     final = runs["realised_regret" if realised else "regret"].isel(step=-1, drop=True)
     return over_seeds(final).assign(median=final.median("seed"))
 

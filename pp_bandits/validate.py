@@ -90,7 +90,7 @@ def seed_list(seeds: int | Iterable[int]) -> NDArray[np.uint32]:
         array = np.array(list(seeds))
     if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**32:
         raise ValueError("seeds must be a count, or whole numbers from 0 to 2**32 - 1")
-    if len(np.unique(array)) != len(array):
+    if not isinstance(seeds, range) and len(np.unique(array)) != len(array):
         raise ValueError("seeds must all differ: a repeated seed repeats its run")
     return array.astype(np.uint32)
 

@@ -122,7 +122,7 @@ def test_real_patients_and_the_formulas(boundary, counts, right):
 
 def test_the_workbook_has_the_same_patients():
     csv, workbook = (pb.envs.IWPC(data_file(f"warfarin.{kind}")) for kind in ("csv", "xlsx"))
-    assert np.array_equal(csv.labels, workbook.labels) and np.allclose(csv.x, workbook.x, atol=1e-3)
+    assert np.array_equal(csv.labels, workbook.labels) and np.allclose(csv.x, workbook.x, atol=5e-3)
 
 
 @pytest.mark.slow

@@ -36,12 +36,12 @@ def logged(seed, skewed, n=1500):
 
 
 @pytest.mark.parametrize("skewed", [False, True])
-@pytest.mark.parametrize("n_logs", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n_logs", [25, pytest.param(500, marks=pytest.mark.slow)])
 def test_estimates_are_unbiased_and_their_intervals_cover(skewed, n_logs):
     learners = {"ts": BETA, "ucb": pb.policies.UCB1(), "greedy": pb.policies.Greedy()}
     policies = learners | {"fixed": pb.policies.Fixed(2), "by sign": BySign()}
     found = xr.concat(
-        [pb.replay(logged(seed, skewed), policies, seeds=8) for seed in range(n_logs)], "log"
+        [pb.replay(logged(seed, skewed), policies, seeds=20) for seed in range(n_logs)], "log"
     )
     horizon = 150 if skewed else 500
     assert_mean(found["accepted"].sel(policy="ts"), horizon)
@@ -60,7 +60,7 @@ def test_estimates_are_unbiased_and_their_intervals_cover(skewed, n_logs):
             assert_mean(own["value"], truth, 0.001 * (name in learners))
             coverage = float(((own["lower"] < truth) & (truth < own["upper"])).mean())
             print(name, estimator, coverage)
-            assert abs(coverage - 0.95) < 4 * (0.95 * 0.05 / n_logs) ** 0.5 + 0.01
+            assert abs(coverage - 0.95) < 4 * (0.95 * 0.05 / n_logs) ** 0.5
 
 
 def test_more_seeds_do_not_shrink_the_logs_own_error():
@@ -68,7 +68,7 @@ def test_more_seeds_do_not_shrink_the_logs_own_error():
         pb.replay(logged(0, False), {"p": pb.policies.Fixed(1)}, seeds=n)["se"][0, 0]
         for n in (2, 100)
     )
-    assert many == pytest.approx(few) == pytest.approx((0.25 / 500) ** 0.5, rel=0.1)
+    assert [float(few), float(many)] == pytest.approx([(0.25 / 500) ** 0.5] * 2, rel=0.1)
 
 
 def test_the_weighted_reward_of_a_trained_agent():

@@ -200,7 +200,8 @@ if cluster:
                                cluster_detection_method="deactivate")
 policy = pb.Bayes(pb.models.Logistic(3, 6), pb.Laplace(), pb.rules.Thompson(), refit_every=10)
 policies = {"ts": policy, "ucb": pb.policies.UCB1()}
-runs = pb.simulate(pb.envs.Dose(), policies, steps=3000, seeds=320, record_every=30, checkpoint=folder or None)
+runs = pb.simulate(pb.envs.Dose(), policies, steps=3000, seeds=320, record_every=30,
+                   checkpoint=folder or None)
 pb.save(runs, out)
 assert not {"arviz_base", "arviz_stats", "matplotlib"} & set(sys.modules)
 """

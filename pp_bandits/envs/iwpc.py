@@ -89,7 +89,7 @@ class IWPC(Labelled):
         super().__init__(x, 1 - low + high, arm_names=LEVELS, feature_names=list(TERMS))
 
     def formula(self, name: Literal["clinical", "pharmacogenetic"]) -> Policy:
-        """The policy that follows one of the IWPC's formulas, which were fitted to these patients."""
+        """The policy that follows an IWPC formula. They were fitted to these patients."""
         if name not in ("clinical", "pharmacogenetic"):
             raise ValueError(f"the formulas are 'clinical' and 'pharmacogenetic', not {name!r}")
         published = np.array(list(TERMS.values()))[:, int(name == "pharmacogenetic")]

@@ -59,5 +59,6 @@ def degree(function: Callable[..., Any], first: Any, *others: Any) -> float:
 
 def run_now(function: Callable[..., Any], *args: Any) -> Any:
     """Evaluate as one quickly compiled program, even while an enclosing function is traced."""
-    compiled = jax.jit(function).lower(*args).compile({"xla_backend_optimization_level": 0})
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    compiled = jax.jit(function).lower(*args).compile(options)
     return jax.device_get(compiled(*args))

@@ -57,7 +57,7 @@ def _factor_convex(hessian: Array) -> tuple[Array, Array, Array]:
 def _factor_any(hessian: Array) -> tuple[Array, Array, Array]:
     """Mirror negative eigenvalues, so that steps lead away from a saddle."""
 
-    def repair(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def repair(carry: Any) -> Any:
         values, vectors = jnp.linalg.eigh(hessian)
         flat = jnp.abs(values) < 1e-6
         safe = jnp.where(flat, 1, jnp.abs(values).clip(0.1 + 1e-5 * jnp.abs(values).max()))

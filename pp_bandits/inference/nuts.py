@@ -117,7 +117,7 @@ class NUTS(Inference):
         starts = centres + jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
 
         def chain(arguments: tuple[Array, Array]) -> Any:
-            options = {"warmup": self.warmup, "draws": draws, "step_size": 0.5}
+            options: dict[str, Any] = {"warmup": self.warmup, "draws": draws, "step_size": 0.5}
             return self._chain(target, rows, frame, *arguments, **options)[:2]
 
         theta, stats = random.each(chain, (starts, jax.random.split(fork(key, 2), chains)))

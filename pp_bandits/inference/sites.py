@@ -32,7 +32,7 @@ class Site:
         return slice(self.offset, self.offset + math.prod(self.free_shape))
 
 
-def run(model: Model, x: Array, arm: Array, reward: Array | None) -> Trace:
+def run(model: Model, x: Array, arm: Array, reward: Any) -> Trace:
     # Validation would turn a bad value into a silent -inf under jit; inputs are checked instead.
     with numpyro.validation_enabled(False):
         return handlers.trace(model).get_trace(x, arm, reward)

@@ -14,7 +14,8 @@ MOST_POINTS = 500
 
 def heading(runs: xr.Dataset, title: str) -> str:
     sizes = runs.sizes
-    return f"{title}\n{sizes['arm_name']} arms, {sizes['seed']:,} runs of {int(runs['step'][-1]):,} steps"
+    steps = int(runs["step"][-1])
+    return f"{title}\n{sizes['arm_name']} arms, {sizes['seed']:,} runs of {steps:,} steps"
 
 
 def _shown(runs: xr.Dataset) -> Any:

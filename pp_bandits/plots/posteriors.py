@@ -171,7 +171,7 @@ def pair(
             figure_kwargs={"figsize": (5.2, 5.2), "layout": "constrained"},
         )
     figure = _adopt(matrix, f"{title}\nafter {count:,} rows", list(draws))
-    panels = np.reshape(figure.axes[: len(parameters) ** 2], (len(parameters), -1))
+    panels = np.array(figure.axes[: len(parameters) ** 2], object).reshape(len(parameters), -1)
     for index, parameter in enumerate(parameters):
         panels[-1, index].set_xlabel(literal(parameter))
         panels[index, 0].set_ylabel(literal(parameter) if index else "Density")

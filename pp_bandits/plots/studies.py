@@ -21,7 +21,8 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
 
     draws = fit["posterior"].to_dataset().isel(arm=list(arms)).astype(float)
     counts = draws["checkpoint"].values
-    title = f"Posteriors in one Thompson run\n{len(means)} arms, {counts[-1]:,} steps; true means dotted"
+    setting = f"{len(means)} arms, {counts[-1]:,} steps; true means dotted"
+    title = f"Posteriors in one Thompson run\n{setting}"
     figure = new_figure(title, height=1.2 + 1.2 * len(arms))
     panels = figure.subplots(len(arms), len(counts), sharex="row", squeeze=False)
     grid = xr.Dataset(
@@ -30,18 +31,15 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
     )
     hidden = ("credible_interval", "point_estimate", "point_estimate_text", "title", "remove_axis")
     look = looks(["thompson"])["thompson"]
+    visuals: Any = {"dist": look, "face": {"color": look["color"], "alpha": 0.2}}
     arviz_plots.plot_dist(
         xr.DataTree.from_dict({"posterior": draws}),
         kind="kde",
         plot_collection=arviz_plots.PlotCollection(draws, xr.DataTree(grid), backend="matplotlib"),
-        visuals={
-            "dist": look,
-            "face": {"color": look["color"], "alpha": 0.2},
-            **dict.fromkeys(hidden, False),
-        },
+        visuals=visuals | dict.fromkeys(hidden, False),
     )
     for (row, column), axes in np.ndenumerate(panels):
-        arm, pulls = arms[row], int(fit["diagnostics"]["pulls"][column, arms[row]])
+        arm, pulls = arms[row], int(fit.children["diagnostics"].dataset["pulls"][column, arms[row]])
         axes.axvline(means[arm], color="black", linestyle=":", linewidth=1)
         low = min(float(draws["p"].isel(arm=row).min()), means[arm] - 0.05)
         axes.set(

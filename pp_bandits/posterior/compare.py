@@ -28,7 +28,7 @@ def compare(
         ours.isel(chain=0, draw=0, drop=True).coords,
     )
     report = report.merge(_decisions(approx, reference, by))
-    mine, other = approx["diagnostics"], reference["diagnostics"]
+    mine, other = (fit.children["diagnostics"].dataset for fit in (approx, reference))
     zero = xr.zeros_like(mine["seconds"], int)
     report["pulls"] = mine["pulls"]
     report["pareto_k"] = mine.get("pareto_k", zero * np.nan)
@@ -65,7 +65,7 @@ def flat_draws(fit: xr.DataTree) -> xr.DataArray:
             labels.append(f"{name}[{', '.join(place.values())}]" if place else str(name))
             arms.append(place.get("arm", ""))
             columns.append(site.values[(slice(None), *index)])
-    coords = {"parameter": labels, "parameter_arm": ("parameter", arms)}
+    coords: dict[str, Any] = {"parameter": labels, "parameter_arm": ("parameter", arms)}
     coords["checkpoint"] = fit["posterior"]["checkpoint"].values
     dims = ("checkpoint", "parameter", "chain", "draw")
     return xr.DataArray(np.stack(columns, 1).astype(np.float64), coords, dims)

@@ -51,7 +51,10 @@ def fit(
     n_rows = log.sizes["step"]
     checkpoints = checked_checkpoints(at, n_rows)
     target = target_for(model, log.sizes["arm_name"], log.sizes["feature"])
-    validate.supported(log["reward"].values, target.accepts(log["reward"].values))
+    rewards = log["reward"].values
+    validate.supported(
+        rewards, np.array(target.accepts(np.resize(rewards, bucket(n_rows))))[:n_rows]
+    )
     method = inference.specialise(target)
     if 8 * chains * draws * target.size * (len(checkpoints) + 2) > free_bytes():
         raise ValueError("these draws would not fit in memory; use fewer draws or checkpoints")

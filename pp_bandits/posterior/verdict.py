@@ -1,6 +1,7 @@
 """The thresholds behind `trusted`, and the reason in words."""
 
 import math
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -55,6 +56,6 @@ def _reference_faults(report: xr.Dataset) -> list[str]:
     return [text for failed, text in tests if failed]
 
 
-def _worst(values: xr.DataArray, badness: xr.DataArray) -> tuple[float, str]:
+def _worst(values: xr.DataArray, badness: Any) -> tuple[float, str]:
     at = badness.fillna(-math.inf).values.argmax()
     return float(values[at]), str(values["parameter"].values[at])

@@ -129,7 +129,7 @@ class Agent:
     def load(cls, path: PathLike, policy: Policy) -> Self:
         """Carry on from a saved agent. The policy must have the same model and prior."""
         log = storage.load(path)
-        if "agent_policy" not in log.attrs:
+        if not isinstance(log, xr.Dataset) or "agent_policy" not in log.attrs:
             raise ValueError(f"{path} is not a saved agent")
         agent = cls(
             policy,
@@ -144,7 +144,8 @@ class Agent:
             np.atleast_1d(log.attrs["model_signature"]), agent._signature()
         ):
             raise ValueError(
-                f"{path} was saved under another policy, model or prior: {log.attrs['agent_policy']}"
+                f"{path} was saved under another policy, model or prior: "
+                f"{log.attrs['agent_policy']}"
             )
         agent.update(
             *(log[name].values for name in ("x", "arm", "reward")), prob=log["prob"].values

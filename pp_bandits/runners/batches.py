@@ -24,7 +24,7 @@ _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
-} | eval(os.environ.get("OPT", "{}"))
+}
 
 
 def local_workers() -> list[Any]:

@@ -16,15 +16,18 @@ class Estimate(NamedTuple):
     ess: float = np.nan
 
 
-def interval(estimate: Estimate, *, binary: bool) -> tuple[float, float]:
-    """95%. For 0/1 rewards it is Wilson's, which stays honest when few or no rows were rewarded."""
+def interval(estimate: Estimate, *, binary: bool, dof: float = np.inf) -> tuple[float, float]:
+    """95%, for an error known to `dof` degrees of freedom.
+
+    For 0/1 rewards it is Wilson's, which stays honest when few or no rows were rewarded.
+    """
     value, se, ess = estimate
     if not ess > 0:
         return np.nan, np.nan
     if not binary or (se > 0 and not 0 < value < 1):
-        half = se * special.stdtrit(ess - 1, 0.975) if ess > 1 else np.inf
+        half = se * special.stdtrit(min(dof, ess - 1), 0.975) if ess > 1 else np.inf
         return value - half, value + half
-    share, z = min(max(value, 0), 1), 1.96
+    share, z = min(max(value, 0), 1), special.stdtrit(min(dof, 1e6), 0.975)
     n = share * (1 - share) / se**2 if se > 0 else ess
     centre, half = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + (z / (2 * n)) ** 2)
     return (centre - half) / (1 + z**2 / n), (centre + half) / (1 + z**2 / n)
@@ -54,7 +57,7 @@ def snips(weights: NDArray[Any], reward: NDArray[Any]) -> Estimate:
 def doubly_robust(
     weights: NDArray[Any], reward: NDArray[Any], on_policy: NDArray[Any], on_log: NDArray[Any]
 ) -> Estimate:
-    """`on_policy` and `on_log` are predicted rewards: of the policy's arm, and of the logged one."""
+    """`on_policy` and `on_log` are the predicted rewards of the policy's arm and the logged one."""
     return _mean_of(on_policy + weights * (reward - on_log), weights)
 
 
@@ -74,11 +77,13 @@ def predicted_rewards(x: NDArray[Any], arm: NDArray[Any], reward: NDArray[Any], 
     return predicted
 
 
-def from_replays(taken: list[NDArray[Any]], reward: NDArray[Any]) -> Estimate:
-    """From the rows that each seed accepted.
+def from_replays(
+    taken: list[NDArray[Any]], resampled: list[list[NDArray[Any]]], reward: NDArray[Any]
+) -> Estimate:
+    """From the rows that each seed accepted, and that groups of replays of resampled logs did.
 
-    The mean over seeds is a weighted mean of the log's rewards, which gives the error due to the
-    log. More seeds shrink only the other part, the error due to the replays' own luck.
+    The mean over seeds is a weighted mean of the log's rewards, which gives a floor for its error.
+    But the log's luck also steers what a policy learns, and only resampled logs show by how much.
     """
     used = [rows for rows in taken if len(rows)]
     if not used:
@@ -86,9 +91,10 @@ def from_replays(taken: list[NDArray[Any]], reward: NDArray[Any]) -> Estimate:
     weights = np.zeros(len(reward))
     for rows in used:
         weights[rows] += 1 / len(rows)
-    value, log_se, ess = snips(weights, reward)
-    means = np.array([reward[rows].mean() for rows in used])
-    # The weights already carry each replay's sampling noise; add what its learning varied by.
-    sampling = np.mean([reward[rows].var() / len(rows) for rows in used])
-    luck = max(0.0, means.var(ddof=1) - sampling / 2) / len(used) if len(used) > 1 else 0.0
-    return Estimate(value, float(np.sqrt(log_se**2 + luck)), ess)
+    value, floor, ess = snips(weights, reward)
+    if not resampled:
+        return Estimate(value, floor, ess)
+    means = np.array([[reward[r].mean() if len(r) else value for r in log] for log in resampled])
+    within = means.var(1, ddof=1).mean()
+    between = max(0.0, means.mean(1).var(ddof=1) - within / means.shape[1])
+    return Estimate(value, max(floor, float(np.sqrt(between + within / len(used)))), ess)

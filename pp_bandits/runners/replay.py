@@ -29,6 +29,7 @@ from pp_bandits.settings import describe, provenance, remembered
 ESTIMATORS = ("replay", "ips", "snips", "dr")
 MIN_ROWS, MIN_EVENTS = 100, 10
 WEIGHT_DRAWS = 64
+RESAMPLED_LOGS, REPLAYS_A_RESAMPLE = 20, 4
 
 
 def replay(
@@ -46,8 +47,7 @@ def replay(
 
     Args:
         uniform: declare that the log chose among its arms uniformly, in place of its `prob`.
-        shuffle: give each seed its own order of rows. Turn it off if the order matters; the
-            interval then leaves out the luck of that one order.
+        shuffle: give each seed its own order of rows. Turn it off if the order matters.
 
     Returns:
         Over (policy, estimator): `value`, `se`, a 95% interval `lower` to `upper`, and `ess`, NaN
@@ -68,8 +68,8 @@ def replay(
         found = dict.fromkeys(ESTIMATORS, Estimate())
         taken: list[NDArray[Any]] = []
         if isinstance(policy, Policy):
-            taken = _replays(name, policy, problem, log, prob, seed_list, shuffle)
-            found["replay"] = estimators.from_replays(taken, reward)
+            taken, resampled = _replays(name, policy, problem, log, prob, seed_list, shuffle)
+            found["replay"] = estimators.from_replays(taken, resampled, reward)
         accepted.append(np.mean([len(rows) for rows in taken]) if taken else np.nan)
         rows, coverage = accepted[-1], accepted[-1] / (n_rows * prob.min())
         if (probs := frozen[name]) is not None:
@@ -80,10 +80,11 @@ def replay(
             on_policy = (probs * predicted()).sum(1)
             found["dr"] = estimators.doubly_robust(weights, reward, on_policy, predicted()[logged])
             rows, coverage = found["ips"].ess, weights.mean()
-        if fault := _too_little(rows, coverage, reward.mean() if binary else None):
+        if fault := _too_little(float(rows), coverage, reward.mean() if binary else None):
             faults[name] = fault
+        dof = RESAMPLED_LOGS - 1 if probs is None else np.inf
         table.append(
-            [[*each, *estimators.interval(each, binary=binary)] for each in found.values()]
+            [[*e, *estimators.interval(e, binary=binary, dof=dof)] for e in found.values()]
         )
 
     warning = ""
@@ -91,7 +92,9 @@ def replay(
         causes = "; ".join(f"{name} {fault}" for name, fault in faults.items())
         warning = f"this log is too small to rank policies, or overlaps them too little: {causes}"
         warnings.warn(warning, HealthWarning, stacklevel=2)
-    columns = zip(("value", "se", "ess", "lower", "upper"), np.moveaxis(table, -1, 0), strict=True)
+    columns = zip(
+        ("value", "se", "ess", "lower", "upper"), np.transpose(table, (2, 0, 1)), strict=True
+    )
     result = xr.Dataset(
         {name: (("policy", "estimator"), values) for name, values in columns},
         {"policy": list(policies), "estimator": list(ESTIMATORS)},
@@ -154,27 +157,36 @@ def _replays(
     prob: Any,
     seeds: Any,
     shuffle: bool,
-) -> list[NDArray[Any]]:
-    """The rows that each seed accepted."""
-    run, rows = _compiled(policy, problem), padded_rows(log, problem.capacity)
+) -> tuple[list[NDArray[Any]], list[list[NDArray[Any]]]]:
+    """The rows that each seed accepted; and for a learner, those of replays of resampled logs."""
+    run = _compiled(policy, problem)
+    rows, x64 = jax.device_put(padded_rows(log, problem.capacity)), jax.enable_x64.value
 
-    def one(position: int, device: Any) -> tuple[int, NDArray[Any], Any]:
-        generator = np.random.default_rng(seeds[position])
+    def once(source: NDArray[Any], seed: np.uint32) -> tuple[NDArray[Any], Any]:
+        generator = np.random.default_rng(seed)
         # Thinning gives every arm, in every context, the same chance of being on offer.
-        offered = np.flatnonzero(generator.random(len(prob)) * prob <= prob.min())
+        offered = source[generator.random(len(source)) * prob[source] <= prob.min()]
         if shuffle:
             generator.shuffle(offered)
         order = np.resize(offered, problem.capacity).astype(np.int32)
         with jax.enable_x64(x64):
-            matched, health = jax.device_get(
-                run(rows, order, np.int32(len(offered)), seeds[position])
-            )
-        return position, offered[matched[: len(offered)]], health
+            matched, health = jax.device_get(run(rows, order, np.int32(len(offered)), seed))
+        return offered[matched[: len(offered)]], health
 
-    x64 = jax.enable_x64.value
-    found = sorted(in_parallel([functools.partial(one, at) for at in range(len(seeds))]))
-    warn_of_health(name, jax.tree.map(lambda *counts: np.array(counts), *(f[2] for f in found)))
-    return [each[1] for each in found]
+    def job(number: int, device: Any) -> tuple[int, Any]:
+        if number < len(seeds):
+            return number, once(np.arange(len(prob)), seeds[number])
+        generator = np.random.default_rng([seeds[0], number - len(seeds) + 1])
+        source = np.sort(generator.integers(len(prob), size=len(prob)))
+        others = generator.integers(2**32, size=REPLAYS_A_RESAMPLE, dtype=np.uint32)
+        return number, [once(source, seed)[0] for seed in others]
+
+    numbers = range(len(seeds) + RESAMPLED_LOGS * policy.learns)
+    done = dict(in_parallel([functools.partial(job, number) for number in numbers]))
+    found = [done[number] for number in numbers]
+    taken, health = zip(*found[: len(seeds)], strict=True)
+    warn_of_health(name, jax.tree.map(lambda *counts: np.array(counts), *health))
+    return list(taken), found[len(seeds) :]
 
 
 @remembered

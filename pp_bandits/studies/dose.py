@@ -45,7 +45,8 @@ def patients(
     low, medium, high = np.bincount(env.labels, minlength=3)
     about = (
         f"The {len(env.labels):,} patients are the IWPC's ({env.n_dropped:,} without a dose were "
-        f"dropped): {low:,} low, {medium:,} medium and {high:,} high. Nothing here is dosing advice."
+        f"dropped): {low:,} low, {medium:,} medium and {high:,} high. "
+        "Nothing here is dosing advice."
     )
     prior = {"prior_scale": 1.0, "log_h_loc": 0.4}
     return Patients(env, "iwpc", "IWPC patients", about, len(env.labels), prior)
@@ -107,7 +108,7 @@ def study(options: Options, people: Patients) -> Report:
         f"{stem}_minority": pb.plots.arm_shares(
             runs,
             where=minority,
-            title=f"Doses for {people.label} {edges[-2] + 1}-{steps} whom the oracle gives the high dose",
+            title=f"Doses for {people.label}{whom.removeprefix('patients')}",
         ),
     }
     shown = [name for name in ("thompson", "ordinal") if name in learners] or list(learners)[:1]

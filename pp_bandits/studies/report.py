@@ -3,6 +3,7 @@
 import math
 import textwrap
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,7 @@ def ranking(runs: xr.Dataset, contenders: list[str]) -> list[str]:
     if runs.sizes["seed"] < 2:
         return ["One run cannot rank policies; use more seeds."]
     sentences = []
-    for better, worse in zip(order, order[1:], strict=False):
+    for better, worse in pairwise(order):
         gap = metrics.paired_regret(runs, baseline=better).sel(policy=worse)
         amount = f"{float(gap['mean']):.1f} ± {float(gap['se']):.1f}"
         sentences.append(

@@ -88,7 +88,7 @@ def on_log(
     found = pb.compare(fits["Laplace"], reference=fits["NUTS"], by=groups)
     compiling = " and ".join(f"{seconds:.1f} s" for seconds in found["compile_seconds"].values)
     shift = abs(found["mean_shift"]).fillna(0)
-    by_arm = shift.groupby("parameter_arm").max().to_pandas().rename(columns={"": "shared"})
+    by_arm: Any = shift.groupby("parameter_arm").max().to_pandas()
     pulls = found["pulls"].to_pandas()
     arms = pd.DataFrame(
         {

@@ -68,7 +68,8 @@ def read_workbook(path: Path, sheet: str | None, wanted: Sequence[str]) -> pd.Da
         raise ValueError(f"{path.name} is not a readable .xlsx workbook: {error}") from None
 
     def cells(name: Any, rows: int) -> pd.DataFrame:
-        return tidy(book.parse(name, header=None, dtype=object, na_filter=False, nrows=rows))
+        options = {"header": None, "dtype": object, "na_filter": False, "nrows": rows}
+        return tidy(pd.read_excel(book, name, **options))
 
     with book:
         if sheet is not None:

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from pp_bandits.tables import grid, numbers
 from pp_bandits.tables.grid import key
 
 note = logging.getLogger("pp_bandits").warning
-Source = PathLike | pd.DataFrame
+Source: TypeAlias = PathLike | pd.DataFrame
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,7 +198,7 @@ class Table:
     @functools.cached_property
     def _marks_in_use(self) -> list[str]:
         """The decimal marks that some column settles beyond doubt."""
-        found = set()
+        found: set[str] = set()
         for column in self.cells:
             cells = self._filled(column).head(1000)
             fitting = [mark for mark in ".," if numbers.fits(cells, mark).all()]

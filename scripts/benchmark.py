@@ -1,0 +1,268 @@
+"""Measure speed, as ratios within one run, and print the tables of docs/speed.md.
+
+Each row runs in a process of its own, so that its compilation and peak memory are its own. Sides
+of a ratio take turns, and each keeps its best time.
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import peers
+import plain_loop
+
+import pp_bandits as pb
+
+Row = dict[str, Any]
+REPEATS = 3
+DOSE_POLICIES = ("fixed", "greedy", "epsilon", "ucb", "thompson")
+
+
+def thompson(model: Any, inference: pb.Inference, refit_every: int = 10) -> pb.Policy:
+    return pb.Bayes(model, inference, pb.rules.Thompson(), refit_every=refit_every)
+
+
+def work(name: str, n_arms: int = 0, n_features: int = 0) -> tuple[pb.Environment, pb.Policy]:
+    if name in ("Beta Thompson", "UCB1"):
+        env = pb.envs.Bernoulli(np.resize(plain_loop.MEANS, n_arms or 10))
+        beta = thompson(pb.models.BetaBernoulli(env.n_arms), pb.Conjugate(), 1)
+        return env, pb.policies.UCB1() if name == "UCB1" else beta
+    kind = pb.models.Ordinal if name == "Ordinal Thompson" else pb.models.Logistic
+    model = kind(n_arms or 3, n_features or 6)
+    policy = thompson(model, pb.NUTS() if name == "NUTS Thompson" else pb.Laplace())
+    if n_arms:
+        return pb.envs.FromPrior(model, n_arms=n_arms, n_features=n_features), policy
+    return pb.envs.Dose(), policy
+
+
+def ours(name: str, seeds: int, steps: int, *sizes: int, every: int = 0) -> Callable[[], Any]:
+    env, policy = work(name, *sizes)
+    options = {"steps": steps, "seeds": seeds, "record_every": every or steps}
+    return lambda: pb.simulate(env, {name: policy}, **options)["regret"].values[0, :, -1]
+
+
+def plain(name: str, seeds: int, steps: int) -> Callable[[], Any]:
+    run = plain_loop.bernoulli_run if name in ("Beta Thompson", "UCB1") else plain_loop.dose_run
+    return lambda: [run("ucb" if name == "UCB1" else "thompson", s, steps) for s in range(seeds)]
+
+
+def timed(job: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = job()
+    return time.perf_counter() - started, result
+
+
+def best_times(*jobs: Callable[[], Any]) -> list[float]:
+    return np.min([[timed(job)[0] for job in jobs] for _ in range(REPEATS)], axis=0).tolist()
+
+
+def peak_gb(who: int = resource.RUSAGE_SELF) -> str:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return f"{resource.getrusage(who).ru_maxrss * unit / 1e9:.2f}"
+
+
+def mean_and_se(values: Any) -> str:
+    return f"{np.mean(values):.1f} ± {np.std(values, ddof=1) / np.sqrt(len(values)):.1f}"
+
+
+def against_plain(name: str, seeds: int, plain_seeds: int, steps: int, target: float) -> Row:
+    run, baseline = ours(name, seeds, steps), plain(name, plain_seeds, steps)
+    cold, regret = timed(run)
+    warm, theirs = best_times(run, baseline)
+    ratio = (seeds / warm) / (plain_seeds / theirs)
+    return {
+        "work": name,
+        "runs": f"{seeds:,}",
+        "steps/s": f"{seeds * steps / warm:,.0f}",
+        "plain loop": f"{plain_seeds * steps / theirs:,.0f}",
+        "ratio": f"{ratio:.3g}",
+        "target": f"{target:g}" + ("" if ratio >= target else " MISSED"),
+        "regret": mean_and_se(regret),
+        "compile s": f"{cold - warm:.1f}",
+        "peak GB": peak_gb(),
+    }
+
+
+def limit(what: str, found: float, most: float, detail: str) -> Row:
+    verdict = f"{most:g}" + ("" if found <= most else " MISSED")
+    return {"work": what, "measured": f"{found:.2f}", "at most": verdict, "detail": detail}
+
+
+def ten_times_the_steps(name: str, seeds: int, steps: int) -> Row:
+    short, long = ours(name, seeds, steps), ours(name, seeds, 10 * steps)
+    short(), long()
+    times = best_times(short, long)
+    detail = f"{times[0]:.2f} s for {steps:,} steps, {times[1]:.2f} s for {10 * steps:,}"
+    return limit(f"{name}: ten times the steps, time ratio", times[1] / times[0], 13, detail)
+
+
+def whole_process(warm: bool) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pp_bandits", "dose", "--seeds", "10", "--out", folder]
+
+        def run() -> None:
+            cache = folder if warm else tempfile.mkdtemp(dir=folder)
+            env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            policies = ["--policies", ",".join(DOSE_POLICIES)]
+            subprocess.run([*command, *policies], env=env, capture_output=True, check=True)
+
+        def baseline() -> None:
+            code = f"import plain_loop as p\nfor n in {DOSE_POLICIES * 10}: p.dose_run(n, 0)"
+            subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
+
+        mine, theirs = best_times(run, baseline)
+    what = f"dose --seeds 10, {'warm cache' if warm else 'from cold'}, over the plain loop's time"
+    return limit(what, mine / theirs, 1.5 if warm else 3, f"{mine:.1f} s against {theirs:.1f} s")
+
+
+def many_seeds() -> Row:
+    seconds = timed(ours("Beta Thompson", 100_000, 2000, every=100))[0]
+    what = "100,000 Bernoulli seeds, record_every=100, peak GB"
+    return limit(what, float(peak_gb()), 1, f"{seconds:.1f} s with compilation")
+
+
+def agent_latency() -> Row:
+    agent = pb.Agent(work("Laplace Thompson")[1], n_arms=3, n_features=6)
+    x, level, _ = plain_loop.patients(np.random.default_rng(0), 5000)
+
+    def play(rows: range) -> None:
+        for row in rows:
+            choice = agent.choose(x[row])
+            agent.update(x[row], choice.arm, choice.arm == level[row], prob=choice.prob)
+
+    play(range(100))
+    milliseconds = timed(lambda: play(range(100, 5000)))[0] / 4.9
+    return limit("Agent: one choice and its update, ms", milliseconds, 2, "mean of 4,900 patients")
+
+
+def rival(name: str, label: str, play: Callable[[int, int], Any], seeds: int, steps: int) -> Row:
+    row = {"work": name, "with": label}
+    try:
+        play(1, 100)
+    except ModuleNotFoundError as error:
+        return row | {"runs": f"needs {error.name}: install the peers extra"}
+    seconds, regret = timed(lambda: play(seeds, steps))
+    our_seeds = 8192 if steps == 2000 else 256
+    (mine,) = best_times(ours(name, our_seeds, steps))
+    return row | {
+        "runs": f"{seeds:,}",
+        "steps/s": f"{seeds * steps / seconds:,.0f}",
+        "our speed over its": f"{our_seeds / mine / (seeds / seconds):,.0f}",
+        "regret": mean_and_se(regret),
+    }
+
+
+def scaling(name: str, seeds: int, steps: int, n_arms: int = 0, n_features: int = 0) -> Row:
+    run = ours(name, seeds, steps, n_arms, n_features)
+    cold, warm = timed(run)[0], best_times(run)[0]
+    env = work(name, n_arms, n_features)[0]
+    return {
+        "work": name,
+        "runs": f"{seeds:,}",
+        "steps": f"{steps:,}",
+        "arms": env.n_arms,
+        "features": env.n_features,
+        "seconds": f"{warm:.3f}",
+        "steps/s": f"{seeds * steps / warm:,.0f}",
+        "compile s": f"{cold - warm:.1f}",
+        "peak GB": peak_gb(),
+    }
+
+
+def table_read(n_rows: int) -> Row:
+    rng = np.random.default_rng(0)
+    numbers = pd.DataFrame(rng.normal(size=(n_rows, 8)).round(4), columns=list("abcdefgh"))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "table.csv"
+        words = rng.choice(["red", "green", "blue"], (2, n_rows))
+        numbers.assign(colour=words[0], label=words[1]).to_csv(path, index=False)
+        seconds = timed(lambda: pb.tables.read_labelled(path, label="label"))[0]
+        size = path.stat().st_size / 1e6
+    return {"rows": f"{n_rows:,}", "MB": f"{size:.0f}", "s": f"{seconds:.1f}", "peak GB": peak_gb()}
+
+
+BETA, LAPLACE = "Beta Thompson", "Laplace Thompson"
+SECTIONS: dict[str, list[tuple[Any, ...]]] = {
+    "targets": [
+        (against_plain, BETA, 8192, 40, 2000, 80),
+        (against_plain, "UCB1", 32768, 150, 2000, 120),
+        (against_plain, LAPLACE, 512, 8, 5000, 30),
+        (against_plain, "Ordinal Thompson", 128, 8, 5000, 5),
+        (against_plain, "NUTS Thompson", 16, 8, 5000, 1 / 8),
+    ],
+    "limits": [
+        (ten_times_the_steps, BETA, 2048, 2000),
+        (ten_times_the_steps, LAPLACE, 64, 5000),
+        (whole_process, False),
+        (whole_process, True),
+        (many_seeds,),
+        (agent_latency,),
+    ],
+    "peers": [
+        (rival, BETA, "NumPy over seeds", peers.numpy_bernoulli, 2048, 2000),
+        (rival, BETA, "bayesianbandits", peers.bayesianbandits_bernoulli, 8, 2000),
+        (rival, BETA, "MABWiser", peers.mabwiser_bernoulli, 8, 2000),
+        (rival, "UCB1", "NumPy over seeds", peers.numpy_ucb, 2048, 2000),
+        (rival, LAPLACE, "bayesianbandits", peers.bayesianbandits_dose, 16, 5000),
+        (rival, LAPLACE, "MABWiser (linear)", peers.mabwiser_dose, 16, 5000),
+        (rival, LAPLACE, "contextualbandits", peers.contextualbandits_dose, 4, 5000),
+    ],
+    "scaling": [
+        *((scaling, BETA, seeds, 2000) for seeds in (1, 100, 10_000)),
+        (scaling, BETA, 2048, 2000, 100),
+        *((scaling, LAPLACE, seeds, 5000) for seeds in (1, 100, 1000)),
+        (scaling, LAPLACE, 100, 50_000),
+        *((scaling, LAPLACE, 64, 5000, *sizes) for sizes in ((3, 6), (10, 6), (3, 20), (3, 60))),
+    ],
+    "reading": [(table_read, 100_000), (table_read, 1_000_000)],
+}
+
+
+def measured(rows: list[tuple[Any, ...]]) -> Iterator[Row]:
+    context = multiprocessing.get_context("spawn")
+    for function, *arguments in rows:
+        with ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool:
+            yield pool.submit(function, *arguments).result()
+
+
+def machine() -> str:
+    import jax
+
+    found = f"{jax.device_count()} x {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    return f"Python {platform.python_version()}, JAX {metadata.version('jax')}, {found}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+    args = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu" if args.device == "gpu" else "cpu"
+    try:
+        print(*measured([(machine,)]))
+    except RuntimeError as error:
+        parser.exit(2, f"{parser.prog}: JAX finds no {args.device.upper()}: {error}\n")
+    for section in args.only:
+        print(f"\n## {section}\n")
+        for number, row in enumerate(measured(SECTIONS[section])):
+            if not number:
+                print("|", " | ".join(row), "|\n|" + "---|" * len(row))
+            print("|", " | ".join(map(str, row.values())), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
