@@ -40,7 +40,12 @@ def describe(value: Any, depth: int = 6) -> str:
         return describe((value.func, value.args, value.keywords), depth - 1)
     if isinstance(value, types.FunctionType):
         return f"{value.__name__}({fields(_captured(value))})"
-    public = {name: item for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_"}
+    public = {
+        name: item
+        for name, item in getattr(value, "__dict__", {}).items()
+        if name[0] != "_"
+        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
     return f"{type(value).__name__}({fields(public)})"
 
 

@@ -15,6 +15,7 @@ from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
 
 GLM_CHUNK, GENERIC_CHUNK = 32, 64
+ONE_STEP_TOLERANCE = 0.7
 
 
 def flatten(target: Target, blocks: Array) -> Array:
@@ -98,7 +99,16 @@ def climb(
                 )
         return jax.tree.map(jnp.add, base, sum_chunks(term, rows, first_row, size))
 
-    return minimise(expansion, start, convex=bool(glm), tolerance=tolerance, max_steps=max_steps)
+    # If new rows barely move the Gaussian, the energy is all but quadratic, and one step will do.
+    first = tolerance if fold is None else jnp.where(fold, ONE_STEP_TOLERANCE, tolerance)
+    return minimise(
+        expansion,
+        start,
+        convex=bool(glm),
+        tolerance=tolerance,
+        first_tolerance=first,
+        max_steps=max_steps,
+    )
 
 
 def restart(target: Target, rows: Rows, key: Array, n: int, **options: Any) -> Optimum:

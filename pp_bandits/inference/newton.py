@@ -72,7 +72,13 @@ def _factor_any(hessian: Array) -> tuple[Array, Array, Array]:
 
 
 def minimise(
-    expansion: Expansion, start: Gaussian, *, convex: bool, tolerance: Any, max_steps: int
+    expansion: Expansion,
+    start: Gaussian,
+    *,
+    convex: bool,
+    tolerance: float,
+    first_tolerance: Any,
+    max_steps: int,
 ) -> Optimum:
     """Converged means: the step in sds, and the relative change in curvature, are in tolerance."""
 
@@ -85,8 +91,9 @@ def minimise(
         descent = -matvec(shrink.mT, gradient)
         root = matmul(trial.root, shrink)
         decrement = (descent**2).sum(-1).max()
-        settled = jnp.abs(factor - jnp.eye(factor.shape[-1])).max() < tolerance / 2
-        converged = at_minimum & settled & (decrement < tolerance**2)
+        allowed = jnp.where(search.turns == 0, first_tolerance, tolerance)
+        settled = jnp.abs(factor - jnp.eye(factor.shape[-1])).max() < allowed / 2
+        converged = at_minimum & settled & (decrement < allowed**2)
         # Close to the mode, the energy falls by less than its rounding error.
         improved = (energy <= best.energy + 1e-6 * jnp.abs(energy)) | (search.decrement < 0.01)
         accepted = improved & jnp.isfinite(energy + decrement + root.sum())

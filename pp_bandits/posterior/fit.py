@@ -72,7 +72,7 @@ def fit(
         started = time.perf_counter()
         result, sites = jax.block_until_ready(sample(rows, np.int32(count), np.uint32(seed)))
         seconds.append(time.perf_counter() - started)
-        p_best = decide(result.theta, contexts)[: len(shown)]
+        p_best = np.asarray(decide(result.theta, contexts))[: len(shown)]
         found.append((sites, result.stats, result.health, p_best))
     sites, stats, health, p_best = jax.tree.map(lambda *each: np.stack(each), *found)
     _warn(method.path(target), checkpoints, health)

@@ -20,8 +20,9 @@ T = TypeVar("T")
 CPU_BATCH_BYTES = 2**26
 GPU_LANES = 16384
 WORKING_COPIES = 4
+# Each core has a batch of its own, so XLA's attempts to share one out only cost time.
 _CPU_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
 }
