@@ -1,7 +1,9 @@
 """The `pp-bandits` command."""
 
 import argparse
+import atexit
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -66,6 +68,9 @@ def _run(args: argparse.Namespace) -> None:
 
 def _configure(args: argparse.Namespace) -> None:
     mpl.use("agg")
+    # Tracing and drawing make millions of objects. Collecting often, or at exit, takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if args.x64:
         jax.config.update("jax_enable_x64", True)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -132,6 +132,13 @@ class Policy(ABC):
         """The most runs that a CPU core should advance in lockstep."""
         return 1024
 
+    def _knobs(self) -> tuple[float, ...]:
+        """Settings that a loop takes as data, so that policies alike but for them compile once."""
+        return ()
+
+    def _with_knobs(self, knobs: Any) -> "Policy":
+        return self
+
 
 class Belief(Protocol):
     """The posterior of every arm's value in one context, as a rule sees it."""

@@ -1,6 +1,7 @@
 """Rules: from a posterior to an arm. All break ties at random."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,10 +14,18 @@ from pp_bandits.kernels.random import fork
 __all__ = ["UCB", "EpsilonGreedy", "Greedy", "Thompson"]
 
 
-def _highest(belief: Belief, sds: float, key: Array) -> Choice:
-    # Arms with the same posterior differ by the fit's rounding error, and must still tie.
-    tolerance = 1e-4 * jnp.nan_to_num(belief.sd, posinf=0).min()
-    return select.among(select.is_best(belief.mean + sds * belief.sd, tolerance), key)
+@dataclass(frozen=True)
+class Scored(Rule):
+    """Greedy, EpsilonGreedy and UCB in one, so that they can share a compiled loop."""
+
+    sds: Any
+    epsilon: Any
+
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        # Arms with the same posterior differ by the fit's rounding error, and must still tie.
+        tolerance = 1e-4 * jnp.nan_to_num(belief.sd, posinf=0).min()
+        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance)
+        return select.explore(select.among(best, fork(key, 0)), self.epsilon, fork(key, 1))
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Greedy(Rule):
     """The arm with the highest posterior mean."""
 
     def choose(self, belief: Belief, key: Array) -> Choice:
-        return _highest(belief, 0.0, key)
+        return Scored(0.0, 0.0).choose(belief, key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +54,7 @@ class EpsilonGreedy(Rule):
         validate.between("epsilon", self.epsilon, 0, 1)
 
     def choose(self, belief: Belief, key: Array) -> Choice:
-        return select.explore(_highest(belief, 0.0, fork(key, 0)), self.epsilon, fork(key, 1))
+        return Scored(0.0, self.epsilon).choose(belief, key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,4 +67,11 @@ class UCB(Rule):
         validate.between("c", self.c, 0)
 
     def choose(self, belief: Belief, key: Array) -> Choice:
-        return _highest(belief, self.c, key)
+        return Scored(self.c, 0.0).choose(belief, key)
+
+
+def scored_numbers(rule: Rule) -> tuple[float, ...]:
+    """The arguments with which `Scored` is this rule, or none. A subclass may differ from it."""
+    if type(rule) not in (Greedy, EpsilonGreedy, UCB):
+        return ()
+    return getattr(rule, "c", 0.0), getattr(rule, "epsilon", 0.0)

@@ -85,6 +85,26 @@ def test_nothing_recompiles_as_data_grows(method):
     assert 0 < counts[0] == counts[1]
 
 
+def test_a_sweep_of_a_rule_compiles_once_and_runs_each_setting():
+    class Inlined(pb.rules.UCB):
+        pass
+
+    def run(rule):
+        policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), rule)
+        env = pb.envs.Bernoulli([0.4, 0.5, 0.6])
+        return pb.simulate(env, {"p": policy}, steps=60, seeds=4)["arm"].values
+
+    narrow, inlined, compilations = run(pb.rules.UCB(c=0.25)), run(Inlined(c=4)), []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, fun_name="", **__: compilations.append((event, fun_name))
+    )
+    wide = run(pb.rules.UCB(c=4))
+    assert (wide == inlined).all() and (wide != narrow).any()
+    assert not [
+        name for event, name in compilations if "backend_compile" in event and "run" in name
+    ]
+
+
 def test_laplace_refuses_a_centred_hierarchy_too():
     def model(x, arm, reward=None):
         w = numpyro.sample(

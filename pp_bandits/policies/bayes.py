@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from pp_bandits.inference.base import Inference
 from pp_bandits.inference.rows import Rows
 from pp_bandits.inference.target import Target, target_for
 from pp_bandits.kernels.random import fork
+from pp_bandits.rules import Scored, scored_numbers
 from pp_bandits.settings import Static
 
 
@@ -90,6 +92,12 @@ class Bayes(Policy):
 
     def health(self, state: BayesState) -> dict[str, Array]:
         return self.inference.specialise(state.target).health(state.posterior)
+
+    def _knobs(self) -> tuple[float, ...]:
+        return scored_numbers(self.rule) if type(self) is Bayes else ()
+
+    def _with_knobs(self, knobs: Any) -> Policy:
+        return replace(self, rule=Scored(*knobs)) if len(knobs) else self
 
 
 @jax.jit

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -83,12 +84,15 @@ def choose_lanes(loop: Loop, seeds_a_worker: int, bytes_a_run: int, batch_size: 
 class Program:
     """A loop over `lanes` seeds, compiled for each device on first use."""
 
-    def __init__(self, loop: Loop, lanes: int, devices: Sequence[Any]) -> None:
+    def __init__(self, loop: Loop, n_knobs: int, lanes: int, devices: Sequence[Any]) -> None:
+        def run(seed: Any, knobs: Any) -> Any:
+            return replace(loop, policy=loop.policy._with_knobs(knobs))(seed)
+
         # Tracing happens here, on the caller's thread, because NumPyro's handlers are global.
-        batched = jax.jit(jax.vmap(loop.__call__))
+        batched = jax.jit(jax.vmap(run, (0, None)))
+        arguments = np.zeros(lanes, np.uint32), np.zeros(n_knobs)
         self.lowered = {
-            device: batched.lower(jax.device_put(np.zeros(lanes, np.uint32), device))
-            for device in devices
+            device: batched.lower(*jax.device_put(arguments, device)) for device in devices
         }
         self.lanes, self._options, self._x64 = lanes, compile_options(), jax.enable_x64.value
         self._compiled: dict[Any, Any] = {}
@@ -100,16 +104,23 @@ class Program:
                 self._compiled[device] = self.lowered[device].compile(self._options)
             return self._compiled[device]
 
-    def __call__(self, seeds: NDArray[np.uint32], device: Any) -> Any:
+    def __call__(self, seeds: NDArray[np.uint32], knobs: Sequence[float], device: Any) -> Any:
         parts = []
         with jax.enable_x64(self._x64):
             for start in range(0, len(seeds), self.lanes):
                 padded = np.resize(seeds[start : start + self.lanes], self.lanes)
-                parts.append(jax.device_get(self.compile(device)(jax.device_put(padded, device))))
+                arguments = jax.device_put((padded, np.array(knobs, float)), device)
+                parts.append(jax.device_get(self.compile(device)(*arguments)))
         return jax.tree.map(lambda *series: np.concatenate(series)[: len(seeds)], *parts)
 
 
-program_for = remembered(Program)
+_remembered_program = remembered(Program)
+
+
+def program_for(loop: Loop, lanes: int, devices: Sequence[Any]) -> Program:
+    blank = (0.0,) * len(loop.policy._knobs())
+    shared = replace(loop, policy=loop.policy._with_knobs(blank))
+    return _remembered_program(shared, len(blank), lanes, devices)
 
 
 def in_parallel(jobs: Sequence[Callable[[Any], T]]) -> Iterator[T]:

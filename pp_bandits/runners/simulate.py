@@ -63,6 +63,7 @@ def simulate(
         check_pair(policy, env, steps)
         loops[name] = Loop(env, policy, steps, record_every, propensity_draws)
     programs = _programs(list(loops.values()), len(seed_list), batch_size)
+    knobs = [loop.policy._knobs() for loop in loops.values()]
 
     results = Results(loops, seed_list)
     done = np.zeros((len(loops), len(seed_list)), bool)
@@ -85,7 +86,7 @@ def simulate(
 
     def run(number: int, device: Any) -> tuple[int, Batch]:
         index, start, stop = jobs[number]
-        batch = programs[index](seed_list[start:stop], device)
+        batch = programs[index](seed_list[start:stop], knobs[index], device)
         first_faults = batch.pop("fault")
         at = first_faults.argmin()
         if first_faults[at] < steps:
