@@ -48,7 +48,7 @@ def test_thompsons_propensity_is_five_sixths():
 
 def test_the_ucb_score():
     tally = Tally(jnp.int32(99), jnp.array([4]), Sum(jnp.array([2.0]), jnp.zeros(1)))
-    assert pb.policies.UCB1().scores(tally)[0] == pytest.approx(1.2587, abs=1e-4)
+    assert pb.policies.UCB1()._scores(tally)[0] == pytest.approx(1.2587, abs=1e-4)
 
 
 @settings(max_examples=8)

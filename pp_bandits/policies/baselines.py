@@ -37,11 +37,11 @@ class Greedy(Policy):
         rewards = state.rewards.add(jnp.where(pulled, observation.reward, 0))
         return Tally(state.t + 1, state.pulls + pulled, rewards)
 
-    def scores(self, state: Tally) -> Array:
+    def _scores(self, state: Tally) -> Array:
         return state.rewards.value / state.pulls
 
     def choose(self, state: Tally, x: Array, key: Array) -> Choice:
-        scores = jnp.where(state.pulls > 0, self.scores(state), jnp.inf)
+        scores = jnp.where(state.pulls > 0, self._scores(state), jnp.inf)
         if self.random_ties:
             best, untried = select.is_best(scores), state.pulls == 0
             return select.among(best & (jnp.cumsum(untried) <= 1), key)
@@ -76,9 +76,9 @@ class UCB1(Greedy):
     def __post_init__(self) -> None:
         validate.between("c", self.c, 0)
 
-    def scores(self, state: Tally) -> Array:
+    def _scores(self, state: Tally) -> Array:
         bonus = jnp.sqrt(jnp.log(state.t + 1.0) / 2 / state.pulls)
-        return super().scores(state) + self.c * bonus
+        return super()._scores(state) + self.c * bonus
 
 
 class _Stateless(Policy):
