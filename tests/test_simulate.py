@@ -192,7 +192,8 @@ def test_runs_save_and_load(env, tmp_path):
 
 
 STUDY = """
-import sys, jax, pp_bandits as pb
+import signal, sys, jax, pp_bandits as pb
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 out, folder, *cluster = sys.argv[1:]
 if cluster:
     jax.config.update("jax_cpu_collectives_implementation", None)
