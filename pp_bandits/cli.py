@@ -31,6 +31,8 @@ def main(argv: list[str] | None = None) -> int:
         args = arguments.parse(argv)
         logger.setLevel(logging.WARNING if args.quiet else logging.INFO)
         with warnings.catch_warnings():
+            # Libraries address these to each other, and a user can do nothing about them.
+            warnings.simplefilter("ignore", FutureWarning)
             warnings.showwarning = lambda message, *_, **__: logger.warning(f"warning: {message}")
             _run(args)
     except ValueError as error:

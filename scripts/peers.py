@@ -122,7 +122,7 @@ def contextualbandits_dose(seeds: int, steps: int) -> Floats:
     from contextualbandits.online import LogisticTS
 
     def player(seed: int) -> tuple[Choose, Learn]:
-        agent = LogisticTS(3, multiplier=1.0, fit_intercept=False, random_state=seed, njobs=1)
+        agent = LogisticTS(3, multiplier=1.0, fit_intercept=False, random_state=seed + 1, njobs=1)
         history: list[tuple[Any, ...]] = []
 
         def learn(*block: Any) -> None:

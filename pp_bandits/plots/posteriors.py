@@ -16,6 +16,8 @@ from pp_bandits.posterior.verdict import MAX_SHIFT
 
 Fits = Mapping[str, xr.DataTree]
 MOST_PARAMETERS = 24
+# With ArviZ's default, a Gaussian's draws can seem to have two modes.
+BANDWIDTH = "scott"
 
 
 def _draws(fits: Fits, parameters: Sequence[str] | None) -> dict[str, xr.DataArray]:
@@ -55,14 +57,14 @@ def _tree(variables: Mapping[Any, xr.DataArray]) -> xr.DataTree:
     return xr.DataTree.from_dict({"posterior": xr.Dataset(variables)})
 
 
-def _adopt(collection: Any, title: str, names: Sequence[str]) -> Figure:
+def _adopt(collection: Any, title: str, names: Sequence[str], **style: Any) -> Figure:
     """Take a figure that ArviZ made out of pyplot's hands, and finish it."""
     from matplotlib import pyplot
 
     figure: Figure = collection.viz["figure"].item()
     pyplot.close(figure)
     figure.suptitle(literal(title))
-    handles = {name: Line2D([], [], color=look["color"]) for name, look in looks(names).items()}
+    handles = {name: Line2D([], [], **look | style) for name, look in looks(names).items()}
     legend(figure, handles, "outside lower center", ncols=len(names))
     return figure
 
@@ -86,7 +88,7 @@ def evolution(
         for name, look in looks(draws).items():
             for level, values in enumerate(draws[name].values[::-1, index]):
                 if np.ptp(values):
-                    grid, density, _ = array_stats.kde(values.ravel(), grid_len=128)
+                    grid, density, _ = array_stats.kde(values.ravel(), grid_len=128, bw=BANDWIDTH)
                     top = level + 0.85 * density / density.max()
                     (handles[name],) = axes.plot(grid, top, linewidth=1, **look)
                     axes.fill_between(grid, level, top, color=look["color"], alpha=0.12, lw=0)
@@ -129,7 +131,8 @@ def forest(
     labels, intervals = collection.viz["plot"].values
     labels.set_axis_off()
     intervals.set_xlabel("Value")
-    return _adopt(collection, f"{title}\nafter {count:,} rows: mean, 50% and 95%", list(draws))
+    heading = f"{title}\nafter {count:,} rows: mean, 50% and 95%"
+    return _adopt(collection, heading, list(draws), linestyle="-")
 
 
 @styled
@@ -156,6 +159,7 @@ def pair(
                 }
             ),
             plot_matrix=matrix,
+            stats={"dist": {"bw": BANDWIDTH}},
             backend="matplotlib",
             visuals={
                 "scatter": {

@@ -34,7 +34,11 @@ def judge(report: xr.Dataset, caveat: str) -> tuple[str, str]:
         (k > MAX_PARETO_K, f"Pareto k is {k:.2f}"),
     ]
     decisions = f"Thompson would choose differently {differs:.1%} of the time"
-    if (faults := [text for failed, text in tests if failed]) or differs > MAX_DISAGREEMENT:
+    faults = [text for failed, text in tests if failed]
+    error = float(report["mean_shift_se"].sel(parameter=shifted))
+    if abs(abs(shift) - MAX_SHIFT) < 2 * error and len(faults) == (abs(shift) > MAX_SHIFT):
+        decisions += "; the shift is within Monte Carlo error of its limit"
+    if faults or differs > MAX_DISAGREEMENT:
         return "not trusted", "; ".join([*faults, decisions])
     return "trusted", (
         f"means are within {abs(shift):.2f} sd and sds within {abs(ratio - 1):.0%}; {decisions}"

@@ -122,8 +122,9 @@ def _readable(table: pd.DataFrame) -> str:
             shown[name] = values
         elif str(name).removesuffix(" se") == name or str(name).removesuffix(" se") not in table:
             size = values.abs().max()
-            digits = 1 if size >= 20 else 2 if size > 1.5 else 3 if size >= 0.05 else 4
+            digits = 1 if size >= 20 else 2 if size > 1.5 else 4 if 0 < size < 0.03 else 3
             errors = table.get(f"{name} se", values * math.nan)
+            digits += bool(errors.between(0, 0.5 / 10**digits, inclusive="neither").any())
             shown[name] = [_cell(*pair, digits) for pair in zip(values, errors, strict=True)]
     return str(pd.DataFrame(shown, table.index).reset_index().to_string(index=False))
 
