@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import special, stats
 
-from pp_bandits.kernels import beta, random, select
+from pp_bandits.kernels import beta, linalg, random, select
 from pp_bandits.kernels.sums import Sum
 
 words = st.integers(0, 2**32 - 1)
@@ -91,3 +91,15 @@ def test_ties_are_fair_and_nan_never_wins():
 def test_a_million_tenths_add_up():
     total = jax.lax.fori_loop(0, 10**6, lambda _, s: s.add(jnp.float32(0.1)), Sum.zeros())
     assert total.value == pytest.approx(1e5, rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 6, linalg.SMALL, linalg.SMALL + 1])
+def test_factors_and_inverses_match_numpy(size):
+    tall = np.random.default_rng(size).normal(size=(2, 3, 4 * size, size))
+    matrices = tall.mT @ tall
+    expected = np.linalg.cholesky(matrices, upper=True)
+    factor, inverse = jax.jit(jax.vmap(linalg.factorise))(matrices)
+    assert np.allclose(factor, expected, atol=1e-4)
+    for found in (inverse, linalg.invert_upper(factor)):
+        assert np.allclose(found, np.linalg.inv(expected), atol=1e-4)
+    assert np.isnan(linalg.factorise(jnp.asarray(-matrices[0, 0]))[0]).any()

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.kernels.linalg import cholesky_upper, invert_upper, matmul, matvec
+from pp_bandits.kernels.linalg import factorise, matmul, matvec, one_at_a_time
 
 
 class Gaussian(NamedTuple):
@@ -45,30 +45,33 @@ def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def _factor_convex(hessian: Array) -> tuple[Array, Array, Array]:
+def _factor_convex(hessian: Array) -> tuple[Any, Array, Array]:
     """Where rounding has spoilt a convex Hessian, its diagonal is a safe bound for one step."""
     diagonal = hessian * jnp.eye(hessian.shape[-1])
-    factor = cholesky_upper(hessian + 1e-6 * diagonal)
+    factor, inverse = factorise(hessian + 1e-6 * diagonal)
     spoilt = jnp.isnan(factor).any((-2, -1), keepdims=True)
     bound = jnp.sqrt(hessian.shape[-1] * diagonal)
-    return jnp.where(spoilt, bound, factor), ~spoilt.any(), jnp.array(False)
+    bounds = bound, jnp.where(jnp.eye(hessian.shape[-1]), 1 / bound, 0)
+    return choose(spoilt, bounds, (factor, inverse)), ~spoilt.any(), jnp.array(False)
 
 
-def _factor_any(hessian: Array) -> tuple[Array, Array, Array]:
+def _factor_any(hessian: Array) -> tuple[Any, Array, Array]:
     """Mirror negative eigenvalues, so that steps lead away from a saddle."""
 
     def repair(carry: Any) -> Any:
-        values, vectors = jnp.linalg.eigh(hessian)
+        values, vectors = one_at_a_time(
+            lambda each: tuple(jnp.linalg.eigh(each)), hessian, "(n,n)->(n),(n,n)"
+        )
         flat = jnp.abs(values) < 1e-6
         safe = jnp.where(flat, 1, jnp.abs(values).clip(0.1 + 1e-5 * jnp.abs(values).max()))
-        factor = cholesky_upper(matmul(vectors * safe[..., None, :], vectors.mT))
-        return factor, (flat | (values > 0)).all(), flat.any(), jnp.array(False)
+        factors = factorise(matmul(vectors * safe[..., None, :], vectors.mT))
+        return factors, (flat | (values > 0)).all(), flat.any(), jnp.array(False)
 
-    factor = cholesky_upper(hessian)
-    start = factor, jnp.array(True), jnp.array(False), jnp.isnan(factor).any()
+    factors = factorise(hessian)
+    start = factors, jnp.array(True), jnp.array(False), jnp.isnan(factors[0]).any()
     # Under vmap, a cond would always run the repair; a loop runs only if some run needs it.
-    factor, at_minimum, flat, _ = lax.while_loop(lambda carry: carry[3], repair, start)
-    return factor, at_minimum, flat
+    factors, at_minimum, flat, _ = lax.while_loop(lambda carry: carry[3], repair, start)
+    return factors, at_minimum, flat
 
 
 def minimise(
@@ -86,8 +89,7 @@ def minimise(
         best = search.best
         trial = Gaussian(best.gaussian.mean + search.length * search.step, best.gaussian.root)
         energy, gradient, hessian = expansion(trial)
-        factor, at_minimum, flat = (_factor_convex if convex else _factor_any)(hessian)
-        shrink = invert_upper(factor)
+        (factor, shrink), at_minimum, flat = (_factor_convex if convex else _factor_any)(hessian)
         descent = -matvec(shrink.mT, gradient)
         root = matmul(trial.root, shrink)
         decrement = (descent**2).sum(-1).max()

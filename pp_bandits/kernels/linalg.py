@@ -1,7 +1,15 @@
 """Linear algebra on stacks of small matrices."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+# Up to this size, calling LAPACK for each matrix costs more than the arithmetic.
+SMALL = 24
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -13,11 +21,54 @@ def matvec(matrices: Array, vectors: Array) -> Array:
     return (matrices * vectors[..., None, :]).sum(-1)
 
 
+def one_at_a_time(function: Callable[[Array], Any], matrices: Array, signature: str) -> Any:
+    """On a CPU, give LAPACK single matrices even under vmap: see `runners.batches.executable`."""
+    each = jnp.vectorize(sequential_vmap(function), signature=signature)
+    return lax.platform_dependent(matrices, cpu=each, default=function)
+
+
 def invert_upper(matrices: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1]), matrices.shape)
-    return lax.linalg.triangular_solve(matrices, identity, left_side=True)
+    size = matrices.shape[-1]
+
+    def identity(like: Array) -> Array:
+        return jnp.broadcast_to(jnp.eye(size), like.shape)
+
+    if size > SMALL:
+        return one_at_a_time(
+            lambda each: lax.linalg.triangular_solve(each, identity(each), left_side=True),
+            matrices,
+            "(n,n)->(n,n)",
+        )
+    rows = jnp.arange(size)[:, None]
+
+    def substitute(done: Array, inverse: Array) -> Array:
+        at = size - 1 - done
+        column = lax.dynamic_index_in_dim(matrices, at, -1)
+        row = lax.dynamic_index_in_dim(inverse, at, -2) / lax.dynamic_index_in_dim(column, at, -2)
+        return jnp.where(rows == at, row, inverse - column * row)
+
+    return lax.fori_loop(0, size, substitute, identity(matrices))
 
 
-def cholesky_upper(matrices: Array) -> Array:
-    """`factor` with `factor.T @ factor` equal to each matrix; NaN if not positive definite."""
-    return lax.linalg.cholesky(matrices, symmetrize_input=False).mT
+def factorise(matrices: Array) -> tuple[Array, Array]:
+    """The upper `factor` with `factor.T @ factor` equal to each matrix, and its inverse.
+
+    The factor holds NaN if the matrix is not positive definite.
+    """
+    size = matrices.shape[-1]
+    if size > SMALL:
+        lower = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
+        factor = one_at_a_time(lower, matrices, "(n,n)->(n,n)").mT
+        return factor, invert_upper(factor)
+    rows = jnp.arange(size)[:, None]
+
+    def eliminate(at: Array, both: Array) -> Array:
+        row = lax.dynamic_index_in_dim(both, at, -2)
+        pivot = lax.dynamic_index_in_dim(row, at, -1)
+        row /= jnp.sqrt(jnp.where(pivot > 0, pivot, jnp.nan))
+        below = both - row[..., :size].mT * row
+        return jnp.where(rows > at, below, jnp.where(rows == at, row, both))
+
+    identity = jnp.broadcast_to(jnp.eye(size), matrices.shape)
+    both = lax.fori_loop(0, size, eliminate, jnp.concatenate([matrices, identity], -1))
+    return jnp.triu(both[..., :size]), both[..., size:].mT

@@ -1,8 +1,10 @@
 """Compile a loop for a fixed number of runs in lockstep, and spread batches over cores and GPUs."""
 
+import contextlib
 import math
 import os
 import queue
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -20,6 +22,8 @@ from pp_bandits.settings import active_device, remembered
 T = TypeVar("T")
 CPU_BATCH_BYTES = 2**26
 GPU_LANES = 16384
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_ALL_CORES_BUT_ONE = threading.Semaphore(max(1, CORES - 1))
 WORKING_COPIES = 4
 # Each core has a batch of its own, so XLA's attempts to share one out only cost time.
 _CPU_OPTIONS = {
@@ -36,12 +40,32 @@ def local_workers() -> list[Any]:
     if chosen.platform != "cpu":
         return [chosen] if pinned else jax.local_devices(backend=chosen.platform)
     devices = [chosen] if pinned else jax.local_devices(backend="cpu")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return [devices[index % len(devices)] for index in range(max(cores or 1, len(devices)))]
+    return [devices[index % len(devices)] for index in range(max(CORES, len(devices)))]
 
 
 def compile_options() -> dict[str, Any] | None:
     return _CPU_OPTIONS if active_device().platform == "cpu" else None
+
+
+def batches_lapack(lowered: Any) -> bool:
+    text = lowered.compiler_ir().operation.get_asm(large_elements_limit=0)
+    return bool(re.search(r'@lapack_.*num_batch_dims = "[1-9]', text))
+
+
+def executable(lowered: Any, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """Compile a function that several threads may call at once, and that returns NumPy arrays.
+
+    jaxlib shares a batched LAPACK call out to XLA's threads and blocks one of them until it ends,
+    so as many such programs as cores can wait for ever. Only a user's own code makes those calls.
+    """
+    compiled = lowered.compile(options)
+    turn = _ALL_CORES_BUT_ONE if batches_lapack(lowered) else contextlib.nullcontext()
+
+    def run(*arguments: Any) -> Any:
+        with turn:
+            return jax.device_get(compiled(*arguments))
+
+    return run
 
 
 def size_in_bytes(tree: Any) -> int:
@@ -101,7 +125,7 @@ class Program:
     def compile(self, device: Any) -> Any:
         with self._lock:
             if device not in self._compiled:
-                self._compiled[device] = self.lowered[device].compile(self._options)
+                self._compiled[device] = executable(self.lowered[device], self._options)
             return self._compiled[device]
 
     def __call__(self, seeds: NDArray[np.uint32], knobs: Sequence[float], device: Any) -> Any:
@@ -110,7 +134,7 @@ class Program:
             for start in range(0, len(seeds), self.lanes):
                 padded = np.resize(seeds[start : start + self.lanes], self.lanes)
                 arguments = jax.device_put((padded, np.array(knobs, float)), device)
-                parts.append(jax.device_get(self.compile(device)(*arguments)))
+                parts.append(self.compile(device)(*arguments))
         return jax.tree.map(lambda *series: np.concatenate(series)[: len(seeds)], *parts)
 
 

@@ -19,7 +19,7 @@ from pp_bandits.kernels.random import fork
 from pp_bandits.logs import bucket, checked_log, no_rows, padded_rows, row_at
 from pp_bandits.runners import estimators
 from pp_bandits.runners.agent import Agent
-from pp_bandits.runners.batches import compile_options, in_parallel
+from pp_bandits.runners.batches import compile_options, executable, in_parallel
 from pp_bandits.runners.check import check_policy, rejected_reward, warn_of_health
 from pp_bandits.runners.estimators import Estimate
 from pp_bandits.runners.loop import Streams, choose
@@ -170,7 +170,7 @@ def _replays(
             generator.shuffle(offered)
         order = np.resize(offered, problem.capacity).astype(np.int32)
         with jax.enable_x64(x64):
-            matched, health = jax.device_get(run(rows, order, np.int32(len(offered)), seed))
+            matched, health = run(rows, order, np.int32(len(offered)), seed)
         return offered[matched[: len(offered)]], health
 
     def job(number: int, device: Any) -> tuple[int, Any]:
@@ -228,4 +228,4 @@ def _compiled(policy: Policy, problem: Problem) -> Any:
         no_rows(problem.n_features, problem.capacity),
         np.zeros(problem.capacity, np.int32),
     )
-    return jax.jit(run).lower(rows, order, np.int32(0), np.uint32(0)).compile(compile_options())
+    return executable(jax.jit(run).lower(rows, order, np.int32(0), np.uint32(0)), compile_options())
