@@ -73,7 +73,9 @@ class GLM:
             return (members[:, None] * columns).reshape(n_blocks * width, -1)
 
         basis = jnp.concatenate([root, mean[..., None]], -1).reshape(n_blocks * width, -1)
-        projected = matmul(basis.T, spread(chunk.design.T[:-1]))
+        columns = spread(chunk.design.T[:-1])
+        # The same product either way; which layout XLA runs faster depends on the width.
+        projected = matmul(basis.T, columns) if width < 12 else matmul(columns.T, basis).T
         whitened, predictor = projected[:-1], projected[-1] + chunk.design[:, -1]
         loss, slope, weight = self._loss(predictor, chunk.reward)
         sums = matmul(spread(whitened), jnp.vstack([whitened * weight, slope]).T)
