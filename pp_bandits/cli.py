@@ -4,6 +4,7 @@ import argparse
 import atexit
 import dataclasses
 import gc
+import io
 import json
 import logging
 import os
@@ -70,6 +71,8 @@ def _run(args: argparse.Namespace) -> None:
 
 def _configure(args: argparse.Namespace) -> None:
     mpl.use("agg")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A console may lack a label's script.
     # Tracing and drawing make millions of objects. Collecting often, or at exit, takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

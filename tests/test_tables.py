@@ -205,3 +205,9 @@ def test_the_iwpc_file_saved_another_way(tmp_path):
         pb.envs.IWPC(written(tmp_path, text(frame)))
     with pytest.raises(ValueError, match="no column 'Therapeutic Dose of Warfarin'"):
         pb.envs.IWPC(written(tmp_path, text()))
+
+
+def test_a_full_stop_or_full_width_letters_make_no_new_label():
+    labels = ["plus", "plus", "Plus.", "\uff50\uff4c\uff55\uff53", "pro"]
+    env = pb.tables.read_labelled(pd.DataFrame({"plan": labels}), label="plan")
+    assert list(env.arm_names) == ["plus", "pro"] and env.labels.tolist() == [0, 0, 0, 0, 1]

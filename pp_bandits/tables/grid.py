@@ -26,7 +26,7 @@ TEXT = "string[pyarrow]"
 
 def key(text: Any) -> str:
     """What two spellings of one name share."""
-    return " ".join(unicodedata.normalize("NFC", str(text)).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split()).rstrip(".")
 
 
 def tidy(frame: pd.DataFrame, first_line: int = 1) -> pd.DataFrame:

@@ -141,7 +141,8 @@ class Table:
     def labels(self, column: str, most: int, advice: str) -> tuple[NDArray[np.intp], list[str]]:
         """Each row's number among the column's sorted values, -1 in gaps, and those values.
 
-        Spellings that differ in case or spacing, or are the same number, are one value.
+        Spellings that differ in case, spacing or a final full stop, or are the same number, are
+        one value.
         """
         filled = self.cells[column][~self.is_gap(column)]
         counts = filled.value_counts(sort=True)
