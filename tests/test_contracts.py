@@ -89,9 +89,10 @@ def test_a_sweep_of_a_rule_compiles_once_and_runs_each_setting():
     class Inlined(pb.rules.UCB):
         pass
 
+    env = pb.envs.Bernoulli([0.4, 0.5, 0.6])
+
     def run(rule):
         policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), rule)
-        env = pb.envs.Bernoulli([0.4, 0.5, 0.6])
         return pb.simulate(env, {"p": policy}, steps=60, seeds=4)["arm"].values
 
     narrow, inlined, compilations = run(pb.rules.UCB(c=0.25)), run(Inlined(c=4)), []
