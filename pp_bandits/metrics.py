@@ -7,6 +7,7 @@ to `upper`. One seed gives no interval: those are then NaN.
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -25,9 +26,14 @@ __all__ = [
 ]
 
 
+def with_dims(runs: Any, *dims: str) -> Any:
+    """Put back any of these dimensions that selecting one policy or one seed took away."""
+    return runs.expand_dims([dim for dim in dims if dim not in runs.dims])
+
+
 def over_seeds(values: xr.DataArray) -> xr.Dataset:
     """The summary of anything that has a `seed` dimension. NaN entries are left out."""
-    values = values.astype(np.float64)
+    values = with_dims(values, "seed").astype(np.float64)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         n, mean = values.count("seed"), values.mean("seed")
         se = values.std("seed", ddof=1) / np.sqrt(n)
@@ -38,7 +44,7 @@ def over_seeds(values: xr.DataArray) -> xr.Dataset:
 def regret(runs: xr.Dataset, *, realised: bool = False) -> xr.Dataset:
     """Final regret, with its `median`. Realised, it is the oracle's reward minus the policy's."""
     final = runs["realised_regret" if realised else "regret"].isel(step=-1, drop=True)
-    return over_seeds(final).assign(median=final.median("seed"))
+    return over_seeds(final).assign(median=with_dims(final, "seed").median("seed"))
 
 
 def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:

@@ -79,6 +79,14 @@ def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> li
     return texts
 
 
+def same_order(what: str, agents: list[str], given: list[str]) -> None:
+    """Arms and features go by position, so a name that both lists hold must not have moved."""
+    if agents in (names(what, None, len(agents), prefix) for prefix in ("", "x")):
+        return  # These are only positions, which no one chose as names.
+    if any(name in agents and agents.index(name) != at for at, name in enumerate(given)):
+        raise ValueError(f"the agent's {what} are {listing(agents)}, not {listing(given)}")
+
+
 def seed_list(seeds: int | Iterable[int]) -> NDArray[np.uint32]:
     """`seeds` as an array: a count means 0, 1, and so on."""
     if not isinstance(seeds, Iterable):

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from helpers import assert_mean, thompson
@@ -134,3 +135,17 @@ def test_a_kill_during_save_leaves_the_old_file_whole(tmp_path):
     path = tmp_path / "agent.nc"
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, path]).returncode == -9
     assert pb.Agent.load(path, pb.policies.UCB1()).log["reward"].values.tolist() == [1]
+
+
+def test_features_in_another_order_are_refused():
+    policy = thompson(pb.models.Linear(2, 2))
+    agent = pb.Agent(policy, n_arms=2, n_features=2, feature_names=["u", "v"])
+    swapped = pd.DataFrame({"v": [1.0], "u": [2.0]})
+    log = pb.as_log(x=swapped, arm=[0], reward=[1], prob=0.5, n_arms=2, feature_names=["v", "u"])
+    for misuse in (
+        lambda: agent.choose(swapped),
+        lambda: agent.update(swapped.iloc[0], 0, 1),
+        lambda: pb.replay(log, {"trained": agent}),
+    ):
+        with pytest.raises(ValueError, match="features are 'u', 'v', not 'v', 'u'"):
+            misuse()

@@ -225,3 +225,15 @@ def test_a_bad_reward_late_in_a_run_is_not_swallowed():
         pb.simulate(
             env, {"ts": thompson(pb.models.BetaBernoulli(3), pb.Conjugate())}, steps=400, seeds=1
         )
+
+
+def test_an_environment_that_uses_numpys_randomness_is_blamed():
+    class Frozen(pb.Environment):
+        n_arms = 2
+
+        def step(self, state, t, key):
+            rewards = jnp.array(np.random.normal(size=2))
+            return state, pb.Round(x=jnp.zeros(0), rewards=rewards, means=jnp.zeros(2))
+
+    with pytest.raises(ValueError, match="Frozen.step gave two results"):
+        pb.check(pb.policies.UCB1(), Frozen())

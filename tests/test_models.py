@@ -220,6 +220,7 @@ def two_arms(x, arm, reward=None):
         ),
         (with_site(lambda x, arm: x @ jnp.ones(4)), "x with 6 features.*test_models.py"),
         (two_arms, "indexes past the end"),
+        (scalar_model(dist.Normal(), dist.Cauchy), "cannot rank them"),
         (lambda x, arm, reward=None: numpyro.sample("w", dist.Normal()), "needs numpyro.sample"),
         (lambda x: None, r"model\(x, arm, reward=None\)"),
         (pb.models.Logistic(3, 5), "n_features=5, but the data has n_features=6"),
@@ -229,3 +230,24 @@ def two_arms(x, arm, reward=None):
 def test_a_model_that_breaks_the_contract_is_told_how(model, message):
     with pytest.raises(ValueError, match=message):
         pb.check(thompson(model), pb.envs.Dose())
+
+
+def test_ratings_are_valued_by_their_mean():
+    def stars(x, arm, reward=None):
+        mu = numpyro.sample("mu", dist.Normal().expand([2]))
+        numpyro.sample("reward", dist.OrderedLogistic(mu[arm], jnp.array([-1, 1.0])), obs=reward)
+
+    mu = np.array([-0.5, 2.0])
+    expected = special.expit(mu + 1) + special.expit(mu - 1)
+    assert np.allclose(target_for(stars, 2, 0).values(mu, jnp.zeros(0)), expected, atol=1e-5)
+    log = pb.as_log(arm=[0, 1] * 30, reward=[0, 2] * 30, n_arms=2)
+    assert pb.fit(stars, pb.Laplace(), log)["decisions"]["p_best"].min("row")[0, 1] == 1
+
+
+@pytest.mark.parametrize("prior", [dist.LKJCholesky, dist.LKJ])
+def test_a_correlation_prior_is_accepted(prior):
+    def model(x, arm, reward=None):
+        mixing = numpyro.sample("mixing", prior(3, 2.0))
+        numpyro.sample("reward", dist.Normal(mixing[arm, 0]), obs=reward)
+
+    assert target_for(model, 3, 0).size == 3

@@ -288,3 +288,12 @@ def test_fits_make_no_batched_lapack_call_since_those_can_deadlock(model):
 def test_a_users_batched_lapack_call_is_noticed():
     lowered = jax.jit(jax.vmap(jax.numpy.linalg.cholesky)).lower(np.ones((16, 30, 30)))
     assert batches.batches_lapack(lowered) == (jax.default_backend() == "cpu")
+
+
+@pytest.mark.parametrize("one", [{"policy": "worst"}, {"seed": 1}, {"policy": "worst", "seed": 1}])
+def test_one_policy_or_one_seed_can_be_summarised_and_drawn(one):
+    runs = pb.simulate(ARMS, {"worst": pb.policies.Fixed(1)}, steps=10, seeds=2).sel(one)
+    assert pb.metrics.regret(runs)["median"].item() == pytest.approx(7)
+    assert pb.plots.regret(runs).axes[0].lines[0].get_ydata()[-1] == pytest.approx(7)
+    assert pb.plots.best_arm_share(runs).axes[0].lines[0].get_ydata()[-1] == 0
+    assert [bar.get_height() for bar in pb.plots.arm_shares(runs).axes[0].patches] == [0, 1, 0]

@@ -211,3 +211,11 @@ def test_a_full_stop_or_full_width_letters_make_no_new_label():
     labels = ["plus", "plus", "Plus.", "\uff50\uff4c\uff55\uff53", "pro"]
     env = pb.tables.read_labelled(pd.DataFrame({"plan": labels}), label="plan")
     assert list(env.arm_names) == ["plus", "pro"] and env.labels.tolist() == [0, 0, 0, 0, 1]
+
+
+def test_a_shuffled_index_is_no_feature_and_percentages_keep_their_spelling(tmp_path, caplog):
+    frame = pd.DataFrame({"v": ["1.1", "1.10", "1.2"] * 40, "off": ["5%", "10%"] * 60})
+    frame.sample(40, random_state=0).to_csv(tmp_path / "sample.csv")
+    env = pb.tables.read_labelled(tmp_path / "sample.csv", label="off", categorical=["v"])
+    assert env.feature_names == ["intercept", "v=1.2"] and env.arm_names == ["5%", "10%"]
+    assert "as one number" in caplog.text

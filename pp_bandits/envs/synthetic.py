@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from pp_bandits import validate
 from pp_bandits.contracts import Environment, Model, Round, State
+from pp_bandits.inference import sites
 from pp_bandits.inference.target import target_for
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
@@ -74,4 +75,5 @@ class FromPrior(Environment):
         trace = target_for(self.model, self.n_arms, self.n_features).trace_arms(state, x)
         reward = trace["reward"]["fn"].expand((self.n_arms,))
         rewards = reward.sample(fork(key, 1)).astype(float)
-        return state, Round(x=x, rewards=rewards, means=reward.mean.astype(float))
+        means = jnp.broadcast_to(sites.mean(reward), rewards.shape).astype(float)
+        return state, Round(x=x, rewards=rewards, means=means)

@@ -16,6 +16,7 @@ from pp_bandits.contracts import Model
 from pp_bandits.errors import explained
 
 Trace = dict[str, dict[str, Any]]
+_CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,20 @@ def base(distribution: Any) -> Any:
 
 
 def log_prob(site: dict[str, Any]) -> Array:
+    value = site["value"]
+    if isinstance(base(site["fn"]), _CATEGORICAL):
+        value = jnp.asarray(value, int)  # Rewards are stored as floats.
     with numpyro.validation_enabled(False):
-        density = site["fn"].log_prob(site["value"])
+        density = site["fn"].log_prob(value)
     return density if site["scale"] is None else site["scale"] * density
+
+
+def mean(distribution: Any) -> Array:
+    """NumPyro gives categories no mean, but as rewards they are the numbers 0, 1, and so on."""
+    family = base(distribution)
+    if isinstance(family, _CATEGORICAL):
+        return (family.probs * jnp.arange(family.probs.shape[-1])).sum(-1)
+    return jnp.asarray(distribution.mean)
 
 
 def read_sites(model: Model, n_arms: int, n_features: int) -> tuple[tuple[Site, ...], Any]:

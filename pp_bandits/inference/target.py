@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.experimental import checkify
 from numpy.typing import NDArray
 from numpyro import handlers
 
@@ -19,6 +18,7 @@ from pp_bandits.inference import sites
 from pp_bandits.inference.analysis import run_now
 from pp_bandits.inference.glm import GLM, find_glm
 from pp_bandits.inference.rows import LARGEST_CHUNK, Rows, capacity_for, sum_chunks
+from pp_bandits.inference.vetting import vet
 from pp_bandits.settings import remembered
 
 PROBE_ROWS = 12
@@ -32,8 +32,8 @@ class Target:
         self.model, self.n_arms, self.n_features = model, n_arms, n_features
         self.sites, self.support = sites.read_sites(model, n_arms, n_features)
         self.size = self.sites[-1].span.stop
-        if not hasattr(model, "n_arms"):
-            self._check_rows_and_arms()
+        if type(model).__module__ != "pp_bandits.models":
+            vet(self)
 
     def log_prior(self, theta: Array) -> Array:
         """The log prior density of `theta`, with the Jacobian of its constraints."""
@@ -72,7 +72,7 @@ class Target:
     def values(self, theta: Array, x: Array) -> Array:
         """Every arm's value in the context `x`."""
         trace = self.trace_arms(theta, x)
-        value = trace["value"]["value"] if "value" in trace else trace["reward"]["fn"].mean
+        value = trace["value"]["value"] if "value" in trace else sites.mean(trace["reward"]["fn"])
         return jnp.broadcast_to(value, (self.n_arms,))
 
     def constrain(self, theta: Array) -> dict[str, Array]:
@@ -192,30 +192,6 @@ class Target:
         x, _, reward = (column[0] for column in self.probe[1:])
         contexts = jnp.broadcast_to(x, (n_rows, self.n_features))
         return contexts, jnp.zeros(n_rows, jnp.int32), jnp.full(n_rows, reward)
-
-    def _check_rows_and_arms(self) -> None:
-        def evaluate(theta: Array, *data: Array) -> Any:
-            checked = checkify.checkify(self.log_likelihood, errors=checkify.index_checks)
-            error, together = checked(theta, *data)
-            apart = self.log_likelihood(theta, *(column[:2] for column in data))
-            priors = [
-                sum(sites.log_prob(trace[site.name]).sum() for site in self.sites)
-                for trace in (self.trace(theta, *rows)[0] for rows in (data, self._filler(1)))
-            ]
-            return error, jnp.append(together[:2], priors[0]), jnp.append(apart, priors[1])
-
-        with explained("the model"):
-            error, together, apart = run_now(evaluate, *self.probe)
-        if error.get():
-            raise ValueError(
-                f"the model indexes past the end of an array, given {self.n_arms} arms and "
-                f"{self.n_features} features; was it written for fewer?"
-            )
-        if not np.allclose(together, apart, rtol=1e-3, atol=1e-3, equal_nan=True):
-            raise ValueError(
-                "the model's prior, or its likelihood for one row, depends on other rows (through "
-                "x.mean(0), say); do that to the data beforehand"
-            )
 
 
 target_for = remembered(Target)

@@ -18,6 +18,10 @@ def heading(runs: xr.Dataset, title: str) -> str:
     return f"{title}\n{sizes['arm_name']} arms, {sizes['seed']:,} runs of {steps:,} steps"
 
 
+def _whole(runs: xr.Dataset) -> xr.Dataset:
+    return metrics.with_dims(runs, "policy", "seed").transpose("policy", "seed", ...)
+
+
 def _shown(runs: xr.Dataset) -> Any:
     count = runs.sizes["step"]
     return np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(int)
@@ -26,6 +30,7 @@ def _shown(runs: xr.Dataset) -> Any:
 @styled
 def regret(runs: xr.Dataset, *, title: str = "Cumulative regret") -> Figure:
     """Mean expected regret, with a band of one standard deviation over runs."""
+    runs = _whole(runs)
     figure = new_figure(heading(runs, title))
     axes, handles, shown = figure.subplots(), {}, _shown(runs)
     steps = runs["step"].values[shown]
@@ -44,6 +49,7 @@ def regret(runs: xr.Dataset, *, title: str = "Cumulative regret") -> Figure:
 
 
 def _sliding(runs: xr.Dataset, total: str, window: int, title: str, label: str) -> Figure:
+    runs = _whole(runs)
     figure = new_figure(heading(runs, title))
     axes, handles = figure.subplots(), {}
     steps = np.append(0, runs["step"].values)
@@ -80,6 +86,7 @@ def arm_shares(
     runs: xr.Dataset, *, where: xr.DataArray | None = None, title: str = "Arms chosen"
 ) -> Figure:
     """Each policy's share of each arm, with 95% intervals; `where` as in `metrics.arm_shares`."""
+    runs = _whole(runs)
     shares = metrics.arm_shares(runs, where=where)
     figure = new_figure(heading(runs, title), height=3.4)
     axes, handles = figure.subplots(), {}

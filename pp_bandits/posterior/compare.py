@@ -139,7 +139,7 @@ def _decisions(approx: xr.DataTree, reference: xr.DataTree, by: ArrayLike | None
         groups = np.asarray(by).astype(str)[p_best["row"].values]
     else:
         raise ValueError(
-            f"by needs one entry for each of the log's {approx.attrs['log_rows']:,} rows"
+            f"by must list a group for each of the log's {approx.attrs['log_rows']:,} rows"
         )
     names, sizes = np.unique(groups, return_counts=True)
     member = xr.DataArray(groups == names[:, None], {"group": names}, ("group", "row"))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
@@ -166,6 +167,10 @@ class Agent:
     def _contexts(self, x: ArrayLike | None, n_rows: int) -> NDArray[np.float64]:
         if x is None or (np.ndim(x) == 1 and np.size(x) == 0):
             x = np.zeros((n_rows, 0))
+        # A pandas table or row has names, which must not contradict the positions.
+        names = getattr(x, "columns", None) if np.ndim(x) == 2 else getattr(x, "index", None)
+        if isinstance(names, pd.Index):
+            validate.same_order("features", self._feature_names, list(map(str, names)))
         contexts = validate.numbers("x", np.atleast_2d(x), 2)
         if contexts.shape[1] != self._n_features:
             raise ValueError(

@@ -33,9 +33,10 @@ def check(policy: Policy, env: Environment) -> None:
     name = type(policy).__name__
     if first["fault"] < steps:
         raise fault(name, env, 0, int(first["fault"]), first["policy"]["arm"][first["fault"]])
-    for part, owner in (("round", type(env).__name__), ("policy", name)):
-        pairs = zip(*(jax.tree.leaves(run[part]) for run in (first, second)), strict=True)
-        if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+    rounds = [_sample_rounds(env), _rounds(env), _rounds(env)]
+    for results, owner in ((rounds, f"{type(env).__name__}.step"), ([first, second], name)):
+        each_leaf = zip(*map(jax.tree.leaves, results), strict=True)
+        if not all(np.array_equal(a, b, equal_nan=True) for a, *rest in each_leaf for b in rest):
             raise ValueError(
                 f"{owner} gave two results for one seed; draw all randomness from `key`, and keep "
                 "whatever changes in the state"
@@ -91,8 +92,7 @@ def warn_of_health(name: str, health: dict[str, Any]) -> None:
         warnings.warn(f"{name}: {'; '.join(troubles)}", HealthWarning, stacklevel=3)
 
 
-@remembered
-def _sample_rounds(env: Environment) -> Round:
+def _rounds(env: Environment) -> Round:
     name = type(env).__name__
     n_arms = validate.whole(f"{name}.n_arms", getattr(env, "n_arms", None))
     n_features = validate.whole(f"{name}.n_features", env.n_features, low=0)
@@ -121,6 +121,9 @@ def _sample_rounds(env: Environment) -> Round:
     for part in ("x", "rewards", "means"):
         validate.numbers(f"{name}'s {part}", getattr(sample, part), 2)
     return sample
+
+
+_sample_rounds = remembered(_rounds)
 
 
 @remembered

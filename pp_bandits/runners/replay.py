@@ -115,7 +115,8 @@ def propensities(log: xr.Dataset, uniform: bool) -> NDArray[Any]:
     if np.isnan(prob).any():
         raise ValueError(
             f"the log has no propensity at row {np.isnan(prob).argmax()}; give the probability of "
-            "each logged arm, or declare the log uniform if it was (uniform=True)"
+            "each logged arm (for a simulated Thompson run, simulate with propensity_draws=200), "
+            "or declare the log uniform if it was (uniform=True)"
         )
     return prob
 
@@ -135,8 +136,10 @@ def _probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) ->
     """Check the policy; then each arm's chance in each row, or None if the policy learns."""
     if isinstance(policy, Agent):
         theirs, ours = (each["arm_name"].values.tolist() for each in (policy.log, log))
-        if len(theirs) != len(ours) or (theirs != ours and set(theirs) == set(ours)):
+        if len(theirs) != len(ours):
             raise ValueError(f"the agent's arms are {theirs}, but the log's are {ours}")
+        validate.same_order("arms", theirs, ours)
+        validate.same_order("features", policy._feature_names, log["feature"].values.tolist())
         contexts, state = policy._contexts(log["x"].values, 0), policy._current()
         return policy._programs.choose(state, contexts, 0, np.uint32(0), WEIGHT_DRAWS)[1]
     check_policy(policy, problem)

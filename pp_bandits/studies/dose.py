@@ -11,6 +11,7 @@ from numpyro import handlers
 
 import pp_bandits as pb
 from pp_bandits.contracts import Model
+from pp_bandits.inference.sites import mean
 from pp_bandits.plots.studies import calibration
 from pp_bandits.posterior.compare import flat_draws
 from pp_bandits.studies.options import Options, checkpoints, recorded
@@ -169,7 +170,7 @@ def _chances(model: Model, fit: xr.DataTree, x: Any) -> Any:
         trace = handlers.trace(handlers.substitute(model, sites)).get_trace(
             np.tile(x, (3, 1)), arm, np.ones(len(arm))
         )
-        return trace["reward"]["fn"].mean
+        return mean(trace["reward"]["fn"])
 
     means = jax.jit(jax.vmap(mean_reward))({name: site.values for name, site in last.items()})
     return np.asarray(means).mean(0).reshape(3, -1)

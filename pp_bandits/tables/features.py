@@ -40,7 +40,7 @@ def encode(
                 f"{MAX_CELLS:,} cells; choose fewer with --features or --drop"
             )
     if constant:
-        note(f"left out {validate.listing(constant)}, which tell no rows apart")
+        note(f"left out as constant or an index: {validate.listing(constant)}")
     x = np.ones((n_rows, len(features)))
     for at, values in enumerate(list(features.values())[1:], 1):
         x[:, at] = standardised(values.astype(float))
@@ -53,7 +53,7 @@ def _from_numbers(table: Table, column: str) -> dict[str, Any]:
         return {}
     if len(values) >= ID_ROWS and (values % 1 == 0).all() and values.is_unique:
         counts_rows = values.max() - values.min() < 1.1 * len(values)
-        if counts_rows and column == "column 1" and table.has_header:
+        if column == "column 1" and table.has_header:
             return {}  # The unnamed index that pandas and R write.
         if counts_rows or re.search(r"(?i:(^|[\W_])id$)|[a-z]I[dD]$", column):
             raise _identifier(column)

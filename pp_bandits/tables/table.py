@@ -162,11 +162,17 @@ class Table:
                 f"the column {column!r} has {keys.nunique():,} different values, and the limit is "
                 f"{most}; {advice}"
             )
+        if keys.dtype.kind == "f" and len(
+            same := keys.index[keys == keys[keys.duplicated()].min()]
+        ):
+            note(f"read {validate.listing(same.tolist())} in {column!r} as one number")
         commonest = keys.drop_duplicates().sort_values()
         number = keys.map({value: at for at, value in enumerate(commonest)})
         codes = self.cells[column].map(number.to_dict()).astype(float).fillna(-1).to_numpy(np.intp)
         names = [
-            f"{value:.15g}" if isinstance(value, float) else " ".join(spelling.split())
+            f"{value:.15g}"
+            if isinstance(value, float) and not set(spelling) & set("%$€£")
+            else " ".join(spelling.split())
             for spelling, value in commonest.items()
         ]
         return codes, names
