@@ -126,7 +126,7 @@ def _too_little(rows: float, coverage: float, event_rate: float | None) -> str:
     if rows < MIN_ROWS:
         return f"rests on about {rows:.0f} rows"
     if event_rate is not None and (events := rows * min(event_rate, 1 - event_rate)) < MIN_EVENTS:
-        return f"rests on about {events:.0f} of the rarer outcome"
+        return f"can expect only about {events:.0f} of the rarer outcome at the log's rate"
     if abs(coverage - 1) > 0.05 + 4 / np.sqrt(rows):
         return f"matches the log {coverage:.2f} times as often as the propensities imply"
     return ""

@@ -124,7 +124,8 @@ def _readable(table: pd.DataFrame) -> str:
             size = values.abs().max()
             digits = 1 if size >= 20 else 2 if size > 1.5 else 4 if 0 < size < 0.03 else 3
             errors = table.get(f"{name} se", values * math.nan)
-            digits += bool(errors.between(0, 0.5 / 10**digits, inclusive="neither").any())
+            fine = errors.between(0, 0.5 / 10**digits, inclusive="neither")
+            digits += bool(fine.any() or (errors == 0).all())
             shown[name] = [_cell(*pair, digits) for pair in zip(values, errors, strict=True)]
     return str(pd.DataFrame(shown, table.index).reset_index().to_string(index=False))
 
@@ -132,4 +133,4 @@ def _readable(table: pd.DataFrame) -> str:
 def _cell(value: float, error: float, digits: int) -> str:
     if math.isnan(value):
         return "-"
-    return f" {value:.{digits}f}" + ("" if math.isnan(error) else f" ± {error:.{digits}f}")
+    return f" {value:z.{digits}f}" + ("" if math.isnan(error) else f" ± {error:.{digits}f}")
