@@ -105,3 +105,7 @@ def gaussian_of(model, log, inference=None):
 def run_cli(*args, env=None):
     command = [sys.executable, "-m", "pp_bandits", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]

@@ -69,6 +69,7 @@ def test_saving_and_loading_in_mid_block_changes_no_later_choice(policy, log, tm
     assert before + after == play(new_agent(policy, seed=9), contexts)
 
 
+@pytest.mark.slow
 def test_there_is_no_fixed_horizon(log, monkeypatch):
     roomy = play(new_agent(), log["x"].values[:90])
     monkeypatch.setattr(agent_module, "FIRST_CAPACITY", 32)

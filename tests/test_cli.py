@@ -54,6 +54,7 @@ def test_bernoulli(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == expected | {"bernoulli_regret.csv"}
 
 
+@pytest.mark.slow
 def test_dose_with_a_model_from_a_file(tmp_path):
     model = f"{EXAMPLES / 'own_model.py'}:counts"
     done = run_cli(

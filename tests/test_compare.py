@@ -85,7 +85,8 @@ def test_no_successes_under_a_wide_prior_is_not_trusted():
     assert abs(report["mean_shift"] - (6.218 - 4.665) / 2.632) < 4 * report["mean_shift_se"]
 
 
-@pytest.mark.parametrize("width", [1, pytest.param(0.001, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1, 0.001])
 def test_two_modes_show_even_where_no_chain_can_cross(width):
     model = scalar_model(dist.Normal(0, 10), lambda t: dist.StudentT(3, t, width))
     laplace, nuts = both(model, one_arm_log([-5, 5]))

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import thompson
+from helpers import slow, thompson
 
 import pp_bandits as pb
 
@@ -23,6 +23,7 @@ MODELS = {
 }
 METHODS = {"conjugate": pb.Conjugate(), "laplace": pb.Laplace(), "nuts": pb.NUTS()}
 RULES = {name: getattr(pb.rules, name)() for name in pb.rules.__all__}
+QUICK_PAIRS = {("beta", "conjugate"), ("logistic", "laplace")}
 
 
 def refusal(model, method):
@@ -33,7 +34,7 @@ def refusal(model, method):
 
 def combinations():
     for model, method, rule in itertools.product(MODELS, METHODS, RULES):
-        quick = refusal(model, method) or (rule == "Thompson" and method != "nuts")
+        quick = refusal(model, method) or (rule == "Thompson" and (model, method) in QUICK_PAIRS)
         yield pytest.param(model, method, rule, marks=() if quick else pytest.mark.slow)
 
 
@@ -61,9 +62,7 @@ def test_each_combination_learns_or_gives_its_refusal(model, method, rule):
 
 
 @pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
-@pytest.mark.parametrize(
-    "method", ["conjugate", "laplace", pytest.param("nuts", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("method", ["laplace", *slow("conjugate", "nuts")])
 def test_nothing_recompiles_as_data_grows(method):
     compilations = []
     jax.monitoring.register_event_duration_secs_listener(

@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from helpers import slow
 
 import pp_bandits as pb
 
@@ -18,7 +19,7 @@ PAGES = [
 
 @pytest.mark.parametrize(
     "name",
-    ["model", "rule", "policy", "environment", pytest.param("inference", marks=pytest.mark.slow)],
+    ["rule", "policy", *slow("model", "environment", "inference")],
 )
 def test_example(name):
     path = ROOT / "scripts" / "examples" / f"own_{name}.py"

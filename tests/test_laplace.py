@@ -139,6 +139,7 @@ def ordinal_log_density(theta, x, arm, reward):
     return prior + np.log(np.where(reward, p, 1 - p)).sum()
 
 
+@pytest.mark.slow
 def test_ordinal_mode_matches_an_independent_optimiser():
     log = dose_log(1500)
     data = [log[name].values for name in ("x", "arm", "reward")]

@@ -56,8 +56,9 @@ OTHER_MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_MODELS)
-@pytest.mark.parametrize("method", ["laplace", pytest.param("nuts", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["laplace", "nuts"])
 def test_other_models_match_quadrature_on_the_generic_path(name, method):
     prior, likelihood, rewards, log_prior, log_likelihood = OTHER_MODELS[name]
     model, log = scalar_model(prior, likelihood), one_arm_log(rewards)
@@ -159,10 +160,11 @@ def test_ordinal_chances_are_those_of_an_ordered_logit(n_arms, seed, size):
     cuts = np.concatenate([[0], np.cumsum(2 * np.exp(theta[1:]))])
     truth = np.diff(special.expit(cuts - cuts[-1] / 2 - size * theta[0]), prepend=0, append=1)
     x = jnp.array([size], float)
-    assert np.allclose(special.expit(target.values(jnp.asarray(theta), x)), truth, atol=1e-5)
-    assert np.isfinite(jax.jacfwd(target.values)(jnp.asarray(theta), x)).all()
+    assert np.allclose(special.expit(jax.jit(target.values)(theta, x)), truth, atol=1e-5)
+    assert np.isfinite(jax.jit(jax.jacfwd(target.values))(theta, x)).all()
 
 
+@pytest.mark.slow
 def test_scales_ordered_cuts_and_simplexes_keep_their_constraints():
     def model(x, arm, reward=None):
         ordered = dist.TransformedDistribution(
@@ -232,6 +234,7 @@ def test_a_model_that_breaks_the_contract_is_told_how(model, message):
         pb.check(thompson(model), pb.envs.Dose())
 
 
+@pytest.mark.slow
 def test_ratings_are_valued_by_their_mean():
     def stars(x, arm, reward=None):
         mu = numpyro.sample("mu", dist.Normal().expand([2]))

@@ -65,6 +65,7 @@ def eight_schools(x, arm, reward=None):
     numpyro.sample("reward", dist.Normal(mu + tau * z[arm], x[:, 0]), obs=reward)
 
 
+@pytest.mark.slow
 def test_eight_schools_matches_posteriordb_and_laplace_is_not_trusted():
     case = reference("eight_schools.json")
     log = pb.as_log(
@@ -84,6 +85,7 @@ def test_eight_schools_matches_posteriordb_and_laplace_is_not_trusted():
     assert abs(report["mean_shift"].sel(parameter="tau")) > 1
 
 
+@pytest.mark.slow
 def test_sblrc():
     def model(x, arm, reward=None):
         beta = numpyro.sample("beta", dist.Normal(0, 10).expand([5]))
@@ -130,6 +132,7 @@ class Narrowed(pb.NUTS):
         return state._replace(pool=0.6 * state.pool + 0.4 * state.pool.mean(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "calibrated"), [(pb.NUTS, True), (Narrowed, False)])
 def test_simulation_based_calibration_in_the_loop(method, calibrated):
     """If the draws are the posterior's, the truth's rank among them is uniform."""

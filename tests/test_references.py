@@ -4,7 +4,7 @@ import numpy as np
 import plain_loop
 import pytest
 import warfarin_published
-from helpers import assert_mean, data_file
+from helpers import assert_mean, data_file, slow
 
 import pp_bandits as pb
 from pp_bandits.studies import bernoulli, dose
@@ -61,7 +61,7 @@ def test_ten_bernoulli_arms(name):
         assert_summary(pb.metrics.stuck(runs), 0.141, 0.001)
 
 
-@pytest.mark.parametrize("name", DOSE)
+@pytest.mark.parametrize("name", ["fixed", "thompson", *slow("greedy", "epsilon", "ucb")])
 def test_simulated_patients(name):
     regret, right, high = DOSE[name]
     runs = dose_runs(name, 256)
@@ -93,9 +93,9 @@ def test_the_plain_loop_meets_the_references_too(name):
         assert_mean([plain_loop.dose_run(name, seed) for seed in range(24)], *DOSE[name][0])
 
 
-@pytest.mark.parametrize("seeds", [32, pytest.param(200, marks=pytest.mark.slow)])
-def test_ordinal_thompson_breaks_the_ceiling(seeds):
-    runs = dose_runs("ordinal", seeds)
+@pytest.mark.slow
+def test_ordinal_thompson_breaks_the_ceiling():
+    runs = dose_runs("ordinal", 200)
     final = runs["regret"][..., -1]
     print(float(final.mean()), float(final.max()), minority(runs)["mean"].item())
     assert final.mean() <= 32 and final.max() <= 300

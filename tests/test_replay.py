@@ -35,9 +35,10 @@ def logged(seed, skewed, n=1500):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skewed", [False, True])
-@pytest.mark.parametrize("n_logs", [25, pytest.param(500, marks=pytest.mark.slow)])
-def test_estimates_are_unbiased_and_their_intervals_cover(skewed, n_logs):
+def test_estimates_are_unbiased_and_their_intervals_cover(skewed):
+    n_logs = 500
     learners = {"ts": BETA, "ucb": pb.policies.UCB1(), "greedy": pb.policies.Greedy()}
     policies = learners | {"fixed": pb.policies.Fixed(2), "by sign": BySign()}
     found = xr.concat(

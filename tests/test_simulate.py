@@ -134,6 +134,7 @@ def test_a_policy_changed_in_place_is_not_served_stale_code():
         assert (pb.simulate(ARMS, {"p": policy}, steps=3, seeds=1)["arm"] == arm).all()
 
 
+@pytest.mark.slow
 def test_float64_on_request():
     with jax.enable_x64(True):
         runs = pb.simulate(pb.envs.Dose(), {"ts": LOGISTIC}, steps=100, seeds=2)
@@ -220,9 +221,8 @@ def whole_study():
     return pb.simulate(pb.envs.Dose(), policies, steps=3000, seeds=320, record_every=30)
 
 
-@pytest.mark.parametrize(
-    "stop", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_study_resumes_to_the_same_result(whole_study, tmp_path, stop):
     folder, out = tmp_path / "batches", tmp_path / "runs.nc"
     process = start_study(out, folder)
@@ -253,6 +253,7 @@ def test_a_folder_with_other_settings_is_refused(tmp_path):
     assert json.loads((tmp_path / "settings.json").read_text())["steps"] == 20
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_runs_of_one(whole_study, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
