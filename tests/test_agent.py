@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import assert_mean, thompson
+from helpers import assert_mean, slow, thompson
 
 import pp_bandits as pb
 from pp_bandits.runners import agent as agent_module
@@ -58,7 +58,7 @@ def test_an_agent_fed_a_log_in_any_order_has_and_acts_on_its_posterior(log):
     [
         POLICY,
         pb.policies.EpsilonGreedy(),
-        pytest.param(thompson(MODEL, pb.NUTS()), marks=pytest.mark.slow),
+        *slow(thompson(MODEL, pb.NUTS())),
     ],
 )
 def test_saving_and_loading_in_mid_block_changes_no_later_choice(policy, log, tmp_path):
