@@ -19,6 +19,7 @@ from pp_bandits.inference.base import Inference
 from pp_bandits.inference.target import Target, target_for
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.select import is_best
+from pp_bandits.kernels.sums import Sum
 from pp_bandits.logs import bucket, checked_log, no_rows, padded_rows, row_at
 from pp_bandits.posterior.pareto import pareto_k
 from pp_bandits.runners.batches import compile_options, free_bytes
@@ -143,14 +144,16 @@ def _compiled(
             return result, jax.vmap(jax.vmap(target.constrain))(result.theta)
 
     def decide(theta: Array, contexts: Array) -> Array:
-        def shares(x: Array) -> Array:
-            values = jax.vmap(target.values, (0, None))(theta.reshape(-1, target.size), x)
-            best = jax.vmap(is_best)(values)
-            return (best / best.sum(1, keepdims=True)).mean(0)
+        distinct = contexts if target.n_features else contexts[:1]
 
-        if not target.n_features:
-            return jnp.tile(shares(contexts[0]), (len(contexts), 1))
-        return lax.map(shares, contexts)
+        # A draw at a time, so that what a model makes of its parameters serves every context.
+        def count(wins: Sum, point: Array) -> tuple[Sum, None]:
+            best = jax.vmap(lambda x: is_best(target.values(point, x)))(distinct)
+            return wins.add(best / best.sum(1, keepdims=True)), None
+
+        none = Sum.zeros((len(distinct), target.n_arms))
+        wins = lax.scan(count, none, theta.reshape(-1, target.size))[0]
+        return jnp.broadcast_to(wins.value / (chains * draws), (len(contexts), target.n_arms))
 
     started = time.perf_counter()
     data = no_rows(target.n_features, length)
