@@ -31,9 +31,6 @@ class Inference(ABC):
     needs_rows: ClassVar[bool] = True
     """False if `update` keeps all that `refit` needs; `rows` then holds only its count."""
 
-    lanes: ClassVar[int] = 16
-    """The most runs that a CPU core should advance in lockstep. All wait for the slowest."""
-
     @abstractmethod
     def init(self, target: Target, key: Array) -> State:
         """A state of the right shapes. It is refitted, on no rows, before any draw."""
@@ -53,6 +50,10 @@ class Inference(ABC):
     def unsuitable(self, target: Target) -> str | None:
         """Why this method misleads on this model, if it does. A policy refuses; `fit` warns."""
         return None
+
+    def lanes(self, target: Target) -> int:
+        """The most runs that a CPU core should advance in lockstep. All wait for the slowest."""
+        return 16
 
     def path(self, target: Target) -> str:
         """The name of the computation used, for the record."""

@@ -70,7 +70,9 @@ class _BetaCounts(Inference):
     alpha: NDArray[Any]
     beta: NDArray[Any]
     needs_rows: ClassVar[bool] = False
-    lanes: ClassVar[int] = 1024
+
+    def lanes(self, target: Target) -> int:
+        return 1024
 
     def path(self, target: Target) -> str:
         return "conjugate-beta"

@@ -16,7 +16,7 @@ from pp_bandits.inference.newton import Gaussian, choose
 from pp_bandits.inference.rows import Rows
 from pp_bandits.inference.target import Target
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import invert_upper, matvec
+from pp_bandits.kernels.linalg import SMALL, invert_upper, matvec
 from pp_bandits.kernels.random import fork
 
 MAX_PARAMETERS = 4000
@@ -64,6 +64,10 @@ class Laplace(Inference):
             f"Laplace cannot fit this model: the scale of {site!r} is learned, so the joint mode "
             "is far from the posterior's mass; use NUTS, or fix the scale"
         )
+
+    def lanes(self, target: Target) -> int:
+        # Searches for a mode vary in length, and large ones are factored one at a time anyway.
+        return 1 if target.size > SMALL and not target.glm else super().lanes(target)
 
     def path(self, target: Target) -> str:
         return "laplace-glm" if target.glm else "laplace-generic"

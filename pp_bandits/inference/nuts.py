@@ -1,7 +1,7 @@
 """NumPyro's No-U-Turn sampler, run in the coordinates that a Laplace fit whitens."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,6 @@ class NUTS(Inference):
     draws_per_refit: int = 12
     target_accept: float = 0.9
     max_tree_depth: int = 10
-    lanes: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         # A shorter warm-up can end on a step size that freezes the chain.
@@ -59,6 +58,9 @@ class NUTS(Inference):
     def specialise(self, target: Target) -> Inference:
         Laplace().specialise(target)
         return self
+
+    def lanes(self, target: Target) -> int:
+        return 1
 
     def path(self, target: Target) -> str:
         return "nuts-glm" if target.glm else "nuts-generic"

@@ -49,7 +49,7 @@ class Bayes(Policy):
 
     def lanes(self, problem: Problem) -> int:
         target = target_for(self.model, problem.n_arms, problem.n_features)
-        return self.inference.specialise(target).lanes
+        return self.inference.specialise(target).lanes(target)
 
     def init(self, problem: Problem, key: Array) -> BayesState:
         target = target_for(self.model, problem.n_arms, problem.n_features)

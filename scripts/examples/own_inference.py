@@ -10,6 +10,9 @@ class Resampled(pb.Inference):
     proposal = pb.Laplace(exact=True)
     n_draws = 4000
 
+    def lanes(self, target):
+        return 1  # One run's draws already fill a core.
+
     def init(self, target, key):
         draws = jnp.zeros((self.n_draws, target.size))
         return self.proposal.init(target, key), draws, jnp.ones(self.n_draws).cumsum()
