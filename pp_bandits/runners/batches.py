@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import psutil
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from pp_bandits.runners.loop import Loop, Streams
 from pp_bandits.settings import active_device, remembered
@@ -162,8 +163,10 @@ def in_parallel(jobs: Sequence[Callable[[Any], T]]) -> Iterator[T]:
             idle.put(device)
 
     pool = ThreadPoolExecutor(len(workers))
-    try:
-        for future in as_completed(pool.submit(run, job) for job in jobs):
-            yield future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Every core is busy, so BLAS's own threads would only spin while they wait for one.
+    with threadpool_limits(1, "blas"):
+        try:
+            for future in as_completed(pool.submit(run, job) for job in jobs):
+                yield future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
