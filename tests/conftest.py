@@ -8,6 +8,7 @@ from hypothesis import settings
 os.environ["MPLBACKEND"] = "agg"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # Tracing makes millions of objects.
 
 
 @pytest.fixture(autouse=True, scope="session")

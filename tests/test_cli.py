@@ -55,6 +55,7 @@ def test_bernoulli(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.every_python
 def test_dose_with_a_model_from_a_file(tmp_path):
     model = f"{EXAMPLES / 'own_model.py'}:counts"
     done = run_cli(
@@ -122,6 +123,7 @@ def test_replay(table, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.every_python
 def test_compare_on_a_log(table, tmp_path):
     found = result(
         "compare",

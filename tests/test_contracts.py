@@ -21,6 +21,8 @@ MODELS = {
     "hierarchical": pb.models.Hierarchical(3, 2, scale=2),
     "learned scale": pb.models.Hierarchical(3, 2, scale=None),
 }
+# One environment a model, so that its rules share compiled loops.
+ENVS = {name: pb.envs.FromPrior(model, n_arms=3, n_features=2) for name, model in MODELS.items()}
 METHODS = {"conjugate": pb.Conjugate(), "laplace": pb.Laplace(), "nuts": pb.NUTS()}
 RULES = {name: getattr(pb.rules, name)() for name in pb.rules.__all__}
 QUICK_PAIRS = {("beta", "conjugate"), ("logistic", "laplace")}
@@ -41,14 +43,13 @@ def combinations():
 @pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
 @pytest.mark.parametrize(("model", "method", "rule"), list(combinations()))
 def test_each_combination_learns_or_gives_its_refusal(model, method, rule):
-    env = pb.envs.FromPrior(MODELS[model], n_arms=3, n_features=2)
     policy = pb.Bayes(MODELS[model], METHODS[method], RULES[rule], refit_every=10)
     if message := refusal(model, method):
         with pytest.raises(ValueError, match=message):
             pb.Agent(policy, n_arms=3, n_features=2)
         return
     runs = pb.simulate(
-        env,
+        ENVS[model],
         {"bayes": policy, "uniform": pb.policies.Uniform()},
         steps=300,
         seeds=48,

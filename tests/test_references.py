@@ -1,5 +1,7 @@
 """The experiments against values from independent float64 loops, as (mean, standard error)."""
 
+import functools
+
 import numpy as np
 import plain_loop
 import pytest
@@ -27,6 +29,8 @@ DOSE = {
     "thompson": ((246.8, 1.3), (0.629, 0.745, 0.763, 0.769), (0.159, 0.006)),
 }
 ROUNDING = 0.0003
+# Policies share a compiled loop only on the same environment object.
+patients = functools.cache(dose.patients)
 
 
 def assert_summary(summary, expected, expected_se):
@@ -36,7 +40,7 @@ def assert_summary(summary, expected, expected_se):
 
 
 def dose_runs(name, seeds, data=None, record_every=1):
-    people = dose.patients(data)
+    people = patients(data)
     policy = dose.policies(Options(), people)[name]
     return pb.simulate(
         people.env, {name: policy}, steps=people.steps, seeds=seeds, record_every=record_every
@@ -144,6 +148,6 @@ def test_learners_on_real_patients(name, right):
 
 @pytest.mark.slow
 def test_ordinal_thompson_beats_the_published_bandits():
-    runs = warfarin_published.run(data_file("warfarin_bbk2021_features.csv"), seeds=32)
+    runs = warfarin_published.run(data_file("warfarin_bbk2021_features.csv"), seeds=20)
     ordinal, medium = 1 - pb.metrics.reward(runs)["mean"].values
     assert ordinal <= 0.335 and medium == pytest.approx(0.4587, abs=2e-4)

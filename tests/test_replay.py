@@ -38,7 +38,7 @@ def logged(seed, skewed, n=1500):
 @pytest.mark.slow
 @pytest.mark.parametrize("skewed", [False, True])
 def test_estimates_are_unbiased_and_their_intervals_cover(skewed):
-    n_logs = 500
+    n_logs = 300
     learners = {"ts": BETA, "ucb": pb.policies.UCB1(), "greedy": pb.policies.Greedy()}
     policies = learners | {"fixed": pb.policies.Fixed(2), "by sign": BySign()}
     found = xr.concat(

@@ -254,6 +254,7 @@ def test_a_folder_with_other_settings_is_refused(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.every_python
 def test_two_processes_give_the_runs_of_one(whole_study, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -271,6 +272,7 @@ def test_two_processes_give_the_runs_of_one(whole_study, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.every_python
 def test_several_local_devices_give_the_runs_of_one(whole_study, tmp_path):
     assert (
         start_study(tmp_path / "runs.nc", "", JAX_NUM_CPU_DEVICES="3", JAX_PLATFORMS="cpu").wait()
