@@ -5,7 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from pp_bandits import envs, metrics, models, policies, rules, tables
-from pp_bandits.contracts import (
+from pp_bandits.analyse.compare import compare
+from pp_bandits.analyse.fit import fit
+from pp_bandits.core.contracts import (
     Belief,
     Choice,
     Environment,
@@ -15,22 +17,20 @@ from pp_bandits.contracts import (
     Round,
     Rule,
 )
-from pp_bandits.errors import HealthWarning
+from pp_bandits.core.errors import HealthWarning
+from pp_bandits.decide.bayes import Bayes
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.conjugate import Conjugate
 from pp_bandits.inference.laplace import Laplace
 from pp_bandits.inference.nuts import NUTS
-from pp_bandits.inference.rows import Rows
-from pp_bandits.inference.target import Target
-from pp_bandits.logs import as_log
-from pp_bandits.policies.bayes import Bayes
-from pp_bandits.posterior.compare import compare
-from pp_bandits.posterior.fit import fit
-from pp_bandits.runners.agent import Agent
-from pp_bandits.runners.check import check
-from pp_bandits.runners.replay import replay
-from pp_bandits.runners.simulate import simulate
-from pp_bandits.storage import load, save
+from pp_bandits.io.logs import as_log
+from pp_bandits.io.netcdf import load, save
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
+from pp_bandits.run.agent import Agent
+from pp_bandits.run.check import check
+from pp_bandits.run.replay import replay
+from pp_bandits.run.simulate import simulate
 
 if TYPE_CHECKING:
     from pp_bandits import plots

@@ -13,7 +13,7 @@ import pytest
 
 import pp_bandits as pb
 from pp_bandits.inference.modes import locate
-from pp_bandits.inference.target import target_for
+from pp_bandits.model.target import target_for
 
 
 def data_file(name):

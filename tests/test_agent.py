@@ -8,7 +8,7 @@ import xarray as xr
 from helpers import assert_mean, slow, thompson
 
 import pp_bandits as pb
-from pp_bandits.runners import agent as agent_module
+from pp_bandits.run import agent as agent_module
 
 MODEL = pb.models.Logistic(3, 6)
 POLICY = thompson(MODEL)

@@ -6,7 +6,7 @@ from helpers import assert_mean, one_arm_log, scalar_model, thompson
 from scipy import stats
 
 import pp_bandits as pb
-from pp_bandits.posterior.pareto import pareto_k
+from pp_bandits.analyse.pareto import pareto_k
 
 LINEAR = pb.models.Linear(3, 2)
 

@@ -3,7 +3,7 @@ import pytest
 from helpers import assert_mean, thompson
 
 import pp_bandits as pb
-from pp_bandits.studies.bernoulli import MEANS
+from pp_bandits.cli.bernoulli import MEANS
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 LOGISTIC = pb.models.Logistic(3, 6)

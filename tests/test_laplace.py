@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import pp_bandits as pb
-from pp_bandits.inference.target import target_for
+from pp_bandits.model.target import target_for
 
 pytestmark = pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
 

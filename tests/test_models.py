@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import pp_bandits as pb
-from pp_bandits.inference.target import target_for
+from pp_bandits.model.target import target_for
 
 RNG = np.random.default_rng(0)
 COINS, COUNTS, REALS = RNG.random(60) < 0.7, RNG.poisson(4, 60), RNG.standard_t(3, 60) + 1

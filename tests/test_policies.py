@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pp_bandits as pb
+from pp_bandits.decide.baselines import Tally
 from pp_bandits.kernels.sums import Sum
-from pp_bandits.policies.baselines import Tally
 
 RULES = [pb.rules.Thompson(), pb.rules.Greedy(), pb.rules.EpsilonGreedy(), pb.rules.UCB()]
 

@@ -14,7 +14,7 @@ import pytest
 from helpers import assert_posterior
 
 import pp_bandits as pb
-from pp_bandits import arguments
+from pp_bandits.cli import arguments
 
 HERE = Path(__file__).parent
 FORMAT_1 = HERE / "formats" / "1"

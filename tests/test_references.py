@@ -9,8 +9,8 @@ import warfarin_published
 from helpers import assert_mean, data_file, slow
 
 import pp_bandits as pb
-from pp_bandits.studies import bernoulli, dose
-from pp_bandits.studies.options import Options
+from pp_bandits.cli import bernoulli, dose
+from pp_bandits.cli.options import Options
 
 # Regret, its sd over runs, and the best arm's share of the last 100 steps.
 BERNOULLI = {

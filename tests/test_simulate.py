@@ -14,8 +14,8 @@ import xarray as xr
 from helpers import assert_mean, thompson
 
 import pp_bandits as pb
-from pp_bandits.runners import batches
-from pp_bandits.runners.loop import Loop
+from pp_bandits.execute import batches
+from pp_bandits.run.loop import Loop
 
 ARMS = pb.envs.Bernoulli([0.6, 0.2, 0.9])
 BETA = thompson(pb.models.BetaBernoulli(3), pb.Conjugate(), refit_every=1)

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pp_bandits as pb
-from pp_bandits.tables import Format, grid, read_labelled, read_log
+from pp_bandits.io.tables import grid
+from pp_bandits.tables import Format, read_labelled, read_log
 
 TABLE = pd.DataFrame(
     {

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtr
 
-from pp_bandits.contracts import Environment, Round, State
+from pp_bandits.core.contracts import Environment, Round, State
 from pp_bandits.kernels import random
 
 LEVELS = ("low", "medium", "high")

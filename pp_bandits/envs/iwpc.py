@@ -14,14 +14,14 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from pp_bandits.contracts import Choice, Policy, Problem, State
+from pp_bandits.core.contracts import Choice, Policy, Problem, State
 from pp_bandits.envs.dose import HIGH_ABOVE_MG, LEVELS, LOW_BELOW_MG
 from pp_bandits.envs.labelled import Labelled
-from pp_bandits.files import PathLike
+from pp_bandits.io.files import PathLike
 from pp_bandits.kernels import select
 
 if TYPE_CHECKING:
-    from pp_bandits.tables.table import Format, Table
+    from pp_bandits.io.tables.table import Format, Table
 
 DOSE_COLUMN = "Therapeutic Dose of Warfarin"
 # Each term's weight in the clinical and in the pharmacogenetic formula for sqrt(mg a week).
@@ -71,7 +71,7 @@ class IWPC(Labelled):
         boundary: Literal["exclusive", "inclusive"] = "exclusive",
         format: Format | None = None,
     ) -> None:
-        from pp_bandits.tables.table import Table  # The tables package builds on this one.
+        from pp_bandits.io.tables.table import Table  # The tables package builds on this one.
 
         if boundary not in ("exclusive", "inclusive"):
             raise ValueError(f"boundary must be 'exclusive' or 'inclusive', not {boundary!r}")
@@ -138,7 +138,7 @@ def _genotype(table: Table, name: str, allele: str, example: str) -> pd.Series:
 
 
 def _terms(table: Table) -> pd.DataFrame:
-    from pp_bandits.tables.table import note
+    from pp_bandits.io.tables.table import note
 
     age = _text(table, "Age", r"[1-9]0 ?([-–] ?[1-9]9|\+)", "60 - 69")
     terms: dict[str, Any] = {

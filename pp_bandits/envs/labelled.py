@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from pp_bandits import validate
-from pp_bandits.contracts import Environment, Round, State
+from pp_bandits.core import validate
+from pp_bandits.core.contracts import Environment, Round, State
 
 MAX_ARMS = 1000
 

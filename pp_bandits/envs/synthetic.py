@@ -5,12 +5,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from pp_bandits import validate
-from pp_bandits.contracts import Environment, Model, Round, State
-from pp_bandits.inference import sites
-from pp_bandits.inference.target import target_for
+from pp_bandits.core import validate
+from pp_bandits.core.contracts import Environment, Model, Round, State
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
+from pp_bandits.model import sites
+from pp_bandits.model.target import target_for
 
 
 def _context(key: Array, n_features: int) -> Array:

@@ -1,1 +1,1 @@
-"""From a NumPyro function to a posterior: conjugate updates, Laplace and NUTS."""
+"""From a density to a posterior, one file a method."""

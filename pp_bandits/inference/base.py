@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.contracts import Observation, State
-from pp_bandits.inference.rows import Rows
-from pp_bandits.inference.target import Target
+from pp_bandits.core.contracts import Observation, State
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
 
 
 @jax.tree_util.register_dataclass

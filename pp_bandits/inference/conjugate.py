@@ -12,14 +12,14 @@ from jax import Array
 from numpy.typing import NDArray
 from numpyro.handlers import substitute
 
-from pp_bandits.contracts import Observation, State
-from pp_bandits.inference import sites
-from pp_bandits.inference.analysis import degree, run_now
+from pp_bandits.core.contracts import Observation, State
 from pp_bandits.inference.base import Inference
 from pp_bandits.inference.laplace import Laplace
-from pp_bandits.inference.rows import Rows
-from pp_bandits.inference.target import Target
 from pp_bandits.kernels.beta import beta_logits
+from pp_bandits.model import sites
+from pp_bandits.model.analysis import degree, run_now
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
 
 
 @dataclass(frozen=True)

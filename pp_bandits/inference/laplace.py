@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits import validate
+from pp_bandits.core import validate
+from pp_bandits.gaussian.newton import Gaussian, choose
 from pp_bandits.inference import modes
 from pp_bandits.inference.base import Inference, Sample
-from pp_bandits.inference.hierarchy import learned_scale
-from pp_bandits.inference.newton import Gaussian, choose
-from pp_bandits.inference.rows import Rows
-from pp_bandits.inference.target import Target
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import SMALL, invert_upper, matvec
 from pp_bandits.kernels.random import fork
+from pp_bandits.model.hierarchy import learned_scale
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
 
 MAX_PARAMETERS = 4000
 LOOP_TOLERANCE, EXACT_TOLERANCE = 0.2, 0.01

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pp_bandits.inference.newton import Gaussian, Optimum, minimise
-from pp_bandits.inference.rows import Rows, sum_chunks
-from pp_bandits.inference.target import Target
+from pp_bandits.gaussian.newton import Gaussian, Optimum, minimise
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
+from pp_bandits.model.rows import Rows, sum_chunks
+from pp_bandits.model.target import Target
 
 GLM_CHUNK, GENERIC_CHUNK = 32, 64
 ONE_STEP_TOLERANCE = 0.7

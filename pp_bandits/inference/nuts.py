@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpyro.infer.hmc import hmc
 
-from pp_bandits import validate
+from pp_bandits.core import validate
+from pp_bandits.gaussian.newton import Gaussian
 from pp_bandits.inference import modes
 from pp_bandits.inference.base import Inference, Sample
-from pp_bandits.inference.hierarchy import learned_scale
 from pp_bandits.inference.laplace import Laplace, LaplaceState
-from pp_bandits.inference.newton import Gaussian
-from pp_bandits.inference.rows import Rows
-from pp_bandits.inference.target import Target
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import invert_upper, matvec
 from pp_bandits.kernels.random import fork
+from pp_bandits.model.hierarchy import learned_scale
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
 
 SETTLING_DRAWS = 2
 SEARCHES = 16

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pp_bandits.settings import active_device
+from pp_bandits.core.settings import active_device
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 

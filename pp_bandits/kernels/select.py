@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.contracts import Choice
+from pp_bandits.core.contracts import Choice
 from pp_bandits.kernels import random
 
 

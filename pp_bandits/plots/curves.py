@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from pp_bandits import metrics
+from pp_bandits.analyse import metrics
 from pp_bandits.plots.style import legend, literal, looks, new_figure, styled
 
 MOST_POINTS = 500

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from pp_bandits import validate
+from pp_bandits.analyse.compare import flat_draws
+from pp_bandits.analyse.verdict import MAX_SHIFT
+from pp_bandits.core import validate
 from pp_bandits.plots.style import WIDTH, legend, literal, looks, new_figure, styled
-from pp_bandits.posterior.compare import flat_draws
-from pp_bandits.posterior.verdict import MAX_SHIFT
 
 Fits = Mapping[str, xr.DataTree]
 MOST_PARAMETERS = 24

@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from pp_bandits import metrics
+from pp_bandits.analyse import metrics
 from pp_bandits.envs.dose import LEVELS
 from pp_bandits.plots.curves import heading
 from pp_bandits.plots.style import legend, literal, looks, new_figure, styled

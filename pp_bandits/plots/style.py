@@ -10,7 +10,7 @@ import matplotlib as mpl
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-from pp_bandits.files import PathLike, atomic
+from pp_bandits.io.files import PathLike, atomic
 
 P = ParamSpec("P")
 WIDTH = 6.8

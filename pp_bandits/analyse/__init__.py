@@ -1,0 +1,1 @@
+"""Fits, comparisons, estimates and metrics."""

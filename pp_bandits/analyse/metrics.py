@@ -1,0 +1,97 @@
+"""Numbers with intervals over seeds, from the result of `pb.simulate`.
+
+Each function returns a Dataset of `mean`, its standard error `se`, and a 95% interval from `lower`
+to `upper`. One seed gives no interval: those are then NaN.
+"""
+
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy import special
+
+from pp_bandits.core import validate
+
+
+def with_dims(runs: Any, *dims: str) -> Any:
+    """Put back any of these dimensions that selecting one policy or one seed took away."""
+    return runs.expand_dims([dim for dim in dims if dim not in runs.dims])
+
+
+def over_seeds(values: xr.DataArray) -> xr.Dataset:
+    """The summary of anything that has a `seed` dimension. NaN entries are left out."""
+    values = with_dims(values, "seed").astype(np.float64)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        n, mean = values.count("seed"), values.mean("seed")
+        se = values.std("seed", ddof=1) / np.sqrt(n)
+    half = se * special.stdtrit(n - 1, 0.975)
+    return xr.Dataset({"mean": mean, "se": se, "lower": mean - half, "upper": mean + half})
+
+
+def regret(runs: xr.Dataset, *, realised: bool = False) -> xr.Dataset:
+    """Final regret, with its `median`. Realised, it is the oracle's reward minus the policy's."""
+    final = runs["realised_regret" if realised else "regret"].isel(step=-1, drop=True)
+    return over_seeds(final).assign(median=with_dims(final, "seed").median("seed"))
+
+
+def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
+    """Each policy's final regret minus the baseline policy's, seed by seed."""
+    if baseline not in runs["policy"]:
+        raise ValueError(
+            f"no policy {baseline!r} among {validate.listing(runs['policy'].values.tolist())}"
+        )
+    final = runs["regret"].isel(step=-1, drop=True)
+    return over_seeds(final - final.sel(policy=baseline, drop=True))
+
+
+def reward(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> xr.Dataset:
+    """Mean reward a step, which for 0/1 rewards is the share right.
+
+    `edges=[0, 200, 1000]` gives the windows of steps 1-200 and 201-1000; each edge must be a
+    recorded step. Without edges it covers the whole run.
+    """
+    return over_seeds(_rates(runs["total_reward"], edges))
+
+
+def best_arm_share(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> xr.Dataset:
+    """The share of steps in which the arm chosen had the highest mean; `edges` as in `reward`."""
+    return over_seeds(_rates(runs["best_pulls"], edges))
+
+
+def stuck(runs: xr.Dataset, *, last: int = 100) -> xr.Dataset:
+    """The share of runs that chose the best arm in fewer than half of their `last` steps."""
+    steps = runs["step"].values
+    start = steps[steps <= steps[-1] - validate.whole("last", last)].max(initial=0)
+    share = _rates(runs["best_pulls"], [start, steps[-1]]).squeeze("window", drop=True)
+    return over_seeds(share < 0.5)
+
+
+def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dataset:
+    """Each arm's share of the recorded steps, or of those in a subgroup.
+
+    For example, `where=(runs["best_arm"] == 2) & (runs["step"] > 3000)`.
+    """
+    member = xr.ones_like(runs["step"], bool) if where is None else where
+    size = member.sum("step")
+    pulls = [((runs["arm"] == arm) & member).sum("step") for arm in range(runs.sizes["arm_name"])]
+    return over_seeds(
+        xr.concat(pulls, runs["arm_name"]).transpose(..., "arm_name") / size.where(size > 0)
+    )
+
+
+def _rates(total: xr.DataArray, edges: Sequence[int] | None) -> xr.DataArray:
+    if edges is None:
+        return total.isel(step=-1, drop=True) / int(total["step"][-1])
+    if len(edges) < 2 or (np.diff(edges) <= 0).any():
+        raise ValueError(f"edges must be two or more increasing steps, not {list(edges)}")
+    if missing := sorted(set(edges) - {0} - set(total["step"].values.tolist())):
+        raise ValueError(
+            f"step {missing[0]} was not recorded; choose other edges, or record_every=1"
+        )
+    at = total.reindex(step=list(edges), fill_value=0).astype(np.float64).drop_vars("step")
+    labels = [f"{start + 1}-{stop}" for start, stop in pairwise(edges)]
+    rises = at.diff("step").rename(step="window").assign_coords(window=labels)
+    return rises / xr.DataArray(np.diff(edges), dims="window")

@@ -1,0 +1,5 @@
+"""The `pp-bandits` command."""
+
+from pp_bandits.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,135 @@
+"""The `pp-bandits` command."""
+
+import argparse
+import atexit
+import dataclasses
+import gc
+import io
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+
+import jax
+import matplotlib as mpl
+import platformdirs
+
+import pp_bandits as pb
+from pp_bandits.cli import arguments, bernoulli, dose, own_data, trust
+from pp_bandits.cli.options import Options, announce
+from pp_bandits.cli.report import Report, plain_json
+from pp_bandits.io.files import writable_folder
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command. The status is 0, 2 for bad input, or 130 after Ctrl-C."""
+    logger, handler = logging.getLogger("pp_bandits"), logging.StreamHandler()
+    logger.addHandler(handler)
+    try:
+        args = arguments.parse(argv)
+        logger.setLevel(logging.WARNING if args.quiet else logging.INFO)
+        with warnings.catch_warnings():
+            # Libraries address these to each other, and a user can do nothing about them.
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.showwarning = lambda message, *_, **__: logger.warning(f"warning: {message}")
+            _run(args)
+    except ValueError as error:
+        print(f"pp-bandits: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("pp-bandits: interrupted; a study run with --checkpoint resumes", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def _run(args: argparse.Namespace) -> None:
+    _configure(args)
+    studies = _studies(args)
+    folder, data = writable_folder(args.out), {}
+    for name, study in studies.items():
+        report = study()
+        announce(f"writing to {folder}")
+        report.write(folder)
+        data[name] = report.data
+        if not args.json:
+            print(report.text(), end="\n\n", flush=True)
+    if args.json:
+        if args.command == "demo":
+            every = {
+                f"{study}/{name}": found
+                for study in data
+                for name, found in data[study]["policies"].items()
+            }
+            data["demo"] = {"policies": every, "studies": dict(data)}
+        print(json.dumps(plain_json(data[args.command]), allow_nan=False))
+
+
+def _configure(args: argparse.Namespace) -> None:
+    mpl.use("agg")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A console may lack a label's script.
+    # Tracing and drawing make millions of objects. Collecting often, or at exit, takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    if args.x64:
+        jax.config.update("jax_enable_x64", True)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("pp-bandits"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if args.device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    elif args.device == "gpu" and jax.default_backend() != "gpu":
+        raise ValueError(
+            "--device gpu, but JAX finds no GPU; on a machine that has one, install the cuda extra"
+        )
+
+
+def _studies(args: argparse.Namespace) -> dict[str, Callable[[], Report]]:
+    """Read the command's input, and return the work left to do."""
+    shared = (field.name for field in dataclasses.fields(Options) if field.name != "progress")
+    options = Options(progress=not args.quiet, **{name: getattr(args, name) for name in shared})
+    separator = "\t" if args.separator in ("\\t", "tab") else args.separator
+    format = pb.tables.Format(
+        encoding=args.encoding,
+        separator=separator,
+        decimal=args.decimal,
+        header=args.header,
+        sheet=args.sheet,
+    )
+    reading = {
+        "features": args.features,
+        "drop": args.drop or (),
+        "categorical": args.categorical or (),
+        "arms": args.arms,
+        "format": format,
+    }
+
+    if args.command == "table":
+        return {"table": lambda: own_data.table(options, args.file, args.label, args.by, reading)}
+    if args.command == "replay":
+        if not (args.features or args.drop):
+            reading["features"] = ()
+        log = pb.tables.read_log(
+            args.file, arm=args.arm, reward=args.reward, propensity=args.propensity, **reading
+        )
+        return {
+            "replay": lambda: own_data.replay(
+                options, log, args.file.name, uniform=args.uniform, order=args.arms
+            )
+        }
+    if args.log:
+        log = pb.tables.read_log(args.log, arm=args.arm, reward=args.reward, **reading)
+        model = own_data.model_for_log(options, log, args.arms)
+        announce(f"features: {', '.join(log['feature'].values)}")
+        return {"compare": lambda: trust.on_log(model, log, args.at, "compare_log", args.log.name)}
+    people = dose.patients(args.data, args.boundary, format)
+    studies: dict[str, Callable[[], Report]] = {
+        "bernoulli": lambda: bernoulli.study(options, args.means or bernoulli.MEANS),
+        "dose": lambda: dose.study(options, people),
+        "compare": lambda: trust.on_patients(options, people, args.at),
+    }
+    return studies if args.command == "demo" else {args.command: studies[args.command]}

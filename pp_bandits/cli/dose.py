@@ -1,0 +1,176 @@
+"""Choosing a warfarin dose, for simulated or real patients."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import xarray as xr
+from numpyro import handlers
+
+import pp_bandits as pb
+from pp_bandits.analyse.compare import flat_draws
+from pp_bandits.cli.options import Options, checkpoints, recorded
+from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
+from pp_bandits.core.contracts import Model
+from pp_bandits.model.sites import mean
+from pp_bandits.plots.studies import calibration
+
+MEDIUM, HIGH = 1, 2
+SEEDS, NUTS_SEEDS = 128, 16
+
+
+@dataclass(frozen=True)
+class Patients:
+    env: pb.Environment
+    stem: str
+    label: str
+    about: str
+    steps: int
+    ordinal_prior: dict[str, Any]
+
+    def model(self, options: Options) -> Model:
+        return options.named_model(3, self.env.n_features, ordinal=self.ordinal_prior)
+
+
+def patients(
+    data: Path | None,
+    boundary: Literal["exclusive", "inclusive"] = "exclusive",
+    format: pb.tables.Format | None = None,
+) -> Patients:
+    if data is None:
+        about = "The patients are simulated, and nothing here is dosing advice."
+        return Patients(pb.envs.Dose(), "dose", "simulated patients", about, 5000, {})
+    env = pb.envs.IWPC(data, boundary=boundary, format=format)
+    low, medium, high = np.bincount(env.labels, minlength=3)
+    about = (
+        f"The {len(env.labels):,} patients are the IWPC's ({env.n_dropped:,} without a dose were "
+        f"dropped): {low:,} low, {medium:,} medium and {high:,} high. "
+        "Nothing here is dosing advice."
+    )
+    prior = {"prior_scale": 1.0, "log_h_loc": 0.4}
+    return Patients(env, "iwpc", "IWPC patients", about, len(env.labels), prior)
+
+
+def policies(options: Options, people: Patients) -> dict[str, pb.Policy]:
+    known: dict[str, pb.Policy] = {"fixed": pb.policies.Fixed(MEDIUM)}
+    if isinstance(env := people.env, pb.envs.IWPC):
+        known |= {
+            "clinical": env.formula("clinical"),
+            "pharmacogenetic": env.formula("pharmacogenetic"),
+        }
+    known |= options.learners(people.model(options))
+    known["ordinal"] = options.learners(people.model(replace(options, model="ordinal")))["thompson"]
+    return known | {"oracle": pb.policies.Oracle()}
+
+
+def study(options: Options, people: Patients) -> Report:
+    env, stem, known = people.env, people.stem, policies(options, people)
+    default = [name for name in known if name != "ordinal" or options.model is None]
+    chosen = options.chosen(known, default) | {"oracle": known["oracle"]}
+    runs = options.simulate(
+        env, chosen, people.steps, NUTS_SEEDS if options.inference == "nuts" else SEEDS
+    )
+    steps = runs.attrs["steps"]
+    edges = recorded(runs, (200, 1000, 3000))
+    minority = (runs["best_arm"] == HIGH) & (runs["step"] > edges[-2])
+    whom = f"patients {edges[-2] + 1}-{steps} whom the oracle gives the high dose"
+
+    right = columns(pb.metrics.reward(runs, edges=edges), "").join(
+        columns(pb.metrics.reward(runs), "all")
+    )
+    regret = regret_table(runs).join(columns(pb.metrics.regret(runs, realised=True), "realised"))
+    doses = columns(pb.metrics.arm_shares(runs, where=minority), "")
+    report = Report(
+        f"Warfarin dose: {runs.sizes['seed']:,} runs of {steps:,} patients. {people.about} "
+        "± is a standard error.",
+        tables={
+            f"{stem}_share_right": ("Share right, by patients seen", right),
+            f"{stem}_regret": ("Regret", regret),
+            f"{stem}_minority": (f"Doses given to {whom}", doses),
+        },
+        findings=ranking(runs, [name for name in chosen if name != "oracle"]),
+        data=policy_data(runs),
+    )
+    learners = {name: policy for name, policy in chosen.items() if isinstance(policy, pb.Bayes)}
+    if len(served := doses.loc[list(learners), "high"].dropna()) > 1:
+        report.findings.append(
+            f"Of the {whom}, {served.idxmax()} gives it to {served.max():.0%} and "
+            f"{served.idxmin()} to {served.min():.0%}."
+        )
+
+    on = f"on {people.label}"
+    # On real patients the oracle is always right, which would flatten every other curve.
+    curves = runs.drop_sel(policy="oracle") if stem == "iwpc" and len(chosen) > 1 else runs
+    report.figures = {
+        f"{stem}_learning_curves": pb.plots.reward(curves, title=f"Share of right doses {on}"),
+        f"{stem}_regret": pb.plots.regret(runs, title=f"Cumulative regret {on}"),
+        f"{stem}_minority": pb.plots.arm_shares(
+            runs,
+            where=minority,
+            title=f"Doses for {people.label}{whom.removeprefix('patients')}",
+        ),
+    }
+    shown = [name for name in ("thompson", "ordinal") if name in learners] or list(learners)[:1]
+    logs = {name: options.first_run(env, learners[name], runs, name) for name in shown}
+    fits = {
+        name: pb.fit(
+            learners[name].model, learners[name].inference, log, at=checkpoints(steps), draws=500
+        )
+        for name, log in logs.items()
+    }
+    if shown:
+        fit, method = fits[shown[0]], type(learners[shown[0]].inference).__name__
+        title = f"The posterior in one {shown[0]} run of {steps:,} {people.label}"
+        report.figures[f"{stem}_posterior"] = pb.plots.evolution(
+            {method: fit}, parameters=leading_parameters(fit), title=title
+        )
+    if len({_name(learners[name].model) for name in shown}) == 2 and steps >= 200:
+        log = logs["thompson"]
+        chances = {
+            _name(learners[name].model): _chances(learners[name].model, fits[name], log["x"].values)
+            for name in shown
+        }
+        truth = pb.simulate(
+            env,
+            {str(arm): pb.policies.Fixed(arm) for arm in range(3)},
+            steps=steps,
+            seeds=[options.first_seed],
+        )
+        title = f"What each model believes, after one Thompson run of {steps:,} {people.label}"
+        report.figures[f"{stem}_calibration"] = calibration(
+            log["x"].values, truth["reward"].values[:, 0], chances, title
+        )
+    return report
+
+
+def leading_parameters(fit: xr.DataTree, each_arm: int = 6) -> list[str] | None:
+    """The first few weights of each arm, where a model has weights for each of a few arms."""
+    draws = flat_draws(fit)
+    names, owners = draws["parameter"].values, draws["parameter_arm"].values
+    arms = [arm for arm in dict.fromkeys(owners) if arm]
+    return (
+        [name for arm in arms[:4] for name in names[owners == arm][:each_arm]]
+        if 1 < len(arms) <= 4
+        else None
+    )
+
+
+def _name(model: Model) -> str:
+    return getattr(model, "__name__", type(model).__name__.lower())
+
+
+def _chances(model: Model, fit: xr.DataTree, x: Any) -> Any:
+    """The posterior mean reward of each arm for each row, `[arm, row]`."""
+    last = fit["posterior"].to_dataset().isel(chain=0, draw=slice(100), checkpoint=-1)
+    arm = np.repeat(np.arange(3), len(x))
+
+    def mean_reward(sites: dict[str, Any]) -> Any:
+        trace = handlers.trace(handlers.substitute(model, sites)).get_trace(
+            np.tile(x, (3, 1)), arm, np.ones(len(arm))
+        )
+        return mean(trace["reward"]["fn"])
+
+    means = jax.jit(jax.vmap(mean_reward))({name: site.values for name, site in last.items()})
+    return np.asarray(means).mean(0).reshape(3, -1)

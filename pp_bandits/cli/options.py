@@ -1,0 +1,134 @@
+"""The options that studies share, and the models and policies that they name."""
+
+import logging
+import runpy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+import pp_bandits as pb
+from pp_bandits.core import validate
+from pp_bandits.core.contracts import Model
+from pp_bandits.core.errors import explained
+from pp_bandits.io.files import existing_file
+
+announce = logging.getLogger("pp_bandits").info
+REFIT_EVERY = 10
+MOST_RECORDS = 2_000_000
+RULES = {
+    "greedy": pb.rules.Greedy(),
+    "epsilon": pb.rules.EpsilonGreedy(),
+    "ucb": pb.rules.UCB(),
+    "thompson": pb.rules.Thompson(),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What is None takes the study's default."""
+
+    steps: int | None = None
+    seeds: int | None = None
+    first_seed: int = 0
+    policies: list[str] | None = None
+    model: str | None = None
+    inference: str | None = None
+    checkpoint: Path | None = None
+    progress: bool = False
+
+    def seed_range(self, default: int) -> range:
+        return range(self.first_seed, self.first_seed + (self.seeds or default))
+
+    def chosen(
+        self, known: Mapping[str, pb.Policy], default: Iterable[str] | None = None
+    ) -> dict[str, pb.Policy]:
+        by_key = {name.casefold(): name for name in known}
+        names = self.policies or list(default or known)
+        if unknown := [name for name in names if name.casefold() not in by_key]:
+            raise ValueError(
+                f"unknown policy {unknown[0]!r}; choose from {validate.listing(list(known))}"
+            )
+        return {by_key[name.casefold()]: known[by_key[name.casefold()]] for name in names}
+
+    def learners(self, model: Model) -> dict[str, pb.Policy]:
+        """The model under each rule."""
+
+        def method(rule: str) -> pb.Inference:
+            if self.inference != "nuts":
+                return pb.Laplace()
+            # A mean or an sd needs more draws than a Thompson choice does.
+            return pb.NUTS() if rule == "thompson" else pb.NUTS(draws_per_refit=40)
+
+        return {
+            name: pb.Bayes(model, method(name), rule, refit_every=REFIT_EVERY)
+            for name, rule in RULES.items()
+        }
+
+    def simulate(
+        self, env: pb.Environment, policies: Mapping[str, pb.Policy], steps: int, seeds: int
+    ) -> xr.Dataset:
+        """Run with the given defaults, recording as densely as a modest memory allows."""
+        steps, seed_range = self.steps or steps, self.seed_range(seeds)
+        spacings = (factor * 10**power for power in range(10) for factor in (1, 2, 5))
+        budget = MOST_RECORDS / max(1, env.n_features / 20)
+        every = next(
+            n for n in spacings if len(seed_range) * steps / n <= budget or n >= steps / 20
+        )
+        announce(f"simulating {', '.join(policies)}")
+        return pb.simulate(
+            env,
+            policies,
+            steps=steps,
+            seeds=seed_range,
+            record_every=every,
+            checkpoint=self.checkpoint,
+            progress=self.progress,
+        )
+
+    def first_run(
+        self, env: pb.Environment, policy: pb.Policy, runs: xr.Dataset, name: str
+    ) -> xr.Dataset:
+        """Every step of one policy's first run."""
+        if runs.attrs["record_every"] > 1:
+            runs = pb.simulate(
+                env, {name: policy}, steps=runs.attrs["steps"], seeds=[self.first_seed]
+            )
+        return runs.sel(policy=name, seed=self.first_seed)
+
+    def named_model(
+        self, n_arms: int, n_features: int, default: str = "logistic", **settings: dict[str, Any]
+    ) -> Model:
+        """The model that --model names. `settings` holds any built-in's priors for this problem."""
+        spec = self.model or default
+        file, _, function = spec.rpartition(":")
+        if file:
+            with explained(file):
+                defined = runpy.run_path(str(existing_file(file)))
+            if not callable(defined.get(function)):
+                raise ValueError(f"{file} defines no function {function!r}")
+            return defined[function]  # type: ignore[no-any-return]
+        name = spec.casefold()
+        if name == "beta":
+            return pb.models.BetaBernoulli(n_arms)
+        if name not in ("logistic", "ordinal", "linear", "hierarchical"):
+            raise ValueError(
+                f"unknown model {spec!r}; choose logistic, ordinal, linear, hierarchical or beta, "
+                "or give file.py:function"
+            )
+        settings = {"hierarchical": {"scale": None} if self.inference == "nuts" else {}} | settings
+        return getattr(pb.models, name.title())(n_arms, n_features, **settings.get(name, {}))  # type: ignore[no-any-return]
+
+
+def recorded(runs: xr.Dataset, wanted: Iterable[int]) -> list[int]:
+    """Window edges: 0, the recorded step at or before each one wanted, and the last step."""
+    steps = runs["step"].values
+    return sorted(
+        {0, int(steps[-1]), *(int(steps[steps <= edge].max(initial=0)) for edge in wanted)}
+    )
+
+
+def checkpoints(n_rows: int, wanted: Iterable[int] = (50, 200, 1000)) -> list[int]:
+    return [*(count for count in wanted if count < n_rows), n_rows]

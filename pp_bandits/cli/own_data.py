@@ -1,0 +1,178 @@
+"""Studies of a user's labelled table or log."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import pp_bandits as pb
+from pp_bandits.analyse import estimators
+from pp_bandits.cli.options import RULES, Options, announce, recorded
+from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
+from pp_bandits.core import validate
+from pp_bandits.core.contracts import Model
+from pp_bandits.envs.readers import labelled_from
+from pp_bandits.io.tables.features import MAX_CATEGORIES
+from pp_bandits.io.tables.numbers import looks_numeric
+from pp_bandits.io.tables.table import Table
+from pp_bandits.plots.studies import estimates
+from pp_bandits.run.replay import propensities
+
+MOST_STEPS, TABLE_SEEDS, REPLAY_SEEDS = 50_000, 16, 20
+
+
+def table(
+    options: Options, file: Path, label: str, by: str | None, reading: dict[str, Any]
+) -> Report:
+    source = Table(file, [label], reading.pop("format"))
+    env = labelled_from(source, label, **reading)
+    _require_order(options, env.arm_names or (), reading["arms"])
+    if by is not None:
+        codes, groups = source.labels(
+            source.find(by), MAX_CATEGORIES, "--by needs a column of categories"
+        )
+    commonest = int(np.bincount(env.labels).argmax())
+    known = {"fixed": pb.policies.Fixed(commonest)} | options.learners(
+        options.named_model(env.n_arms, env.n_features)
+    )
+    chosen = options.chosen(known)
+    runs = options.simulate(env, chosen, min(len(env.x), MOST_STEPS), TABLE_SEEDS)
+    steps = runs.attrs["steps"]
+
+    edges = recorded(runs, (steps // 10, steps // 2))
+    right = columns(pb.metrics.reward(runs, edges=edges), "").join(
+        columns(pb.metrics.reward(runs), "all")
+    )
+    report = Report(
+        f"{file.name}: {len(env.x):,} rows, with the label in {source.find(label)!r}. Arms: "
+        f"{validate.listing(runs['arm_name'].values.tolist())}. Features: "
+        f"{validate.listing(runs['feature'].values.tolist())}. {runs.sizes['seed']:,} shuffles of "
+        f"{steps:,} rows; fixed always chooses the commonest label. ± is a standard error.",
+        tables={
+            "table_share_right": ("Share right, by rows seen", right),
+            "table_regret": ("Regret: the number of wrong choices", regret_table(runs)),
+            "table_arms": (
+                "Share of choices, by arm",
+                _long(pb.metrics.arm_shares(runs).rename(arm_name="arm")),
+            ),
+        },
+        figures={
+            "table_learning_curves": pb.plots.reward(
+                runs, window=max(20, steps // 25), title=f"Share right on {file.name}"
+            ),
+            "table_regret": pb.plots.regret(runs, title=f"Wrong choices on {file.name}"),
+            "table_arms": pb.plots.arm_shares(runs, title=f"Arms chosen on {file.name}"),
+        },
+        findings=ranking(runs, list(chosen)),
+        data=policy_data(runs)
+        | {"rows": len(env.x), "arms": env.arm_names, "features": env.feature_names},
+    )
+    if by is not None:
+        group_of = runs["row"].copy(data=codes[runs["row"].values])
+        named = dict(enumerate(groups)) | ({-1: "(missing)"} if (codes < 0).any() else {})
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            shares = [runs["reward"].where(group_of == code).mean("step") for code in named]
+        by_group = pb.metrics.over_seeds(xr.concat(shares, pd.Index(named.values(), name="group")))
+        report.tables["table_groups"] = f"Share right, by {source.find(by)}", _long(by_group)
+    return report
+
+
+def _long(summary: xr.Dataset) -> pd.DataFrame:
+    """A row for each arm or group, and a column for each policy."""
+    parts = {
+        f"{name}{suffix}": summary[statistic].sel(policy=name).to_pandas()
+        for name in summary["policy"].values
+        for statistic, suffix in (("mean", ""), ("se", " se"))
+    }
+    return pd.DataFrame(parts)
+
+
+def _require_order(options: Options, names: Any, order: list[str] | None) -> None:
+    is_ordinal = (options.model or "").casefold() == "ordinal"
+    if is_ordinal and order is None and not looks_numeric(pd.Series(names, dtype="string")).all():
+        raise ValueError(
+            f"the ordinal model needs the order of {validate.listing(names)}; give it with --arms"
+        )
+
+
+def model_for_log(options: Options, log: xr.Dataset, order: list[str] | None) -> Model:
+    """Logistic for 0/1 rewards; else linear, with a prior on the scale of the rewards."""
+    _require_order(options, log["arm_name"].values.tolist(), order)
+    reward = log["reward"].values
+    default = "logistic" if np.isin(reward, (0, 1)).all() else "linear"
+    linear = {"prior_scale": float(np.sqrt((reward**2).mean())) or 1.0, "noise": None}
+    return options.named_model(log.sizes["arm_name"], log.sizes["feature"], default, linear=linear)
+
+
+def replay(
+    options: Options, log: xr.Dataset, source: str, *, uniform: bool, order: list[str] | None
+) -> Report:
+    arms, reward = log["arm_name"].values.tolist(), log["reward"].values
+    binary = bool(np.isin(reward, (0, 1)).all())
+    known = options.learners(model_for_log(options, log, order))
+    if binary and log.sizes["feature"] == 1 and not (options.model or options.inference):
+        beta = pb.models.BetaBernoulli(len(arms))
+        known = {name: pb.Bayes(beta, pb.Conjugate(), rule) for name, rule in RULES.items()}
+    known["uniform"] = pb.policies.Uniform()
+    chosen = options.chosen(
+        known | {f"fixed:{name}": pb.policies.Fixed(at) for at, name in enumerate(arms)}, known
+    )
+    announce(f"replaying {', '.join(chosen)}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this log is too small")  # The report says it.
+        found = pb.replay(log, chosen, seeds=options.seed_range(REPLAY_SEEDS), uniform=uniform)
+
+    rows = (
+        found[["value", "se", "lower", "upper", "ess", "accepted"]]
+        .drop_vars("settings")
+        .to_dataframe()
+    )
+    rows = rows.dropna(subset="ess").rename(
+        columns={"se": "value se", "lower": "95% from", "upper": "to"}
+    )
+    rows.loc[rows.index.get_level_values("estimator") != "replay", "accepted"] = np.nan
+    alone, prob = [], propensities(log, uniform)
+    for arm in range(len(arms)):
+        each = estimators.snips((log["arm"].values == arm) / prob, reward)
+        alone.append([*each[:2], *estimators.interval(each, binary=binary), each.ess])
+    features = log["feature"].values.tolist()[1:]
+    report = Report(
+        f"{source}: {len(reward):,} decisions among {len(arms)} arms, with a mean reward of "
+        f"{reward.mean():.4g}. Features: {validate.listing(features) or 'none (see --features)'}. "
+        "± is a standard error.",
+        tables={
+            "replay_policies": ("Mean reward a step", rows),
+            "replay_arms": (
+                "Always choosing one arm, by the self-normalised estimate",
+                pd.DataFrame(alone, pd.Index(arms, name="arm"), rows.columns[:5]),
+            ),
+        },
+        figures={
+            "replay_policies": estimates(
+                found, f"Policies valued on {source}, {len(reward):,} rows"
+            )
+        },
+        findings=[f"Warning: {found.attrs['warning']}."] if found.attrs["warning"] else [],
+        data={"policies": {}, "rows": len(reward), "warning": found.attrs["warning"]},
+    )
+    for name, policy in chosen.items():
+        own = {
+            estimator: {
+                "mean": row["value"],
+                "se": row["value se"],
+                "lower": row["95% from"],
+                "upper": row["to"],
+                "ess": row["ess"],
+            }
+            for estimator, row in rows.loc[name].iterrows()
+        }
+        facts = {key: found[key].sel(policy=name).values for key in ("accepted", "reliable")}
+        report.data["policies"][name] = {
+            "reward": own["replay" if policy.learns else "snips"],
+            "estimates": own,
+            **facts,
+        }
+    return report

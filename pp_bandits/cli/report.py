@@ -1,0 +1,138 @@
+"""What a study found, as text, CSV files, figures and JSON."""
+
+import math
+import textwrap
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from pp_bandits import plots
+from pp_bandits.analyse import metrics
+from pp_bandits.io import netcdf
+from pp_bandits.io.files import atomic
+
+
+@dataclass
+class Report:
+    """Tables, figures and saved results are keyed by file name. Column `a se` belongs to `a`."""
+
+    heading: str
+    tables: dict[str, tuple[str, pd.DataFrame]] = field(default_factory=dict)
+    figures: dict[str, Figure] = field(default_factory=dict)
+    results: dict[str, xr.Dataset | xr.DataTree] = field(default_factory=dict)
+    findings: list[str] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        for name, (_, table) in self.tables.items():
+            safe = table.reset_index().map(_as_text).rename(columns=_as_text)
+            with atomic(folder / f"{name}.csv") as scratch:
+                safe.to_csv(scratch, index=False, float_format="%.6g")
+        for name, result in self.results.items():
+            netcdf.save(result, folder / f"{name}.nc")
+        for name, figure in self.figures.items():
+            plots.save(figure, folder / name)
+
+    def text(self) -> str:
+        tables = [f"{title}\n{_readable(table)}" for title, table in self.tables.values()]
+        findings = [
+            textwrap.fill(f"- {line}", 100, subsequent_indent="  ") for line in self.findings
+        ]
+        return "\n\n".join([textwrap.fill(self.heading, 100), *tables, "\n".join(findings)]).strip()
+
+
+def columns(summary: xr.Dataset, name: str) -> pd.DataFrame:
+    """A metric as a row a policy: one column, or one for each entry of its other dimension."""
+    other = [dim for dim in summary["mean"].dims if dim != "policy"]
+    parts = (
+        {str(at): summary.sel({other[0]: at}) for at in summary[other[0]].values}
+        if other
+        else {"": summary}
+    )
+    found = {}
+    for label, part in parts.items():
+        title = f"{name} {label}".strip()
+        found[title], found[f"{title} se"] = part["mean"].to_pandas(), part["se"].to_pandas()
+    return pd.DataFrame(found)
+
+
+def regret_table(runs: xr.Dataset) -> pd.DataFrame:
+    regret = metrics.regret(runs)
+    spread = {"95% from": "lower", "to": "upper", "median": "median"}
+    return columns(regret, "expected").assign(**{k: regret[v].values for k, v in spread.items()})
+
+
+def policy_data(runs: xr.Dataset) -> dict[str, Any]:
+    summaries = {"regret": metrics.regret(runs), "reward": metrics.reward(runs)}
+    health = [name for name, values in runs.data_vars.items() if values.dims == ("policy", "seed")]
+    policies = {}
+    for name in runs["policy"].values.tolist():
+        run = runs.sel(policy=name)
+        policies[name] = {
+            **{
+                kind: {k: float(v) for k, v in found.sel(policy=name).items()}
+                for kind, found in summaries.items()
+            },
+            "path": str(run["path"].values),
+            "health": {kind: int(run[kind].sum()) for kind in health},
+        }
+    return {"policies": policies, "seeds": runs.sizes["seed"], **runs.attrs}
+
+
+def ranking(runs: xr.Dataset, contenders: list[str]) -> list[str]:
+    """Each policy against the next best, from their paired difference."""
+    order = metrics.regret(runs)["mean"].to_pandas()[contenders].sort_values().index.tolist()
+    if runs.sizes["seed"] < 2:
+        return ["One run cannot rank policies; use more seeds."]
+    sentences = []
+    for better, worse in pairwise(order):
+        gap = metrics.paired_regret(runs, baseline=better).sel(policy=worse)
+        amount = f"{float(gap['mean']):.1f} ± {float(gap['se']):.1f}"
+        sentences.append(
+            f"{better} has less regret than {worse}, by {amount}."
+            if gap["lower"] > 0
+            else f"These runs do not separate {better} from {worse} (difference {amount})."
+        )
+    return sentences
+
+
+def plain_json(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {str(key): plain_json(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return plain_json(value.tolist())
+    if isinstance(value, list):
+        return [plain_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def _readable(table: pd.DataFrame) -> str:
+    shown = {}
+    for name, values in table.items():
+        if values.dtype.kind != "f":
+            shown[name] = values
+        elif str(name).removesuffix(" se") == name or str(name).removesuffix(" se") not in table:
+            size = values.abs().max()
+            digits = 1 if size >= 20 else 2 if size > 1.5 else 4 if 0 < size < 0.03 else 3
+            errors = table.get(f"{name} se", values * math.nan)
+            fine = errors.between(0, 0.5 / 10**digits, inclusive="neither")
+            digits += bool(fine.any() or (errors == 0).all())
+            shown[name] = [_cell(*pair, digits) for pair in zip(values, errors, strict=True)]
+    return str(pd.DataFrame(shown, table.index).reset_index().to_string(index=False))
+
+
+def _cell(value: float, error: float, digits: int) -> str:
+    if math.isnan(value):
+        return "-"
+    return f" {value:z.{digits}f}" + ("" if math.isnan(error) else f" ± {error:.{digits}f}")

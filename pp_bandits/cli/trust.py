@@ -1,0 +1,172 @@
+"""Can Laplace be trusted here? Both fits on one log, then a race in the loop."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import pp_bandits as pb
+from pp_bandits.analyse.fit import checked_checkpoints
+from pp_bandits.cli.dose import NUTS_SEEDS, Patients, leading_parameters
+from pp_bandits.cli.options import Options, announce, checkpoints
+from pp_bandits.cli.report import Report, policy_data, ranking, regret_table
+from pp_bandits.core.contracts import Model
+from pp_bandits.model.hierarchy import learned_scale
+from pp_bandits.model.target import target_for
+from pp_bandits.plots.posteriors import MOST_PARAMETERS
+from pp_bandits.plots.studies import race
+
+
+def on_patients(options: Options, people: Patients, at: Sequence[int] | None) -> Report:
+    env, model, steps = people.env, people.model(options), options.steps or people.steps
+    at = checked_checkpoints(at or checkpoints(steps), steps)
+    racers = {
+        name: replace(options, inference=name).learners(model)["thompson"]
+        for name in ("laplace", "nuts")
+    }
+    if learned_scale(target_for(model, env.n_arms, env.n_features)):
+        del racers["laplace"]
+    first = next(iter(racers))
+    announce("simulating a log")
+    log = pb.simulate(env, {first: racers[first]}, steps=steps, seeds=[options.first_seed]).squeeze(
+        ["policy", "seed"]
+    )
+    groups = np.array([f"oracle: {name}" for name in log["arm_name"].values])[
+        log["best_arm"].values
+    ]
+    stem = "compare" if people.stem == "dose" else f"compare_{people.stem}"
+    report = on_log(model, log, at, stem, f"one Thompson run of {steps:,} {people.label}", groups)
+    report.heading += f" {people.about}"
+
+    announce("racing Thompson with each method")
+    seconds, each = {}, []
+    for name, policy in racers.items():
+        race_one: dict[str, Any] = {"steps": steps, "record_every": max(1, steps // 250)}
+        with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):
+            pb.simulate(env, {name: policy}, seeds=[options.first_seed], **race_one)
+        started = time.perf_counter()
+        runs = pb.simulate(
+            env,
+            {name: policy},
+            seeds=options.seed_range(NUTS_SEEDS),
+            progress=options.progress,
+            **race_one,
+        )
+        seconds[name] = time.perf_counter() - started
+        each.append(runs)
+    both = xr.merge(each, join="outer", compat="no_conflicts")
+    report.tables[f"{stem}_race"] = (
+        f"Regret of Thompson with each method: {both.sizes['seed']} paired runs",
+        regret_table(both).assign(seconds=pd.Series(seconds)),
+    )
+    report.figures[f"{stem}_race"] = race(
+        both, seconds, f"Thompson with each method, on {people.label}"
+    )
+    report.findings += ranking(both, list(racers))
+    report.data |= policy_data(both) | {"race_seconds": seconds}
+    return report
+
+
+def on_log(
+    model: Model,
+    log: xr.Dataset,
+    at: Sequence[int] | None,
+    stem: str,
+    source: str,
+    groups: Any = None,
+) -> Report:
+    at = checked_checkpoints(at or checkpoints(log.sizes["step"]), log.sizes["step"])
+    fits = {}
+    for method in (pb.Laplace(), pb.NUTS()):
+        announce(f"fitting with {type(method).__name__}")
+        fits[type(method).__name__] = pb.fit(model, method, log, at=at)
+    found = pb.compare(fits["Laplace"], reference=fits["NUTS"], by=groups)
+    compiling = " and ".join(f"{seconds:.1f} s" for seconds in found["compile_seconds"].values)
+    shift = abs(found["mean_shift"]).fillna(0)
+    by_arm: Any = shift.groupby("parameter_arm").max().to_pandas()
+    pulls = found["pulls"].to_pandas()
+    arms = pd.DataFrame(
+        {
+            "pulls": pulls.stack(),
+            "worst shift": by_arm.reindex(columns=pulls.columns).rename_axis(columns="arm").stack(),
+            "P(best) Laplace": found["p_best"][0].to_pandas().stack(),
+            "P(best) NUTS": found["p_best"][1].to_pandas().stack(),
+        }
+    ).dropna(axis=1, how="all")
+    summary = {
+        "worst shift": shift.max("parameter"),
+        "sd ratio from": found["sd_ratio"].min("parameter"),
+        "to": found["sd_ratio"].max("parameter"),
+        "tail error": abs(found["tail_error"]).max("parameter"),
+        "Pareto k": found["pareto_k"],
+        "verdict": found["verdict"],
+    }
+    health = {
+        "R-hat": found["r_hat"].max("parameter"),
+        "ESS": found["ess"].min("parameter").fillna(0).astype(int),
+        "divergences": found["divergences"],
+        "Laplace s": found["seconds"][0],
+        "NUTS s": found["seconds"][1],
+    }
+    differs = found["disagreement_by_group"].transpose("checkpoint", ...).to_pandas()
+    differs.insert(0, "all rows", found["disagreement"].values)
+    report = Report(
+        f"Laplace against NUTS on {source}. A shift is an error of the mean, in NUTS's sds.",
+        tables={
+            f"{stem}_summary": ("Laplace's error after each number of rows", _frame(summary)),
+            f"{stem}_arms": ("By arm", arms),
+            f"{stem}_decisions": ("How often Thompson would choose differently", differs),
+            f"{stem}_health": (
+                f"NUTS's health, and each fit's time (compiling took {compiling})",
+                _frame(health),
+            ),
+        },
+        results={f"{stem}_{name.lower()}": fit for name, fit in fits.items()}
+        | {f"{stem}_report": found},
+        findings=[
+            f"At {count:,} rows, {verdict}: {reason}."
+            for count, verdict, reason in zip(
+                at, found["verdict"].values, found["reason"].values, strict=True
+            )
+        ],
+    )
+    facts = {"worst_mean_shift": summary["worst shift"]} | {
+        name: found[name]
+        for name in ("checkpoint", "trusted", "verdict", "reason", "pareto_k", "disagreement")
+    }
+    report.data = {"comparison": {name: values.values for name, values in facts.items()}}
+
+    worst_at = at[int(shift.max("parameter").values.argmax())]
+    names = found["parameter"].values
+    ranked = np.argsort(-shift.sel(checkpoint=worst_at).values, kind="stable")
+    worst = names[np.sort(ranked[:MOST_PARAMETERS])].tolist()
+    report.figures = {
+        f"{stem}_evolution": pb.plots.evolution(
+            fits,
+            parameters=leading_parameters(fits["NUTS"]) or worst,
+            title=f"Both posteriors, on {source}",
+        ),
+        f"{stem}_forest": pb.plots.forest(
+            fits, checkpoint=worst_at, parameters=worst, title=f"Both posteriors, on {source}"
+        ),
+        f"{stem}_errors": pb.plots.errors(
+            found, title=f"Laplace's error by arm (95% Monte Carlo intervals)\non {source}"
+        ),
+    }
+    if len(names) > 1:
+        report.figures[f"{stem}_pair"] = pb.plots.pair(
+            fits,
+            checkpoint=worst_at,
+            parameters=names[ranked[:2]].tolist(),
+            title=f"The two weights that Laplace fits worst\non {source}",
+        )
+    return report
+
+
+def _frame(columns: dict[str, xr.DataArray]) -> pd.DataFrame:
+    return pd.DataFrame({name: values.to_pandas() for name, values in columns.items()})

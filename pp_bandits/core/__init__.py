@@ -1,0 +1,1 @@
+"""Contracts, records, settings as data, errors and argument checks."""

@@ -1,0 +1,43 @@
+"""Checks, made while tracing, of what an extension's methods return."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pp_bandits.core.contracts import Choice, State
+
+
+def has_shape(what: str, value: Any, shape: tuple[int, ...]) -> None:
+    if not (isinstance(value, int | float) or hasattr(value, "shape")):
+        raise ValueError(f"{what} must be an array of shape {shape}, not {type(value).__name__}")
+    if jnp.shape(value) != shape:
+        raise ValueError(f"{what} must have shape {shape}, not {jnp.shape(value)}")
+
+
+def is_choice(method: str, choice: Any, n_arms: int) -> None:
+    if not isinstance(choice, Choice):
+        raise ValueError(f"{method} must return pb.Choice(arm=...)")
+    has_shape(f"the arm from {method}", choice.arm, ())
+    if not jnp.issubdtype(jnp.result_type(choice.arm), jnp.integer):
+        raise ValueError(f"the arm from {method} must be an integer")
+    if choice.probs is not None:
+        has_shape(f"the probs from {method}", choice.probs, (n_arms,))
+
+
+def same_structure(method: str, before: State, after: State) -> None:
+    """A compiled loop needs a state whose structure, shapes and types never change."""
+    layout: Any = jax.tree.structure(after)
+    if layout != jax.tree.structure(before):
+        found = "None; is a return missing?" if after is None else layout
+        raise ValueError(f"{method} must return a state like the one it was given, not {found}")
+    for (path, old), new in zip(
+        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
+    ):
+        old, new = jax.typeof(old), jax.typeof(new)
+        if old.shape != new.shape or (old.dtype != new.dtype and not old.weak_type):
+            raise ValueError(
+                f"{method} changes state{jax.tree_util.keystr(path)} from {old.dtype}"
+                f"{list(old.shape)} to {new.dtype}{list(new.shape)}; shapes and types must stay "
+                "as init made them"
+            )

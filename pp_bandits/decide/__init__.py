@@ -1,0 +1,1 @@
+"""Rules, baselines, and the policy made from a model."""

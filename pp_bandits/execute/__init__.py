@@ -1,0 +1,1 @@
+"""Compiled programs on cores, devices and clusters."""

@@ -1,0 +1,1 @@
+"""A Gaussian in blocks, and Newton's method for finding one."""

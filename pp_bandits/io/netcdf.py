@@ -1,0 +1,31 @@
+"""Save and load results as netCDF, with a format version."""
+
+import xarray as xr
+
+from pp_bandits.io.files import PathLike, atomic, check_format, existing_file
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "pp_bandits_format"
+
+
+def save(result: xr.Dataset | xr.DataTree, path: PathLike) -> None:
+    """Write runs, a log, a fit or a report atomically. Plain xarray and ArviZ open the file."""
+    if not isinstance(result, xr.Dataset | xr.DataTree):
+        raise ValueError(f"save takes an xarray result, not {type(result).__name__}")
+    stamped = result.copy()
+    stamped.attrs = {**result.attrs, _VERSION_KEY: FORMAT_VERSION}
+    with atomic(path) as scratch:
+        stamped.to_netcdf(scratch, engine="h5netcdf")
+
+
+def load(path: PathLike) -> xr.Dataset | xr.DataTree:
+    """Read what `save` wrote: a DataTree for a fit, else a Dataset."""
+    try:
+        with xr.open_datatree(existing_file(path), engine="h5netcdf") as opened:
+            tree = opened.load()
+    except OSError as error:
+        raise ValueError(f"{path} is not a whole netCDF file: {error}") from None
+    if _VERSION_KEY not in tree.attrs:
+        raise ValueError(f"{path} was not written by pb.save")
+    check_format(path, tree.attrs.pop(_VERSION_KEY), FORMAT_VERSION)
+    return tree if tree.children else tree.to_dataset().copy()

@@ -1,0 +1,139 @@
+"""Arm models. Each is a NumPyro function `model(x, arm, reward=None)` with its settings attached.
+
+`x` is `[n, n_features]` and `arm` is `[n]`. Rules compare arms on the site `value` where there is
+one, else on the mean reward. `event_dims` names a parameter's axes in posteriors.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from pp_bandits.core import validate
+
+
+def _weights(name: str, scale: float, **sizes: int) -> Array:
+    prior = dist.Normal(0.0, scale).expand(tuple(sizes.values())).to_event()
+    return jnp.asarray(numpyro.sample(name, prior, infer={"event_dims": list(sizes)}))
+
+
+@dataclass(frozen=True)
+class BetaBernoulli:
+    """Each arm succeeds with its own probability, `p ~ Beta(alpha, beta)`. Ignores the context."""
+
+    n_arms: int
+    _: KW_ONLY
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        validate.whole("n_arms", self.n_arms)
+        validate.positive("alpha", self.alpha)
+        validate.positive("beta", self.beta)
+
+    def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
+        prior = dist.Beta(self.alpha, self.beta).expand((self.n_arms,)).to_event()
+        p = jnp.asarray(numpyro.sample("p", prior, infer={"event_dims": ["arm"]}))
+        numpyro.sample("reward", dist.Bernoulli(probs=p[arm]), obs=reward)
+
+
+@dataclass(frozen=True)
+class _Regression:
+    n_arms: int
+    n_features: int
+    _: KW_ONLY
+    prior_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        validate.whole("n_arms", self.n_arms)
+        validate.whole("n_features", self.n_features)
+        validate.positive("prior_scale", self.prior_scale)
+
+
+@dataclass(frozen=True)
+class Logistic(_Regression):
+    """A logistic regression for each arm, with `w ~ Normal(0, prior_scale)`."""
+
+    def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
+        w = _weights("w", self.prior_scale, arm=self.n_arms, feature=self.n_features)
+        logit = numpyro.deterministic("value", (w[arm] * x).sum(-1))
+        numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(_Regression):
+    """A linear regression for each arm. `noise=None` learns `noise ~ LogNormal(0, 1)`."""
+
+    noise: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.noise is not None:
+            validate.positive("noise", self.noise)
+
+    def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
+        w = _weights("w", self.prior_scale, arm=self.n_arms, feature=self.n_features)
+        noise = self.noise or numpyro.sample("noise", dist.LogNormal(0.0, 1.0))
+        numpyro.sample("reward", dist.Normal((w[arm] * x).sum(-1), noise), obs=reward)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hierarchical(_Regression):
+    """Logistic arms with weights `shared + scale * own[arm]`.
+
+    `scale=None` learns `scale ~ HalfNormal(1)`, which needs NUTS.
+    """
+
+    scale: float | None = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scale is not None:
+            validate.positive("scale", self.scale)
+
+    def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
+        shared = _weights("shared", self.prior_scale, feature=self.n_features)
+        own = _weights("own", 1.0, arm=self.n_arms, feature=self.n_features)
+        scale = self.scale or numpyro.sample("scale", dist.HalfNormal(1.0))
+        logit = numpyro.deterministic("value", ((shared + scale * own[arm]) * x).sum(-1))
+        numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ordinal(_Regression):
+    """Ordered arms, of which one is right: the one whose interval holds `x @ w` + logistic noise.
+
+    Cut points are centred on 0, so give `x` an intercept. Each inner arm's interval has half-width
+    `h`, with `log h ~ Normal(log_h_loc, log_h_scale)`: for three arms the cuts are -h and h.
+    """
+
+    prior_scale: float = 2.0
+    log_h_loc: float = 0.7
+    log_h_scale: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate.whole("n_arms", self.n_arms, low=2)
+        validate.between("log_h_loc", self.log_h_loc, -20, 20)
+        validate.positive("log_h_scale", self.log_h_scale)
+
+    def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
+        w = _weights("w", self.prior_scale, feature=self.n_features)
+        h = jnp.zeros(0)
+        if self.n_arms > 2:
+            prior = dist.LogNormal(self.log_h_loc, self.log_h_scale).expand((self.n_arms - 2,))
+            h = jnp.asarray(numpyro.sample("h", prior.to_event()))
+        inner = jnp.arange(1, self.n_arms - 1)
+        centre = jnp.sign(arm[:, None] - inner) @ h - x @ w
+        half = (arm[:, None] == inner) @ h
+        # The log odds of landing between the cuts. Going through probabilities would lose the
+        # gradient near a logit of 18.
+        inside = (arm > 0) & (arm < self.n_arms - 1)
+        safe = jnp.where(inside, half, 1.0)
+        outside = jnp.logaddexp(jnp.logaddexp(centre, -centre), jnp.log(2.0) - safe) - safe
+        between = jnp.log(-jnp.expm1(-2 * safe)) - outside
+        logit = jnp.where(inside, between, jnp.where(arm == 0, centre, -centre))
+        numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
+        numpyro.deterministic("value", logit)

@@ -1,5 +1,0 @@
-"""Policies that need no model. For one with a model, see `pb.Bayes`."""
-
-from pp_bandits.policies.baselines import UCB1, EpsilonGreedy, Fixed, Greedy, Oracle, Uniform
-
-__all__ = ["UCB1", "EpsilonGreedy", "Fixed", "Greedy", "Oracle", "Uniform"]

@@ -1,1 +1,0 @@
-"""Posteriors of a log, as ArviZ data, and how two of them differ."""

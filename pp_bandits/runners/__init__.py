@@ -1,1 +1,0 @@
-"""Ways to run a policy: in simulation, on a log, and one decision at a time."""

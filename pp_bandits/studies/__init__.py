@@ -1,1 +1,0 @@
-"""The ready-made studies behind the command line. Each returns a Report."""
