@@ -93,7 +93,7 @@ def test_frames_parquet_and_workbooks(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-16", "gb18030"])
 def test_another_encoding_is_named_not_guessed(encoding, tmp_path):
     path = written(tmp_path, text(), encoding=encoding)
-    with pytest.raises(ValueError, match="--encoding"):
+    with pytest.raises(ValueError, match=r"Format\(encoding=\)"):
         read_labelled(path, label="kind")
     assert_reads_as_the_table(path, Format(encoding=encoding))
 
@@ -149,7 +149,7 @@ def rows(header, row, n=300):
             "line 4 of table.csv has 'big' in 'size', which is not a number",
         ),
         ("size,y\n1,a\n2,b\n1e99,a\n", "too large"),
-        ("size;y\n1.234;a\n2.500;b\n", "--decimal"),
+        ("size;y\n1.234;a\n2.500;b\n", r"Format\(decimal=\)"),
         ("size,y\n1,a\n2,5,b\n3,a\n", "line 3.*more cells than the header"),
         ("size,Size,y\n1,2,a\n", "two columns named"),
         ("size,z\n1,a\n", "no column 'y'; it has 'size', 'z'"),
@@ -214,9 +214,9 @@ def test_a_full_stop_or_full_width_letters_make_no_new_label():
     assert list(env.arm_names) == ["plus", "pro"] and env.labels.tolist() == [0, 0, 0, 0, 1]
 
 
-def test_a_shuffled_index_is_no_feature_and_percentages_keep_their_spelling(tmp_path, caplog):
+def test_a_shuffled_index_is_no_feature_and_percentages_keep_their_spelling(tmp_path):
     frame = pd.DataFrame({"v": ["1.1", "1.10", "1.2"] * 40, "off": ["5%", "10%"] * 60})
     frame.sample(40, random_state=0).to_csv(tmp_path / "sample.csv")
     env = pb.tables.read_labelled(tmp_path / "sample.csv", label="off", categorical=["v"])
-    assert env.feature_names == ["intercept", "v=1.2"] and env.arm_names == ["5%", "10%"]
-    assert "as one number" in caplog.text
+    assert env.feature_names == ["intercept", "v=1.1", "v=1.10", "v=1.2"]
+    assert env.arm_names == ["5%", "10%"]

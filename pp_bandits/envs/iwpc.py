@@ -4,10 +4,8 @@ Coefficients and the VKORC1 imputation rule are from the supplement to N Engl J 
 Nothing here is dosing advice.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +16,9 @@ from pp_bandits.core.contracts import Choice, Policy, Problem, State
 from pp_bandits.envs.dose import HIGH_ABOVE_MG, LEVELS, LOW_BELOW_MG
 from pp_bandits.envs.labelled import Labelled
 from pp_bandits.io.files import PathLike
+from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.table import Format, Table
 from pp_bandits.kernels import select
-
-if TYPE_CHECKING:
-    from pp_bandits.io.tables.table import Format, Table
 
 DOSE_COLUMN = "Therapeutic Dose of Warfarin"
 # Each term's weight in the clinical and in the pharmacogenetic formula for sqrt(mg a week).
@@ -61,7 +58,7 @@ class IWPC(Labelled):
     """The IWPC data file, as CSV or workbook. Patients without a therapeutic dose are dropped.
 
     Low is below 21 mg a week and high above 49; `boundary="inclusive"` counts exactly 21 as low
-    and 49 as high, as published bandit studies do.
+    and 49 as high, as the IWPC's own paper does.
     """
 
     def __init__(
@@ -71,8 +68,6 @@ class IWPC(Labelled):
         boundary: Literal["exclusive", "inclusive"] = "exclusive",
         format: Format | None = None,
     ) -> None:
-        from pp_bandits.io.tables.table import Table  # The tables package builds on this one.
-
         if boundary not in ("exclusive", "inclusive"):
             raise ValueError(f"boundary must be 'exclusive' or 'inclusive', not {boundary!r}")
         table = Table(path, [DOSE_COLUMN], format)
@@ -125,7 +120,7 @@ def _measured(table: Table, name: str, low: float, high: float) -> pd.Series:
 def _text(table: Table, name: str, pattern: str, example: str) -> pd.Series:
     """A column in lower case, with "" in its gaps. Cells must match the pattern."""
     column = table.find(name)
-    text = table.cells[column].str.lower().str.replace(r"\s+", " ", regex=True)
+    text = table.text(column).str.lower().str.replace(r"\s+", " ", regex=True)
     text = text.where(~table.is_gap(column), "")
     if (odd := (text != "") & ~text.str.fullmatch(pattern)).any():
         raise ValueError(f"{table.where(column, odd)}, where something like {example!r} belongs")
@@ -138,8 +133,6 @@ def _genotype(table: Table, name: str, allele: str, example: str) -> pd.Series:
 
 
 def _terms(table: Table) -> pd.DataFrame:
-    from pp_bandits.io.tables.table import note
-
     age = _text(table, "Age", r"[1-9]0 ?([-–] ?[1-9]9|\+)", "60 - 69")
     terms: dict[str, Any] = {
         "age": pd.to_numeric(age.str[:1], errors="coerce").astype(float),

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from pp_bandits.core import validate
 from pp_bandits.envs.labelled import Labelled
 from pp_bandits.io.logs import as_log
+from pp_bandits.io.tables import totals
 from pp_bandits.io.tables.features import encode
-from pp_bandits.io.tables.grid import key
+from pp_bandits.io.tables.grid import spelling
 from pp_bandits.io.tables.table import Format, Source, Table
 
 MAX_ARMS = 200
@@ -31,7 +32,8 @@ def read_labelled(
     """A CSV, TSV, Parquet or xlsx file, or a DataFrame, as a bandit problem with an arm a label.
 
     Columns are names or positions from 1. `features` defaults to all other columns, less `drop`.
-    `categorical` columns are categories even if they hold numbers. `arms` orders the labels.
+    In `categorical` columns each spelling is a category, even if it is a number. `arms` lists the
+    labels in order, and a cell spelt as one of them is that label, even "NA" or "1.10".
     """
     table = Table(source, [str(label)], format)
     return labelled_from(table, label, features, drop, categorical, arms)
@@ -46,9 +48,9 @@ def labelled_from(
     arms: Sequence[str] | None,
 ) -> Labelled:
     column = table.find(label)
-    table.drop_gaps(column, f"label in {column!r}")
-    labels, arm_names = _arms(table, column, arms)
-    x, feature_names = _features(table, [column], features, drop, categorical)
+    table.categorical.update(_find(table, categorical))
+    labels, arm_names = _arms(table, column, "label", arms)
+    x, feature_names = _features(table, [column], features, drop)
     return Labelled(x, labels, arm_names=arm_names, feature_names=feature_names)
 
 
@@ -74,7 +76,8 @@ def read_log(
     roles = [table.find(column) for column in wanted]
     if len(set(roles)) < len(roles):
         raise ValueError("the arm, the reward and the propensity must be different columns")
-    table.drop_gaps(roles[0], f"arm in {roles[0]!r}")
+    table.categorical.update(_find(table, categorical))
+    chosen, arm_names = _arms(table, roles[0], "arm", arms)
     values = [table.numbers(column) for column in roles[1:]]
     for column, found in zip(roles[1:], values, strict=True):
         # Dropping these rows would bias every estimate, since gaps are rarely random.
@@ -84,8 +87,7 @@ def read_log(
             )
     if propensity is not None and (bad := (values[1] <= 0) | (values[1] > 1)).any():
         raise ValueError(f"{table.where(roles[2], bad)}; a propensity is above 0 and at most 1")
-    chosen, arm_names = _arms(table, roles[0], arms)
-    x, feature_names = _features(table, roles, features, drop, categorical)
+    x, feature_names = _features(table, roles, features, drop)
     return as_log(
         x=x,
         arm=chosen,
@@ -97,35 +99,39 @@ def read_log(
     )
 
 
-def _arms(table: Table, column: str, order: Sequence[str] | None) -> tuple[NDArray[Any], list[str]]:
-    codes, names = table.labels(
-        column, MAX_ARMS, "each becomes an arm, so is this the right column?"
-    )
-    if order is not None:
-        place = {key(name): at for at, name in enumerate(order)}
-        if unknown := [name for name in names if key(name) not in place]:
-            raise ValueError(f"--arms lacks {validate.listing(unknown)}, found in {column!r}")
-        codes = np.array([place[key(name)] for name in names])[codes]
-        names = [str(name).strip() for name in order]
+def _find(table: Table, columns: Sequence[Column]) -> list[str]:
+    return [table.find(column) for column in ([columns] if isinstance(columns, str) else columns)]
+
+
+def _arms(
+    table: Table, column: str, role: str, order: Sequence[str] | None
+) -> tuple[NDArray[Any], list[str]]:
+    """Each row's arm, and the arms' names. Rows that have none are dropped from the table."""
+    names = [] if order is None else [spelling(name) for name in order]
+    table.drop_gaps(column, f"{role} in {column!r}", names, " unless arms= lists it")
+    if order is None:
+        advice = "each becomes an arm, so is this the right column?"
+        codes, names = table.labels(column, MAX_ARMS, advice, "list each in arms=")
+        totals.refuse(table, column)
+    else:
+        codes = table.declared_labels(column, validate.names("arms=", names, len(names), ""))
+        if len(unknown := table.cells[column][codes < 0]):
+            raise ValueError(
+                f"arms= lacks {validate.listing(unknown.unique().tolist())}, found in {column!r} "
+                f"from line {unknown.index[0]} of {table.name}"
+            )
     if len(names) < 2:
         raise ValueError(f"the column {column!r} has only the value {names[0]!r}; two are needed")
     return codes, names
 
 
 def _features(
-    table: Table,
-    roles: Sequence[str],
-    features: Sequence[Column] | None,
-    drop: Sequence[Column],
-    categorical: Sequence[Column],
+    table: Table, roles: Sequence[str], features: Sequence[Column] | None, drop: Sequence[Column]
 ) -> tuple[NDArray[np.float64], list[str]]:
-    def found(columns: Sequence[Column]) -> list[str]:
-        return [
-            table.find(column) for column in ([columns] if isinstance(columns, str) else columns)
-        ]
-
-    chosen = [c for c in table.cells if c not in roles] if features is None else found(features)
+    others = [column for column in table.cells if column not in roles]
+    chosen = others if features is None else _find(table, features)
     if leaked := [column for column in chosen if column in roles]:
         raise ValueError(f"the column {leaked[0]!r} holds the answer, so it cannot be a feature")
-    dropped = found(drop)
-    return encode(table, [c for c in dict.fromkeys(chosen) if c not in dropped], found(categorical))
+    dropped = _find(table, drop)
+    kept = [column for column in dict.fromkeys(chosen) if column not in dropped]
+    return encode(table, kept, declared=features is not None)

@@ -5,6 +5,12 @@ import pandas as pd
 GAPS = ["", "na", "n/a", "nan", "null", "#n/a", "<na>", "?"]
 NUMBER_GAPS = [*GAPS, "none", "-", "–", "—", "."]
 TRUTHS = {"yes": 1.0, "true": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "false": 0.0, "n": 0.0, "f": 0.0}
+# A letter is a truth only beside its own kind: in T, F and N, the N is a third answer.
+_VOCABULARIES = (
+    {"yes", "no", "true", "false", "0", "1"},
+    {"yes", "no", "y", "n"},
+    {"true", "false", "t", "f"},
+)
 
 
 def _pattern(decimal: str) -> str:
@@ -24,10 +30,17 @@ def looks_numeric(cells: pd.Series) -> pd.Series:
     return fits(cells, ".") | fits(cells, ",")
 
 
+def are_truths(cells: pd.Series) -> bool:
+    """Whether the cells are all ways of writing yes and no."""
+    used = cells.drop_duplicates().str.lower()
+    return any(used.isin(words).all() for words in _VOCABULARIES)
+
+
 def parse(cells: pd.Series, decimal: str) -> pd.Series:
-    """The values of cells that all fit the decimal mark."""
-    plain = cells.str.replace("−", "-").str.replace(f"[^0-9eE+{decimal}-]", "", regex=True)
+    """The cells' values under this decimal mark, or NaN."""
+    digits = cells[fits(cells, decimal)]
+    plain = digits.str.replace("−", "-").str.replace(f"[^0-9eE+{decimal}-]", "", regex=True)
     values = (
         plain.str.replace(",", ".").str.replace("--", "").astype("float64[pyarrow]").astype(float)
     )
-    return values.where(~cells.str.endswith("%").astype(bool), values / 100)
+    return values.where(~digits.str.endswith("%").astype(bool), values / 100).reindex(cells.index)

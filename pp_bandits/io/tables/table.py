@@ -1,7 +1,6 @@
 """A table of text cells, whose columns are read as numbers or labels only when used."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,10 +11,10 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.io.files import PathLike, existing_file
-from pp_bandits.io.tables import grid, numbers
+from pp_bandits.io.tables import delimited, grid, header, labels, numbers, workbook
 from pp_bandits.io.tables.grid import key
+from pp_bandits.io.tables.notes import note
 
-note = logging.getLogger("pp_bandits").warning
 Source: TypeAlias = PathLike | pd.DataFrame
 
 
@@ -40,8 +39,9 @@ class Table:
     """`wanted` names columns that the header must have, which is how a title is told from it."""
 
     def __init__(self, source: Source, wanted: Sequence[str], format: Format | None) -> None:
-        self.format, self.separator = format or Format(), ""
-        self.name = "the table"
+        self.format, self.name = format or Format(), "the table"
+        self.categorical: set[str] = set()
+        """Columns declared to be categories, in which each spelling is a value of its own."""
         if not isinstance(source, pd.DataFrame):
             path = existing_file(source)
             self.name, suffix = path.name, path.suffix.lower()
@@ -50,43 +50,33 @@ class Table:
             if suffix in (".parquet", ".pq"):
                 source = grid.read_parquet(path)
             elif suffix in (".xlsx", ".xlsm"):
-                cells = grid.read_workbook(path, self.format.sheet, wanted)
+                found = workbook.read(path, self.format.sheet, wanted)
             else:
-                encoding = self.format.encoding
-                encoding = "utf-8-sig" if key(encoding) in ("utf-8", "utf8") else encoding
-                cells, self.separator = grid.read_text(path, encoding, self.format.separator)
+                found = delimited.read(path, self.format.encoding, self.format.separator)
         names: list[str] | None = None
         if isinstance(source, pd.DataFrame):
-            names, cells = [str(name) for name in source.columns], grid.tidy(source)
-        elif len(cells):
-            names, cells = grid.split_header(cells, wanted, self.format.header)
+            found = grid.from_frame(source)
+            names, cells = [str(name) for name in source.columns], found.cells
+        elif len(cells := found.cells):
+            names, cells = header.split(found, wanted, self.format.header, self.name)
         if not len(cells):
             raise ValueError(f"{self.name} has no rows of data")
-        self.has_header = names is not None
-        self.cells = self._named(names, cells)
+        self.has_header, self._separator = names is not None, found.separator
+        kept = self._columns(names or [""] * cells.shape[1], cells)
+        self.cells = cells[list(kept)].rename(columns=kept)
+        self._typed = found.typed[list(kept)].rename(columns=kept)
 
-    def _named(self, names: list[str] | None, cells: pd.DataFrame) -> pd.DataFrame:
-        filled = cells != ""
-        if names is None:
-            note(f"{self.name} has no header, so its columns are numbered from 1 (see --header)")
-        elif (
-            beyond := filled.iloc[:, max(np.flatnonzero(names), default=0) + 1 :].any(axis=1)
-        ).any():
-            raise ValueError(
-                f"line {beyond.idxmax()} of {self.name} has more cells than the header; name every "
-                "column, and put quotes round text that holds the separator"
-            )
-        kept = [at for at in cells if filled[at].any() or (names and names[at])]
-        labels = [
-            " ".join(names[at].split()) if names and names[at] else f"column {position}"
-            for position, at in enumerate(kept, 1)
+    def _columns(self, names: list[str], cells: pd.DataFrame) -> dict[int, str]:
+        """The name of each column that is not empty."""
+        kept = [
+            (at, " ".join(name.split()))
+            for at, name in zip(cells, names, strict=True)
+            if name or (cells[at] != "").any()
         ]
-        keys = pd.Index(map(key, labels))
-        if keys.has_duplicates:
-            raise ValueError(
-                f"{self.name} has two columns named {labels[keys.duplicated().argmax()]!r}"
-            )
-        return cells[kept].set_axis(labels, axis=1)
+        named = {at: name or f"column {position}" for position, (at, name) in enumerate(kept, 1)}
+        if (twice := pd.Series(named).map(key).duplicated()).any():
+            raise ValueError(f"{self.name} has two columns named {named[twice.idxmax()]!r}")
+        return named
 
     def find(self, wanted: str | int) -> str:
         """A column by name, in any letter case, or by position: 1 is the first, -1 the last."""
@@ -105,109 +95,136 @@ class Table:
         line = bad.idxmax()
         return f"line {line} of {self.name} has {self.cells.at[line, column]!r} in {column!r}"
 
+    def text(self, column: str) -> pd.Series:
+        """The column's cells. A spreadsheet's error is neither a gap nor a name, and is refused."""
+        cells = self.cells[column]
+        if (bad := cells == workbook.UNCALCULATED).any():
+            raise ValueError(
+                f"line {bad.idxmax()} of {self.name} has a formula with no stored value in "
+                f"{column!r}; open the workbook in a spreadsheet program and save it"
+            )
+        if (bad := cells.isin(workbook.ERRORS)).any():
+            raise ValueError(f"{self.where(column, bad)}, a formula's error; mend or empty it")
+        return cells
+
     def is_gap(self, column: str) -> pd.Series:
         return self.cells[column].str.lower().isin(numbers.GAPS)
 
-    def drop_gaps(self, column: str, why: str) -> int:
-        gap = self.is_gap(column)
+    def drop_gaps(self, column: str, why: str, names: Sequence[str] = (), advice: str = "") -> int:
+        """Drop the rows with a gap in this column. None of the `names` is a gap.
+
+        `advice` says how to keep a word such as NA.
+        """
+        cells = self.cells[column]
+        gap = self.is_gap(column) & ~cells.str.lower().isin([key(name) for name in names])
+        words = [word for word in cells[gap].unique() if word]
+        hint = f"; {validate.listing(words)} counts as a gap{advice}" if words else ""
         if gap.all():
-            raise ValueError(f"the column {column!r} of {self.name} is empty")
+            raise ValueError(f"the column {column!r} of {self.name} is empty{hint}")
         if gap.any():
-            note(f"dropped {gap.sum():,} of {len(gap):,} rows, which have no {why}")
+            note(f"dropped {gap.sum():,} of {len(gap):,} rows, which have no {why}{hint}")
             self.cells = self.cells[~gap]
         return int(gap.sum())
 
     def is_numeric(self, column: str) -> bool:
         """Whether at least half its cells are numbers, or all are yes or no."""
-        filled = self._filled(column)
-        truths = filled.str.lower().isin(numbers.TRUTHS)
-        return bool(truths.all() or numbers.looks_numeric(filled).mean() >= 0.5)
+        if numbers.are_truths(self.cells[column][~self.is_gap(column)]):
+            return True
+        return bool(numbers.looks_numeric(self._filled(column)).mean() >= 0.5)
 
     def numbers(self, column: str, advice: str = "") -> pd.Series:
         """The column as floats, NaN in its gaps. Any other word is refused."""
         filled = self._filled(column)
-        truth = filled.str.lower().isin(numbers.TRUTHS)
-        digits = filled[~truth]
-        decimal = self._decimal(column, digits)
-        if not (fits := numbers.fits(digits, decimal)).all():
-            raise ValueError(f"{self.where(column, ~fits)}, which is not a number{advice}")
-        values = numbers.parse(digits, decimal).reindex(self.cells.index)
-        if truth.any() and not values.dropna().isin([0, 1]).all():
-            raise ValueError(f"{self.where(column, truth)}, which is not a number{advice}")
+        values = self._parse(column, filled)
+        words = filled[values.isna()].str.lower()
+        digits = values.dropna().drop_duplicates().head(3).map("{:g}".format).astype(grid.TEXT)
+        if len(words) and not numbers.are_truths(pd.concat([words, digits])):
+            odd = ~words.isin(numbers.TRUTHS)
+            raise ValueError(f"{self.where(column, odd)}, which is not a number{advice}")
         if (huge := values.abs() > validate.LARGEST_FLOAT).any():
             raise ValueError(f"{self.where(column, huge)}, which is too large")
-        return values.fillna(filled[truth].str.lower().map(numbers.TRUTHS).astype(float))
+        return values.fillna(words.map(numbers.TRUTHS).astype(float)).reindex(self.cells.index)
 
-    def labels(self, column: str, most: int, advice: str) -> tuple[NDArray[np.intp], list[str]]:
+    def labels(
+        self, column: str, most: int, advice: str, apart: str = "name the column in categorical="
+    ) -> tuple[NDArray[np.intp], list[str]]:
         """Each row's number among the column's sorted values, -1 in gaps, and those values.
 
         Spellings that differ in case, spacing or a final full stop, or are the same number, are
-        one value.
+        one value unless the column was declared categorical. `apart` says how to prevent that.
         """
-        filled = self.cells[column][~self.is_gap(column)]
-        counts = filled.value_counts(sort=True)
-        keys: Any = counts.index
-        if len(counts) <= 10 * most:
-            spellings = counts.index.to_series()
-            keys = spellings.map(key)
-            decimal = (
-                self._decimal(column, spellings) if numbers.looks_numeric(spellings).all() else ""
-            )
-            if decimal and numbers.fits(spellings, decimal).all():
-                values = numbers.parse(spellings, decimal)
-                # Long codes differ in digits that a float does not keep.
-                keys = values if values.abs().max() < 1e15 else keys
-        if keys.nunique() > most:
+        cells, exact = self.text(column), column in self.categorical
+        filled = cells[cells != ""] if exact else cells[~self.is_gap(column)]
+        commonest_first = filled.value_counts().index
+        groups: Any = commonest_first
+        if len(commonest_first) <= 10 * most:
+            groups = labels.group(commonest_first, self._values(column, filled, exact), exact)
+        if len(groups) > most:
             raise ValueError(
-                f"the column {column!r} has {keys.nunique():,} different values, and the limit is "
+                f"the column {column!r} has {len(groups):,} different values, and the limit is "
                 f"{most}; {advice}"
             )
-        if keys.dtype.kind == "f" and len(
-            same := keys.index[keys == keys[keys.duplicated()].min()]
-        ):
-            note(f"read {validate.listing(same.tolist())} in {column!r} as one number")
-        commonest = keys.drop_duplicates().sort_values()
-        number = keys.map({value: at for at, value in enumerate(commonest)})
-        codes = self.cells[column].map(number.to_dict()).astype(float).fillna(-1).to_numpy(np.intp)
-        names = [
-            f"{value:.15g}"
-            if isinstance(value, float) and not set(spelling) & set("%$€£")
-            else " ".join(spelling.split())
-            for spelling, value in commonest.items()
-        ]
-        return codes, names
+        return labels.codes(cells, groups, column, apart), list(groups)
+
+    def declared_labels(self, column: str, names: Sequence[str]) -> NDArray[np.intp]:
+        """Each row's position among the names, or -1."""
+        cells = self.text(column)
+        groups = labels.match(
+            cells.unique(), names, lambda left: self._values(column, cells[cells.isin(left)], False)
+        )
+        return labels.codes(cells, groups, column, "list each in arms=")
+
+    def _values(self, column: str, cells: pd.Series, codes: bool) -> dict[str, float]:
+        """The number that each spelling stands for, or nothing unless all are numbers.
+
+        `codes` need a value only for their order, so no decimal mark is asked for.
+        """
+        spellings = cells.drop_duplicates()
+        if not numbers.looks_numeric(spellings).all():
+            return {}
+        values = self._parse(column, spellings, self.format.decimal or ("." if codes else None))
+        # Long codes differ in digits that a float does not keep.
+        return dict(zip(spellings, values, strict=True)) if (values.abs() < 1e15).all() else {}
 
     def _filled(self, column: str) -> pd.Series:
-        cells = self.cells[column]
+        cells = self.text(column)
         return cells[~cells.str.lower().isin(numbers.NUMBER_GAPS)]
+
+    def _parse(self, column: str, cells: pd.Series, decimal: str | None = None) -> pd.Series:
+        typed = self._typed[column].loc[cells.index]
+        written = cells[~typed]
+        values = numbers.parse(written, decimal or self._decimal(column, written))
+        return values.reindex(cells.index).fillna(numbers.parse(cells[typed], "."))
 
     def _decimal(self, column: str, cells: pd.Series) -> str:
         if self.format.decimal:
             return self.format.decimal
-        point, comma = numbers.fits(cells, ".").sum(), numbers.fits(cells, ",").sum()
-        if point != comma:
-            return "." if point > comma else ","
-        # Both marks fit every cell, as in 1.234 or 1,234.
-        has_comma = cells.str.contains(",", regex=False).astype(bool)
-        marked = has_comma | cells.str.contains(".", regex=False).astype(bool)
-        if not marked.any() or (not has_comma.any() and self.separator in ("", ",")):
+        point, comma = numbers.fits(cells, "."), numbers.fits(cells, ",")
+        if point.sum() != comma.sum():
+            return "." if point.sum() > comma.sum() else ","
+        # Both marks fit as many cells, as they do 1.234 or 1,234.
+        cells = cells[point | comma]
+        marked = cells.str.contains("[.,]").astype(bool)
+        if not marked.any():
+            return "."
+        # Beside 950, a program would have written 1.200 as 1.2, or 950 as 950.000.
+        grouped = not marked.all() and cells[marked].str.contains(r"\.[0-9]{2}0").any()
+        if self._separator in ("", ",") and not grouped and not cells.str.contains(",").any():
             return "."
         if len(self._marks_in_use) == 1:
             return self._marks_in_use[0]
-        if not has_comma.any() and self.separator != ";" and not self._marks_in_use:
-            return "."
-        line = self.cells[column] == cells[marked].iloc[0]
         raise ValueError(
-            f"{self.where(column, line)}, whose mark may be a decimal or a thousands one; say "
-            "which mark is the decimal with --decimal"
+            f"{self.where(column, marked)}, whose mark may be a decimal or a thousands one; say "
+            "which mark is the decimal with Format(decimal=)"
         )
 
     @functools.cached_property
     def _marks_in_use(self) -> list[str]:
-        """The decimal marks that some column settles beyond doubt."""
+        """The decimal marks that some column of text settles beyond doubt."""
         found: set[str] = set()
-        for column in self.cells:
-            cells = self._filled(column).head(1000)
-            fitting = [mark for mark in ".," if numbers.fits(cells, mark).all()]
+        for column, cells in self.cells.head(1000).items():
+            gap = cells.str.lower().isin(numbers.NUMBER_GAPS)
+            written = cells[~gap & ~self._typed[column].loc[cells.index]]
+            fitting = [mark for mark in ".," if numbers.fits(written, mark).all()]
             found.update(fitting if len(fitting) == 1 else ())
         return sorted(found)

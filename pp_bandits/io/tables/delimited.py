@@ -1,0 +1,118 @@
+"""Delimited text as a grid: find its separator, and lose no row to a stray quote."""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from pp_bandits.io.tables import grid
+from pp_bandits.io.tables.notes import note
+
+SEPARATORS = ("\t", ";", "|", ",", " ")
+CHUNK_ROWS = 10_000
+
+
+def read(path: Path, encoding: str, separator: str | None) -> grid.Grid:
+    grid.check_bytes(path, grid.MAX_BYTES)
+    codec = "utf-8-sig" if grid.key(encoding) in ("utf-8", "utf8") else encoding
+    try:
+        with path.open(encoding=codec) as file:
+            top = list(itertools.islice(iter(lambda: file.readline(2**20), ""), grid.SAMPLE_LINES))
+            if any("\0" in line for line in top):
+                raise UnicodeError("it holds zero bytes")
+            separator = separator or max(SEPARATORS, key=lambda each: _regularity(top, each))
+            file.seek(0)
+            frame = _frame(_rows(file, separator, path.name))
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"{path.name} is not {encoding} text ({error}); name its encoding with "
+            "Format(encoding=), such as cp1252 or utf-16"
+        ) from None
+    except (csv.Error, OSError) as error:
+        raise ValueError(f"{path.name} cannot be read as a table: {error}") from None
+    return replace(grid.from_frame(frame, frame.index), separator=separator, lines=top)
+
+
+def split(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
+    if separator == " ":
+        lines = (" ".join(line.split()) + "\n" for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _regularity(lines: list[str], separator: str) -> float:
+    """How many lines this separator cuts into the same number of cells."""
+    rows = (row for row in split(lines, separator) if any(cell.strip() for cell in row))
+    counts = Counter(len(row) for row in rows if len(row) > 1)
+    # Spaces also pad other separators and sit inside names, so they win only clearly.
+    return max(counts.values(), default=0) * (0.5 if separator == " " else 1)
+
+
+def _frame(rows: Iterator[tuple[int, Sequence[str]]]) -> pd.DataFrame:
+    chunks, n_rows = [], 0
+    while chunk := dict(itertools.islice(rows, CHUNK_ROWS)):
+        n_rows += len(chunk)
+        grid.check_size(n_rows, max(map(len, chunk.values())))
+        chunks.append(grid.padded(chunk.values(), grid.TEXT).set_axis(list(chunk)))
+    return pd.concat(chunks) if chunks else pd.DataFrame()
+
+
+def _rows(file: Iterable[str], separator: str, name: str) -> Iterator[tuple[int, Sequence[str]]]:
+    """The line on which each filled row starts, and that row without its last empty cells."""
+    lines: list[str] = []
+
+    def recorded() -> Iterator[str]:
+        for line in file:
+            lines.append(line)
+            yield line
+
+    start, long_rows, doubtful = 1, [], []
+    try:
+        for row in split(recorded(), separator):
+            if len(lines) > 1:
+                # A quote that never closes, or closes inside a cell, is an error when strict.
+                unpadded = lines if separator == " " else [line.replace(" ", "") for line in lines]
+                list(split(unpadded, separator, strict=True))
+                long_rows.append(start)
+                if _look_like_rows(lines, row, separator):
+                    doubtful.append(start)
+            while row and not row[-1]:
+                row.pop()
+            if row:
+                yield start, tuple(row)  # Unlike lists, these cost the garbage collector little.
+            start += len(lines)
+            lines.clear()
+    except csv.Error:
+        if len(lines) == 1:
+            raise
+        raise _stray_quote(start, name) from None
+    # Where cells often hold several lines, a few will look like rows by chance.
+    if len(doubtful) > len(long_rows) / 2:
+        raise _stray_quote(doubtful[0], name)
+    if long_rows:
+        note(
+            f"{len(long_rows):,} rows of {name} have a quoted cell of several lines, the first "
+            f"on line {long_rows[0]}"
+        )
+
+
+def _look_like_rows(lines: list[str], row: list[str], separator: str) -> bool:
+    """Whether the lines of one row would each be a row, were its quotes plain text."""
+    punctuated = any(
+        "\n" in cell and (f"{separator} " in cell or f"{separator}\n" in cell) for cell in row
+    )
+    if punctuated and separator in ",;" and len(lines) <= 3:
+        return False
+    plain = split((line.replace('"', "x") for line in lines if line.strip()), separator)
+    widths = [len(cells) for cells in plain]
+    return len(row) > 1 and widths.count(len(row)) > len(widths) / 2
+
+
+def _stray_quote(line: int, name: str) -> ValueError:
+    return ValueError(
+        f"line {line} of {name} opens a quote that takes in the lines after it; remove that "
+        "quote, or double it and put quotes round its cell"
+    )

@@ -1,0 +1,81 @@
+"""A workbook as a grid: choose its sheet, and keep what is wrong with a cell in sight."""
+
+import itertools
+import zipfile
+import zlib
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.cell.read_only import EMPTY_CELL
+
+from pp_bandits.core import validate
+from pp_bandits.io.tables import grid, header
+
+UNCALCULATED = "#UNCALCULATED"
+"""Stands for a formula whose value the workbook does not store."""
+# #N/A is not here: people write it for a gap.
+ERRORS = ["#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"]
+# Both of the XML parsers that openpyxl may use raise a kind of SyntaxError.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, SyntaxError, EOFError, LookupError, OSError)
+
+
+def read(path: Path, sheet: str | None, wanted: Sequence[str]) -> grid.Grid:
+    grid.check_bytes(path, grid.MAX_WORKBOOK_BYTES)
+    try:
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            chosen = _choose(book.worksheets, sheet, wanted, path.name)
+            rows, valueless = _values(chosen, grid.MAX_ROWS + 1)
+        if valueless:
+            with closing(openpyxl.load_workbook(path, read_only=True)) as book:
+                formulas, _ = _values(book[chosen.title], len(rows))
+            for row, column in valueless:
+                if column < len(formulas[row]) and formulas[row][column] is not None:
+                    rows[row] += [None] * (column + 1 - len(rows[row]))
+                    rows[row][column] = UNCALCULATED
+    except _DAMAGE as error:
+        raise ValueError(
+            f"{path.name} is not a readable .xlsx workbook: it is cut off, damaged or another "
+            f"kind of file ({error})"
+        ) from None
+    return _grid(rows)
+
+
+def _choose(sheets: list[Any], title: str | None, wanted: Sequence[str], name: str) -> Any:
+    if title is not None:
+        fitting = [sheet for sheet in sheets if grid.key(sheet.title) == grid.key(title)]
+    else:
+        tops = {sheet: _grid(_values(sheet, header.TOP_ROWS)[0]).cells for sheet in sheets}
+        filled = [sheet for sheet, top in tops.items() if len(top)] or sheets[:1]
+        fitting = [s for s in filled if header.row_naming(tops[s], wanted) is not None] or filled
+    if len(fitting) != 1:
+        raise ValueError(
+            f"{name} has the sheets {validate.listing([sheet.title for sheet in sheets])}; choose "
+            "one with Format(sheet=)"
+        )
+    return fitting[0]
+
+
+def _values(sheet: Any, most: int) -> tuple[list[list[Any]], list[tuple[int, int]]]:
+    """The rows without their last empty cells, and the places of cells that store no value."""
+    sheet.reset_dimensions()  # Some programs record the wrong size.
+    rows, valueless = [], []
+    for at, cells in enumerate(itertools.islice(sheet.rows, most)):
+        row = [cell.value for cell in cells]
+        valueless += [
+            (at, column)
+            for column, cell in enumerate(cells)
+            # A formula that gave empty text has the type "str".
+            if cell.value is None and cell is not EMPTY_CELL and cell.data_type != "str"
+        ]
+        while row and row[-1] is None:
+            row.pop()
+        grid.check_size(at + 1, len(row))
+        rows.append(row)
+    return rows, valueless
+
+
+def _grid(rows: list[list[Any]]) -> grid.Grid:
+    return grid.from_frame(grid.padded(rows, object))
