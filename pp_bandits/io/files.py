@@ -4,10 +4,12 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from numbers import Integral
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+_unfinished: set[Path] = set()
 
 
 @contextmanager
@@ -15,6 +17,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     """A scratch path to write to, which replaces `path` only if the block finishes."""
     final = Path(path)
     scratch = final.with_name(f".{final.name}.{secrets.token_hex(4)}.part")
+    _unfinished.add(scratch)
     try:
         yield scratch
         with scratch.open("rb+") as written:
@@ -24,6 +27,14 @@ def atomic(path: PathLike) -> Iterator[Path]:
         raise ValueError(f"cannot write {final}: {_reason(error)}") from error
     finally:
         if scratch.exists():
+            scratch.unlink()
+        _unfinished.discard(scratch)
+
+
+def abandon_writes() -> None:
+    """Remove the scratch files of all writes under way, in a process that is about to end."""
+    for scratch in _unfinished.copy():
+        with suppress(OSError):
             scratch.unlink()
 
 
@@ -47,10 +58,13 @@ def existing_file(path: PathLike) -> Path:
 
 
 def check_format(path: PathLike, found: object, supported: int) -> None:
-    if found != supported:
+    """Accept every version from the first to the supported one."""
+    if not isinstance(found, Integral) or int(found) < 1:
+        raise ValueError(f"{path} is damaged: its format version is {found!r}")
+    if int(found) > supported:
         raise ValueError(
-            f"{path} has format version {found}, and this release reads version {supported}; "
-            "upgrade pp-bandits"
+            f"{path} has format version {found}, and this release reads up to version "
+            f"{supported}; upgrade pp-bandits"
         )
 
 

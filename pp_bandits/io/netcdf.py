@@ -14,8 +14,10 @@ def save(result: xr.Dataset | xr.DataTree, path: PathLike) -> None:
         raise ValueError(f"save takes an xarray result, not {type(result).__name__}")
     stamped = result.copy()
     stamped.attrs = {**result.attrs, _VERSION_KEY: FORMAT_VERSION}
+    # HDF5 crashes the process when a write to disk fails, so it writes only to memory.
+    content = stamped.to_netcdf(engine="h5netcdf")
     with atomic(path) as scratch:
-        stamped.to_netcdf(scratch, engine="h5netcdf")
+        scratch.write_bytes(content)
 
 
 def load(path: PathLike) -> xr.Dataset | xr.DataTree:
