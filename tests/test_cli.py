@@ -161,6 +161,9 @@ def test_compare_on_a_log(table, tmp_path):
         ("compare --log {file}", "--arm and --reward"),
         ("table {file} --label nope", "no column 'nope'"),
         ("table {file} --label label --model ordinal", "--arms"),
+        ("table {file} --label label --arms drop=,b", "--arms lacks"),
+        ("table {file} --label drop=", "no column 'drop='"),
+        ("table {file} --label label --encoding utf-16", "with --encoding, such as"),
         ("replay {file} --arm shown --reward won", "--uniform"),
         (
             "replay {file} --arm shown --reward size --uniform --model logistic",

@@ -10,8 +10,8 @@ import pytest
 import pp_bandits as pb
 
 
-def test_importing_the_package_loads_no_heavy_library():
-    code = "import sys, pp_bandits; print(*{'jax', 'numpy'} & set(sys.modules))"
+def test_importing_the_package_or_the_command_loads_no_heavy_library():
+    code = "import sys, pp_bandits.cli; print(*{'jax', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 

@@ -65,7 +65,9 @@ _FLAGS = {
         "the columns to learn from (default: all others; for replay, none)", "LIST", type=_NAMES
     ),
     "--drop": _flag("learn from all other columns but these", "LIST", type=_NAMES),
-    "--categorical": _flag("columns whose numbers are codes", "LIST", type=_NAMES),
+    "--categorical": _flag(
+        "columns in which each spelling or number is a category", "LIST", type=_NAMES
+    ),
     "--arms": _flag("all the labels or arms, in order", "LIST", type=_NAMES),
     "--encoding": _flag("the file's text encoding (default: utf-8)", "NAME", default="utf-8"),
     "--separator": _flag("the character between cells (default: worked out)", "CHAR"),
@@ -113,6 +115,10 @@ _COMMANDS = {
         f"file --arm! --reward! --propensity --uniform --model --inference --policies {_COLUMNS}",
     ),
 }
+
+
+def flags_of(command: str) -> list[str]:
+    return f"{_COMMANDS[command][1]} {_EVERYWHERE}".replace("!", "").split()
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

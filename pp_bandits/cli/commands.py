@@ -1,4 +1,4 @@
-"""The `pp-bandits` command."""
+"""Run a command, and show its results, notes and errors."""
 
 import argparse
 import atexit
@@ -7,40 +7,50 @@ import gc
 import io
 import json
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import matplotlib as mpl
-import platformdirs
 
 import pp_bandits as pb
-from pp_bandits.cli import arguments, bernoulli, dose, own_data, trust
+from pp_bandits.cli import arguments, bernoulli, cache, dose, own_data, trust
 from pp_bandits.cli.options import Options, announce
 from pp_bandits.cli.report import Report, plain_json
+from pp_bandits.cli.wording import with_flags
 from pp_bandits.io.files import writable_folder
 
 
-def main(argv: list[str] | None = None) -> int:
-    """Run a command. The status is 0, 2 for bad input, or 130 after Ctrl-C."""
+def run(argv: list[str] | None) -> int:
     logger, handler = logging.getLogger("pp_bandits"), logging.StreamHandler()
+    flags: list[str] = []
+
+    def reworded(record: logging.LogRecord) -> bool:
+        # Lines of progress are the command's own, and may list features such as `arms=True`.
+        if record.levelno > logging.INFO:
+            record.msg, record.args = with_flags(record.getMessage(), flags), ()
+        return True
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if not cache.recovers_from(str(message)):
+            logger.warning(f"warning: {message}")
+
+    handler.addFilter(reworded)
     logger.addHandler(handler)
     try:
         args = arguments.parse(argv)
+        flags += arguments.flags_of(args.command)
         logger.setLevel(logging.WARNING if args.quiet else logging.INFO)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), cache.compiled_code():
             # Libraries address these to each other, and a user can do nothing about them.
             warnings.simplefilter("ignore", FutureWarning)
-            warnings.showwarning = lambda message, *_, **__: logger.warning(f"warning: {message}")
+            warnings.showwarning = show
             _run(args)
     except ValueError as error:
-        print(f"pp-bandits: {error}", file=sys.stderr)
+        print(f"pp-bandits: {with_flags(str(error), flags)}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("pp-bandits: interrupted; a study run with --checkpoint resumes", file=sys.stderr)
-        return 130
     finally:
         logger.removeHandler(handler)
     return 0
@@ -51,21 +61,27 @@ def _run(args: argparse.Namespace) -> None:
     studies = _studies(args)
     folder, data = writable_folder(args.out), {}
     for name, study in studies.items():
-        report = study()
-        announce(f"writing to {folder}")
-        report.write(folder)
+        report, written = study(), False
         data[name] = report.data
-        if not args.json:
-            print(report.text(), end="\n\n", flush=True)
-    if args.json:
-        if args.command == "demo":
-            every = {
-                f"{study}/{name}": found
-                for study in data
-                for name, found in data[study]["policies"].items()
-            }
-            data["demo"] = {"policies": every, "studies": dict(data)}
-        print(json.dumps(plain_json(data[args.command]), allow_nan=False))
+        announce(f"writing to {folder}")
+        try:
+            report.write(folder)
+            written = True
+        finally:  # A full disk must not cost the results.
+            if not args.json:
+                print(report.text(), end="\n\n", flush=True)
+            elif len(data) == len(studies) or not written:
+                print(_json(args.command, data), flush=True)
+
+
+def _json(command: str, studies: dict[str, Any]) -> str:
+    every = {
+        f"{study}/{name}": found
+        for study, data in studies.items()
+        for name, found in data.get("policies", {}).items()
+    }
+    found = {"policies": every, "studies": studies} if command == "demo" else studies[command]
+    return json.dumps(plain_json(found), allow_nan=False)
 
 
 def _configure(args: argparse.Namespace) -> None:
@@ -77,9 +93,6 @@ def _configure(args: argparse.Namespace) -> None:
     atexit.register(gc.freeze)
     if args.x64:
         jax.config.update("jax_enable_x64", True)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("pp-bandits"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if args.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     elif args.device == "gpu" and jax.default_backend() != "gpu":
