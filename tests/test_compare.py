@@ -159,3 +159,15 @@ def test_the_error_table_on_thompsons_own_logs():
         # The table is a mean of 8 runs too, given to two digits.
         assert_mean(worst[:, *cell], table[cell], np.hypot(stats.sem(worst[:, *cell]), 0.005))
     assert (worst.mean(0).argmax(1) == 2).all()
+
+
+@pytest.mark.long
+def test_exact_laplace_on_many_arms_is_trusted_against_real_chains():
+    rng, n_arms, n, model = np.random.default_rng(0), 50, 1000, pb.models.Linear(50, 1)
+    log = pb.as_log(
+        x=np.ones((n, 1)), arm=np.arange(n) % n_arms, reward=rng.normal(0, 0.3, n), n_arms=n_arms
+    )
+    laplace = {str(seed): pb.fit(model, pb.Laplace(), log, seed=seed) for seed in range(20)}
+    report = pb.compare(laplace, reference=pb.fit(model, pb.NUTS(), log, seed=20))
+    print(report[["trusted", "disagreement", "disagreement_se"]].mean())
+    assert report["trusted"].sum() >= 19

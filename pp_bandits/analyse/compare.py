@@ -1,33 +1,68 @@
 """Where an approximation departs from a reference posterior, and whether that changes decisions."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from pp_bandits.analyse.verdict import judge
+from pp_bandits.analyse.disagreement import disagreement
+from pp_bandits.analyse.draws import TAIL, Summary, flat_draws, latent_sites, summarise
+from pp_bandits.analyse.verdict import Verdict, judge
 from pp_bandits.model.target import same_signature
 
-TAIL = 0.05
+__all__ = ["compare", "flat_draws"]
+
+SHARED = ("r_hat", "ess", "divergences", "reference_failed_fits", "pulls", "group_rows")
 
 
 def compare(
-    approx: xr.DataTree, *, reference: xr.DataTree, by: ArrayLike | None = None
+    approx: xr.DataTree | Mapping[str, xr.DataTree],
+    *,
+    reference: xr.DataTree,
+    by: ArrayLike | None = None,
 ) -> xr.Dataset:
-    """Compare two results of `pb.fit` for one model and log, at each checkpoint.
+    """Compare results of `pb.fit` for one model and log with a reference, at each checkpoint.
 
-    `by` gives each row of the log a subgroup. Without it, rows are grouped by the arm that the
-    reference favours at the last checkpoint. docs/compare.md explains every variable.
+    Args:
+        approx: a fit, or a dict of fits by name, which gives the report the dimension `method`.
+        reference: a fit to believe, usually by NUTS, with at least two chains.
+        by: a subgroup for each row of the log. Without it, rows are grouped by the arm that the
+            reference favours at the last checkpoint.
+
+    Returns:
+        `trusted`, `trusted_for_decisions`, a `verdict` and its `reason`, and the errors behind
+        them. docs/compare.md explains every variable.
     """
-    _require_same_problem(approx, reference)
-    ours, theirs = flat_draws(approx), flat_draws(reference)
-    errors = _parameter_errors(ours.values, theirs.values)
+    # A DataTree is a mapping too.
+    if isinstance(approx, xr.DataTree) or not isinstance(approx, Mapping):
+        _require_same_problem(approx, reference)
+        sites = latent_sites(reference)
+        return _report(summarise(approx, sites), summarise(reference, sites), by)
+    if not approx or not all(isinstance(name, str) for name in approx):
+        raise ValueError("compare takes a result of pb.fit, or a dict of them with names as keys")
+    fits: Mapping[str, Any] = approx
+    for name, fit in fits.items():
+        try:
+            _require_same_problem(fit, reference)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    sites = latent_sites(reference)
+    theirs = summarise(reference, sites)
+    return _by_method(
+        {name: _report(summarise(fit, sites), theirs, by) for name, fit in fits.items()}
+    )
+
+
+def _report(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Dataset:
+    approx, reference = ours.fit, theirs.fit
+    errors = _parameter_errors(ours, theirs)
     report = xr.Dataset(
         {name: (("checkpoint", "parameter"), values) for name, values in errors.items()},
-        ours.isel(chain=0, draw=0, drop=True).coords,
+        ours.draws.isel(chain=0, draw=0, drop=True).coords,
     )
-    report = report.merge(_decisions(approx, reference, by))
+    report = report.merge(_decisions(ours, theirs, by))
     mine, other = (fit.children["diagnostics"].dataset for fit in (approx, reference))
     zero = xr.zeros_like(mine["seconds"], int)
     report["pulls"] = mine["pulls"]
@@ -39,36 +74,25 @@ def compare(
     report["compile_seconds"] = "method", [f.attrs["compile_seconds"] for f in (approx, reference)]
     report.attrs = {name: approx.attrs[name] for name in ("model", "versions", "device", "dtype")}
     report.attrs |= {"approx": approx.attrs["path"], "reference": reference.attrs["path"]}
-    report.attrs["reference_draws"] = theirs.sizes["chain"] * theirs.sizes["draw"]
+    report.attrs["reference_draws"] = theirs.n_draws
 
-    verdicts, reasons = zip(
-        *(
-            judge(report.sel(checkpoint=at), approx.attrs["caveat"])
-            for at in report["checkpoint"].values
-        ),
-        strict=True,
-    )
-    report["trusted"] = "checkpoint", [verdict == "trusted" for verdict in verdicts]
-    report["verdict"], report["reason"] = ("checkpoint", [*verdicts]), ("checkpoint", [*reasons])
-    return report
+    verdicts = [judge(report, at, ours, theirs) for at in range(report.sizes["checkpoint"])]
+    columns = zip(Verdict._fields, zip(*verdicts, strict=True), strict=True)
+    return report.assign({name: ("checkpoint", list(values)) for name, values in columns})
 
 
-def flat_draws(fit: xr.DataTree) -> xr.DataArray:
-    """All draws as (checkpoint, parameter, chain, draw), with names such as `w[high, age]`."""
-    labels, arms, columns = [], [], []
-    for name, site in fit["posterior"].data_vars.items():
-        site = site.transpose("checkpoint", ..., "chain", "draw")
-        for index in np.ndindex(site.shape[1:-2]):
-            place = {
-                dim: str(site[dim].values[i]) for dim, i in zip(site.dims[1:-2], index, strict=True)
-            }
-            labels.append(f"{name}[{', '.join(place.values())}]" if place else str(name))
-            arms.append(place.get("arm", ""))
-            columns.append(site.values[(slice(None), *index)])
-    coords: dict[str, Any] = {"parameter": labels, "parameter_arm": ("parameter", arms)}
-    coords["checkpoint"] = fit["posterior"]["checkpoint"].values
-    dims = ("checkpoint", "parameter", "chain", "draw")
-    return xr.DataArray(np.stack(columns, 1).astype(np.float64), coords, dims)
+def _by_method(reports: dict[str, xr.Dataset]) -> xr.Dataset:
+    """One report, in which `method` names the fits and the reference's own variables say so."""
+    first = next(iter(reports.values()))
+    paired = [name for name, values in first.data_vars.items() if "method" in values.dims]
+    own = [each.drop_vars(SHARED).sel({"method": "approx"}, drop=True) for each in reports.values()]
+    report = xr.concat(own, "method", data_vars="all", coords="minimal", compat="override")
+    theirs = first.sel({"method": "reference"}, drop=True)
+    report = report.assign({name: theirs[name] for name in SHARED})
+    report = report.assign({f"reference_{name}": theirs[name] for name in paired})
+    report.attrs = {name: value for name, value in first.attrs.items() if name != "approx"}
+    paths = [each.attrs["approx"] for each in reports.values()]
+    return report.assign_coords(method=list(reports), path=("method", paths))
 
 
 def _require_same_problem(approx: Any, reference: Any) -> None:
@@ -78,9 +102,7 @@ def _require_same_problem(approx: Any, reference: Any) -> None:
     if approx.attrs["log_digest"] != reference.attrs["log_digest"]:
         raise ValueError("the two fits are of different logs; fit both to the same one")
     signatures = (fit.attrs["model_signature"] for fit in (approx, reference))
-    if not same_signature(*signatures) or set(approx["posterior"].data_vars) != set(
-        reference["posterior"].data_vars
-    ):
+    if not same_signature(*signatures) or set(latent_sites(approx)) != set(latent_sites(reference)):
         raise ValueError(
             f"the two fits are of different models or priors: {approx.attrs['model']} and "
             f"{reference.attrs['model']}"
@@ -92,64 +114,57 @@ def _require_same_problem(approx: Any, reference: Any) -> None:
         raise ValueError("the reference needs at least 2 chains, or its health cannot be judged")
 
 
-def _parameter_errors(ours: NDArray[Any], theirs: NDArray[Any]) -> dict[str, NDArray[Any]]:
-    from arviz_stats.base import array_stats as stats
-
-    over = (-2, -1)
-
-    def error(method: str, scale: Any = (1, 1)) -> Any:
-        return np.hypot(
-            stats.mcse(ours, method=method) * scale[0], stats.mcse(theirs, method=method) * scale[1]
-        )
-
+def _parameter_errors(approx: Summary, reference: Summary) -> dict[str, NDArray[Any]]:
+    ours, theirs, over = approx.draws.values, reference.draws.values, (-2, -1)
     # A constant entry, such as a Cholesky factor's corner, has no error to measure: NaN.
-    with np.errstate(divide="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):
         sd = theirs.std(over, ddof=1)
         ratio = ours.std(over, ddof=1) / sd
         low, high = np.quantile(theirs, [TAIL, 1 - TAIL], axis=over, keepdims=True)
         below, above = (ours < low).mean(over) - TAIL, (ours > high).mean(over) - TAIL
-        tail = np.where(sd > 0, np.where(abs(below) > abs(above), below, above), np.nan)
-        tail_ess = [
-            stats.ess(each, method="tail", prob=(TAIL, 1 - TAIL)) for each in (ours, theirs)
-        ]
+        tail = np.where(ratio >= 0, np.where(abs(below) > abs(above), below, above), np.nan)
         mass = np.clip(TAIL + tail, TAIL, 1 - TAIL)
         return {
             "mean_shift": (ours.mean(over) - theirs.mean(over)) / sd,
-            "mean_shift_se": error("mean") / sd,
+            "mean_shift_se": np.hypot(approx.mean_se, reference.mean_se) / sd,
             "sd_ratio": ratio,
-            "sd_ratio_se": error("sd", (1, ratio)) / sd,
+            "sd_ratio_se": np.hypot(approx.sd_se, reference.sd_se * ratio) / sd,
             "tail_error": tail,
-            "tail_error_se": np.sqrt(mass * (1 - mass) * (1 / tail_ess[0] + 1 / tail_ess[1])),
-            "r_hat": stats.rhat(theirs),
-            "ess": np.minimum(stats.ess(theirs, method="bulk"), tail_ess[1]),
+            "tail_error_se": np.sqrt(
+                mass * (1 - mass) * (1 / approx.tail_ess + 1 / reference.tail_ess)
+            ),
+            "r_hat": reference.r_hat,
+            "ess": reference.ess,
         }
 
 
-def _decisions(approx: xr.DataTree, reference: xr.DataTree, by: ArrayLike | None) -> xr.Dataset:
-    both = [fit["decisions"].to_dataset()["p_best"] for fit in (approx, reference)]
+def _decisions(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Dataset:
+    both = [each.fit["decisions"].to_dataset()["p_best"] for each in (ours, theirs)]
     p_best = xr.concat(both, "method", join="override").assign_coords(
         method=["approx", "reference"]
     )
-    # Total variation: the least often that two Thompson samplers sharing their luck must differ.
-    gap = abs(p_best[0] - p_best[1]).sum("arm") / 2
+    n_rows = ours.fit.attrs["log_rows"]
     if by is None:
         favourite = both[1].isel(checkpoint=-1).values.argmax(-1)
         groups = np.array([f"favours {arm}" for arm in p_best["arm"].values])[favourite]
-    elif np.shape(by) == (approx.attrs["log_rows"],):
+    elif np.shape(by) == (n_rows,):
         groups = np.asarray(by).astype(str)[p_best["row"].values]
     else:
-        raise ValueError(
-            f"by must list a group for each of the log's {approx.attrs['log_rows']:,} rows"
-        )
+        raise ValueError(f"by must list a group for each of the log's {n_rows:,} rows")
     names, sizes = np.unique(groups, return_counts=True)
     member = xr.DataArray(groups == names[:, None], {"group": names}, ("group", "row"))
     rows = xr.DataArray(sizes, {"group": names})
+    shares = np.column_stack([np.ones(len(groups)) / len(groups), member.values.T / sizes])
+    ess = np.stack([ours.choice_ess, theirs.choice_ess])
+    value, se = disagreement(p_best.values.astype(np.float64), ess, shares)
     return xr.Dataset(
         {
             "p_best": p_best.mean("row"),
             "p_best_by_group": xr.dot(p_best, member, dim="row") / rows,
-            "disagreement": gap.mean("row"),
-            "disagreement_by_group": xr.dot(gap, member, dim="row") / rows,
+            "disagreement": ("checkpoint", value[:, 0]),
+            "disagreement_se": ("checkpoint", se[:, 0]),
+            "disagreement_by_group": (("checkpoint", "group"), value[:, 1:]),
+            "disagreement_by_group_se": (("checkpoint", "group"), se[:, 1:]),
             "group_rows": rows,
         }
     )

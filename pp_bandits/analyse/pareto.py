@@ -1,5 +1,6 @@
 """Pareto k: how heavy the tail of the importance weights is (Vehtari et al. 2024)."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 
 def pareto_k(log_weights: NDArray[Any]) -> float:
-    """Below 0.7, the proposal is close enough to the posterior to be corrected by weighting."""
+    """Below `pareto_limit`, the proposal is close enough to be corrected by weighting."""
     from arviz_stats.base import array_stats
 
     values = np.asarray(log_weights, np.float64).ravel()
@@ -19,3 +20,8 @@ def pareto_k(log_weights: NDArray[Any]) -> float:
         return 0.0
     # psislw expects log likelihoods, which it negates.
     return float(array_stats.psislw(-values)[1])
+
+
+def pareto_limit(n_draws: int) -> float:
+    """The highest k at which this many draws still give a reliable weighted estimate."""
+    return min(1 - 1 / math.log10(n_draws), 0.7)

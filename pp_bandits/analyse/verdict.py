@@ -1,65 +1,98 @@
-"""The thresholds behind `trusted`, and the reason in words."""
+"""The limits behind `trusted`, and the reason in words."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy import special
 
-MAX_R_HAT, MIN_ESS, MAX_DIVERGENT = 1.02, 200, 0.0025
-MAX_SHIFT, MAX_SD_FACTOR, MAX_TAIL_ERROR = 0.25, 1.25, 0.05
-MAX_PARETO_K, MAX_DISAGREEMENT = 0.7, 0.05
+from pp_bandits.analyse.draws import TAIL, Summary
+from pp_bandits.analyse.pareto import pareto_limit
+
+MAX_SHIFT, MAX_SD_FACTOR, MAX_TAIL_ERROR, MAX_DISAGREEMENT = 0.25, 1.25, 0.05, 0.05
+FALSE_ALARMS = 0.01
+MORE_NUTS = "more warm-up and draws or a higher target_accept"
 
 
-def judge(report: xr.Dataset, caveat: str) -> tuple[str, str]:
-    """The verdict and its reason, from one checkpoint of a report."""
-    if faults := _reference_faults(report):
-        return "no verdict", (
-            f"the reference is unhealthy ({'; '.join(faults)}); give it more warm-up and draws or "
-            "a higher target_accept, or look for a second mode"
-        )
-    shift, shifted = _worst(report["mean_shift"], abs(report["mean_shift"]))
-    ratio, scaled = _worst(report["sd_ratio"], abs(np.log(report["sd_ratio"].clip(1e-30))))
-    tail, tailed = _worst(report["tail_error"], abs(report["tail_error"]))
-    k, differs = float(report["pareto_k"]), float(report["disagreement"])
+class Verdict(NamedTuple):
+    trusted: bool
+    trusted_for_decisions: bool
+    verdict: str
+    reason: str
+
+
+class Finding(NamedTuple):
+    """One kind of error against its limit. At most one of `fails` and `passes` holds."""
+
+    worst: int
+    fails: bool
+    passes: bool
+    close: bool
+
+
+def judge(report: xr.Dataset, at: int, approx: Summary, reference: Summary) -> Verdict:
+    """The verdict at the checkpoint in position `at`."""
+    if faults := reference.unmixed(at) + reference.too_few(at) + reference.troubles(at):
+        reason = f"the reference is unhealthy ({'; '.join(faults)}); give it {MORE_NUTS}"
+        return Verdict(False, False, "no verdict", f"{reason}, or look for a second mode")
+
+    own = {name: values.values for name, values in report.isel(checkpoint=at).variables.items()}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        widths = np.log(own["sd_ratio"]), own["sd_ratio_se"] / own["sd_ratio"]
+    shift = _finding(own["mean_shift"], own["mean_shift_se"], MAX_SHIFT)
+    width = _finding(*widths, math.log(MAX_SD_FACTOR))
+    tail = _finding(own["tail_error"], own["tail_error_se"], MAX_TAIL_ERROR)
+    choices = _finding(own["disagreement"], own["disagreement_se"], MAX_DISAGREEMENT)
+    findings = shift, width, tail, choices
+
+    few, names = approx.too_few(at), own["parameter"]
+    # Independent draws fail these two checks only by being few, which is no fault of the method.
+    ill = approx.troubles(at) + (approx.unmixed(at) + few if approx.is_markov(at) else [])
+    off, ratio = abs(own["mean_shift"][shift.worst]), own["sd_ratio"][width.worst]
+    mass, k = TAIL + own["tail_error"][tail.worst], own["pareto_k"]
     tests = [
-        (bool(caveat), caveat),
-        (bool(report["failed_fits"]), "the approximation did not converge"),
-        (not abs(shift) <= MAX_SHIFT, f"the mean of {shifted} is off by {abs(shift):.2f} sd"),
-        (
-            not 1 / MAX_SD_FACTOR <= ratio <= MAX_SD_FACTOR,
-            f"the sd of {scaled} is {ratio:.2f} times the reference's",
-        ),
-        (abs(tail) > MAX_TAIL_ERROR, f"a 5% tail of {tailed} holds {0.05 + tail:.0%}"),
-        (k > MAX_PARETO_K, f"Pareto k is {k:.2f}"),
+        (ill, f"the approximation is unhealthy ({'; '.join(ill)})"),
+        (approx.fit.attrs["caveat"], approx.fit.attrs["caveat"]),
+        (shift.fails, f"the mean of {names[shift.worst]} is off by {off:.2f} sd"),
+        (width.fails, f"the sd of {names[width.worst]} is {ratio:.2f} times the reference's"),
+        (tail.fails, f"a 5% tail of {names[tail.worst]} holds {mass:.0%}"),
+        (k > pareto_limit(approx.n_draws), f"Pareto k is {k:.2f}"),
     ]
-    decisions = f"Thompson would choose differently {differs:.1%} of the time"
     faults = [text for failed, text in tests if failed]
-    error = float(report["mean_shift_se"].sel(parameter=shifted))
-    if abs(abs(shift) - MAX_SHIFT) < 2 * error and len(faults) == (abs(shift) > MAX_SHIFT):
-        decisions += "; the shift is within Monte Carlo error of its limit"
-    if faults or differs > MAX_DISAGREEMENT:
-        return "not trusted", "; ".join([*faults, decisions])
-    return "trusted", (
-        f"means are within {abs(shift):.2f} sd and sds within {abs(ratio - 1):.0%}; {decisions}"
-    )
-
-
-def _reference_faults(report: xr.Dataset) -> list[str]:
-    r_hat, ess = float(report["r_hat"].max()), float(report["ess"].min())
-    divergences = int(report["divergences"])
-    tests = [
-        (not r_hat <= MAX_R_HAT, f"R-hat {r_hat:.3f}"),
-        (not ess >= MIN_ESS, f"ESS {ess:.0f}"),
-        (
-            divergences > MAX_DIVERGENT * report.attrs["reference_draws"],
-            f"{divergences} divergences",
-        ),
-        (bool(report["reference_failed_fits"]), "it did not converge"),
+    remarks = [
+        f"Thompson would choose differently {own['disagreement']:.1%} "
+        f"± {own['disagreement_se']:.1%} of the time"
     ]
-    return [text for failed, text in tests if failed]
+    failures = len(faults) + choices.fails
+    if any(each.close and failures == each.fails for each in findings):
+        remarks.append("the verdict is within Monte Carlo error of a limit")
+    alike = choices.passes and not ill and not few
+
+    if failures:
+        return Verdict(False, alike, "not trusted", "; ".join([*faults, *remarks, _advice(approx)]))
+    if few or not all(each.passes for each in findings):
+        reason = "Monte Carlo error is too large to tell; give both fits more draws"
+        return Verdict(False, alike, "no verdict", "; ".join([reason, *few, remarks[0]]))
+    within = f"means are within {off:.2f} sd and sds within {abs(ratio - 1):.0%}"
+    return Verdict(True, True, "trusted", "; ".join([within, *remarks]))
 
 
-def _worst(values: xr.DataArray, badness: Any) -> tuple[float, str]:
-    at = badness.fillna(-math.inf).values.argmax()
-    return float(values[at]), str(values["parameter"].values[at])
+def _finding(errors: Any, se: Any, limit: float) -> Finding:
+    """An error fails if it is over the limit and noise cannot explain it, among so many.
+
+    All pass if they are within the limit and, by two standard errors, within twice the limit.
+    """
+    size = np.nan_to_num(abs(np.ravel(errors)), posinf=np.inf)
+    se = np.nan_to_num(np.ravel(se), posinf=0)
+    failing = (size > limit) & (size > -special.ndtri(FALSE_ALARMS / len(size)) * se)
+    passes = ((size <= limit) & (size + 2 * se < 2 * limit)).all()
+    worst = int(np.where(failing | ~failing.any(), size, -1).argmax())
+    close = abs(size[worst] - limit) < 2 * se[worst]
+    return Finding(worst, bool(failing.any()), bool(passes), bool(close))
+
+
+def _advice(approx: Summary) -> str:
+    if method := approx.fit.attrs.get("try_next"):
+        return f"try {method}"
+    return f"give it {MORE_NUTS}" if approx.fit.attrs["path"].startswith("nuts") else "try NUTS()"

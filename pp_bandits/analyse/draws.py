@@ -1,0 +1,128 @@
+"""One fit's draws as a table of parameters, and what they say of its health."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from scipy import special
+
+TAIL = 0.05
+MAX_R_HAT, MAX_STRAY_R_HAT, MIN_ESS, MAX_DIVERGENT = 1.01, 1.02, 200, 0.0025
+
+
+def latent_sites(fit: xr.DataTree) -> list[str]:
+    """The sampled sites. A fit without the attribute holds no others."""
+    names = [str(name) for name in fit["posterior"].data_vars]
+    latent = json.loads(fit.attrs["latent_sites"]) if "latent_sites" in fit.attrs else names
+    return [name for name in names if name in latent]
+
+
+def flat_draws(fit: xr.DataTree, sites: list[str] | None = None) -> xr.DataArray:
+    """Latent draws as (checkpoint, parameter, chain, draw), with names such as `w[high, age]`."""
+    labels, arms, columns = [], [], []
+    for name in sites or latent_sites(fit):
+        site = fit["posterior"].dataset[name].transpose("checkpoint", ..., "chain", "draw")
+        names = {dim: site[dim].values for dim in site.dims[1:-2]}
+        for index in np.ndindex(site.shape[1:-2]):
+            place = {dim: str(names[dim][i]) for dim, i in zip(names, index, strict=True)}
+            labels.append(f"{name}[{', '.join(place.values())}]" if place else name)
+            arms.append(place.get("arm", ""))
+            columns.append(site.values[(slice(None), *index)])
+    coords: dict[str, Any] = {"parameter": labels, "parameter_arm": ("parameter", arms)}
+    coords["checkpoint"] = fit["posterior"]["checkpoint"].values
+    dims = ("checkpoint", "parameter", "chain", "draw")
+    return xr.DataArray(np.stack(columns, 1).astype(np.float64), coords, dims)
+
+
+class Summary(NamedTuple):
+    """A fit, its draws, and statistics `[checkpoint, parameter]` that are NaN for a constant."""
+
+    fit: xr.DataTree
+    draws: xr.DataArray
+    mean_se: NDArray[Any]
+    sd_se: NDArray[Any]
+    tail_ess: NDArray[Any]
+    ess: NDArray[Any]
+    r_hat: NDArray[Any]
+
+    @property
+    def n_draws(self) -> int:
+        return self.draws.sizes["chain"] * self.draws.sizes["draw"]
+
+    @property
+    def choice_ess(self) -> NDArray[Any]:
+        """How many independent draws `p_best` is worth. Being best is an event in the tails."""
+        known = np.ma.masked_invalid(np.minimum(self.ess, self.n_draws))
+        return np.asarray(np.ma.filled(np.ma.median(known, axis=1), self.n_draws))
+
+    def troubles(self, at: int) -> list[str]:
+        """What went wrong at the checkpoint in position `at`."""
+        found = []
+        broken = ~np.isfinite(self.draws.values[at]).all((1, 2))
+        if broken.any():
+            name = self.draws["parameter"].values[broken.argmax()]
+            found.append(f"draws of {name} are NaN or infinite")
+        elif not np.isfinite(self.fit["decisions"].dataset["p_best"].values[at]).all():
+            found.append("its p_best is NaN")
+        for kind, count in self._counts(at).items():
+            if count > (kind == "divergences") * MAX_DIVERGENT * self.n_draws:
+                words = f"{count} {kind.replace('_', ' ')}"
+                found.append("it did not converge" if kind == "failed_fits" else words)
+        return found
+
+    def is_markov(self, at: int) -> bool:
+        """Whether the fit says that it ran chains, or its R-hat rules out independent draws."""
+        stats = self.fit.children.get("sample_stats", ())
+        halves = 2 * max(2, self.draws.sizes["chain"])
+        ratio = special.chdtri(halves - 1, 1e-4 / self.r_hat.shape[1]) / (halves - 1)
+        by_chance = np.sqrt(1 + (ratio - 1) * halves / self.n_draws)
+        return "acceptance_rate" in stats or bool((self.r_hat[at] > by_chance).any())
+
+    def unmixed(self, at: int) -> list[str]:
+        """R-hat, if it is too high. Among hundreds of healthy parameters, chance lifts a few."""
+        r_hat = np.nan_to_num(self.r_hat[at], nan=1, posinf=np.inf)
+        if (r_hat > MAX_R_HAT).sum() > len(r_hat) // 100 or r_hat.max() > MAX_STRAY_R_HAT:
+            return [f"R-hat {r_hat.max():.3f}"]
+        return []
+
+    def too_few(self, at: int) -> list[str]:
+        """The least ESS, if it is too low."""
+        least = np.nan_to_num(np.fmin.reduce(self.ess[at]))
+        return [f"ESS {least:.0f}"] if least < MIN_ESS else []
+
+    def _counts(self, at: int) -> dict[str, int]:
+        """Methods name their own kinds of trouble, so any whole number in `diagnostics` is one."""
+        return {
+            str(kind): int(values.values[at])
+            for kind, values in self.fit["diagnostics"].data_vars.items()
+            if kind not in ("seconds", "pareto_k")
+            and values.dims == ("checkpoint",)
+            and values.dtype.kind in "biuf"
+            and float(values.values[at]).is_integer()
+        }
+
+
+def summarise(fit: xr.DataTree, sites: list[str]) -> Summary:
+    """`sites` gives the order, so that two fits line up."""
+    from arviz_stats.base import array_stats as stats
+
+    draws = flat_draws(fit, sites)
+    values = draws.values
+    usable = np.isfinite(values).all((2, 3)) & (values != values[..., :1, :1]).any((2, 3))
+    found = np.full((5, *usable.shape), np.nan)
+    if usable.any():
+        chains, half = values[usable], values.shape[-1] // 2
+        if chains.shape[1] == 1:  # R-hat needs two.
+            chains = chains[..., : 2 * half].reshape(-1, 2, half)
+        with np.errstate(all="ignore"):
+            tail_ess = stats.ess(chains, method="tail", prob=(TAIL, 1 - TAIL))
+            found[:, usable] = (
+                stats.mcse(chains, method="mean"),
+                stats.mcse(chains, method="sd"),
+                tail_ess,
+                np.minimum(stats.ess(chains, method="bulk"), tail_ess),
+                stats.rhat(chains),
+            )
+    return Summary(fit, draws, *found)
