@@ -1,10 +1,15 @@
 from dataclasses import dataclass
+from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
-from helpers import assert_mean, data_file, thompson
+from helpers import assert_mean, data_file, run_cli, thompson
+from scipy import stats
+from test_coverage import TRIAL, dropping, make_logs
+from test_coverage import thompson as thompson_logger
 
 import pp_bandits as pb
 
@@ -35,15 +40,16 @@ def logged(seed, skewed, n=1500):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("skewed", [False, True])
 def test_estimates_are_unbiased_and_their_intervals_cover(skewed):
-    n_logs = 300
+    n_logs = 500
     learners = {"ts": BETA, "ucb": pb.policies.UCB1(), "greedy": pb.policies.Greedy()}
     policies = learners | {"fixed": pb.policies.Fixed(2), "by sign": BySign()}
     found = xr.concat(
         [pb.replay(logged(seed, skewed), policies, seeds=20) for seed in range(n_logs)], "log"
     )
+    assert found["reliable"].mean("log").min() > 0.95
     horizon = 150 if skewed else 500
     assert_mean(found["accepted"].sel(policy="ts"), horizon)
     online = pb.metrics.reward(
@@ -61,7 +67,81 @@ def test_estimates_are_unbiased_and_their_intervals_cover(skewed):
             assert_mean(own["value"], truth, 0.001 * (name in learners))
             coverage = float(((own["lower"] < truth) & (truth < own["upper"])).mean())
             print(name, estimator, coverage)
-            assert abs(coverage - 0.95) < 4 * (0.95 * 0.05 / n_logs) ** 0.5
+            assert abs(coverage - 0.96) < 0.01 + 2.5 * (0.95 * 0.05 / n_logs) ** 0.5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("means", "n", "options"),
+    [
+        ([0.005, 0.005, 0.01], 7500, {}),
+        (TRIAL, 3000, {"logger": thompson_logger(0.05)}),
+        (TRIAL, 1000, {"logger": dropping}),
+    ],
+    ids=["rare", "thompson", "dropped arms"],
+)
+def test_rejection_sampling_covers_on_hard_logs(means, n, options):
+    n_logs, policies = 100, {"ts": BETA, "fixed": pb.policies.Fixed(0)}
+    found = xr.concat(
+        [
+            pb.replay(pb.as_log(arm=arm, reward=reward, prob=prob, n_arms=3), policies, seeds=10)
+            for arm, prob, reward in zip(*make_logs(n_logs, means, n, **options), strict=True)
+        ],
+        "log",
+    ).sel(estimator="replay")
+    # A learner's value depends on how many steps it is given.
+    steps = found["accepted"].sel(policy="ts").values.round().astype(int)
+    online = pb.simulate(pb.envs.Bernoulli(means), {"ts": BETA}, steps=int(steps.max()), seeds=2000)
+    curve = np.array(means)[online["arm"].values[0]].mean(0).cumsum()
+    for name, truth in {"ts": curve[steps - 1] / steps, "fixed": means[0]}.items():
+        own = found.sel(policy=name)
+        covers = ((own["lower"] <= truth) & (truth <= own["upper"])).values[own["reliable"].values]
+        print(name, "reliable", len(covers) / n_logs, "covers", covers.mean())
+        assert stats.binom.cdf(covers.sum(), len(covers), 0.95) > 0.001
+
+
+def test_an_arm_with_no_rewards_gets_clopper_and_pearsons_interval():
+    log = pb.as_log(arm=[0] * 200 + [1] * 220, reward=[1] * 40 + [0] * 380, prob=0.5, n_arms=2)
+    for rows in (np.arange(420), np.random.default_rng(0).permutation(420)):
+        found = pb.replay(log.isel(step=rows), {"p": pb.policies.Fixed(1)})
+        assert found["reliable"] and (found["lower"] == 0).all() and (found["value"] >= 0).all()
+        assert found["upper"].values == pytest.approx(stats.beta.ppf(0.975, 1, 220), abs=0.001)
+
+
+@pytest.mark.parametrize("rewards", [(0, 1), (-3, -2.5), (100, 101)])
+def test_values_and_intervals_stay_inside_the_rewards_range(rewards):
+    arm = np.random.default_rng(0).permutation([0] * 230 + [1] * 170)
+    log = pb.as_log(arm=arm, reward=np.array(rewards)[1 - arm], prob=0.5, n_arms=2)
+    found = pb.replay(log, {str(at): pb.policies.Fixed(at) for at in range(2)})
+    order = [rewards[0], found["lower"], found["value"], found["upper"], rewards[1]]
+    assert all((low <= high).all() for low, high in pairwise(order))
+    assert (found["upper"][0] == rewards[1]).all() and (found["lower"][1] == rewards[0]).all()
+
+
+def test_a_dropped_arm_is_not_valued_as_if_it_had_stayed():
+    rng = np.random.default_rng(0)
+    arm = np.r_[rng.integers(3, size=6000), rng.integers(1, 3, size=600)]
+    prob = np.where(np.arange(6600) < 6000, 1 / 3, 1 / 2)
+    log = pb.as_log(arm=arm, reward=rng.random(6600) < (arm > 0) * 0.9, prob=prob, n_arms=3)
+    found = pb.replay(log, {"uniform": pb.policies.Uniform()})
+    assert (found["value"] > 0.6).all() and (found["lower"] < 0.6).all()
+    assert "change over time" in found.attrs["note"]
+    with pytest.warns(pb.HealthWarning, match="needs every arm on offer"):
+        assert not pb.replay(log.isel(step=slice(4500, None)), {"ts": BETA})["reliable"]
+
+
+@pytest.mark.slow
+def test_the_commands_table_of_arms_agrees_with_replay(tmp_path):
+    arm = np.random.default_rng(0).choice(3, 600, p=[0.6, 0.35, 0.05])
+    columns = {"arm": arm, "won": 1 * (arm == 0), "p": np.array([0.6, 0.35, 0.05])[arm]}
+    pd.DataFrame(columns).to_csv(tmp_path / "log.csv", index=False)
+    flags = "--arm arm --reward won --propensity p --policies fixed:0,fixed:1,fixed:2 --out"
+    done = run_cli("replay", tmp_path / "log.csv", *flags.split(), tmp_path)
+    assert done.returncode == 0, done.stderr
+    arms, policies = (pd.read_csv(tmp_path / f"replay_{name}.csv") for name in ("arms", "policies"))
+    ends = ["value", "95% from", "to"]
+    assert arms[ends].values == pytest.approx(policies.query("estimator == 'snips'")[ends].values)
+    assert arms["reliable"].tolist() == ["yes", "yes", "no"]
 
 
 def test_more_seeds_do_not_shrink_the_logs_own_error():

@@ -1,10 +1,9 @@
-"""Estimates of a policy's mean reward from a log, with intervals that reflect the log's size."""
+"""Estimates of a policy's mean reward from a log, with their standard errors."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
 FOLDS = 5
 RIDGE = 10.0
@@ -14,32 +13,22 @@ class Estimate(NamedTuple):
     value: float = np.nan
     se: float = np.nan
     ess: float = np.nan
+    heaviest: float = np.nan
+    """The largest share of the weight that one row has."""
+    dof: float = np.inf
+    """The degrees of freedom to which `se` is known."""
 
 
-def interval(estimate: Estimate, *, binary: bool, dof: float = np.inf) -> tuple[float, float]:
-    """95%, for an error known to `dof` degrees of freedom.
-
-    For 0/1 rewards it is Wilson's, which stays honest when few or no rows were rewarded.
-    """
-    value, se, ess = estimate
-    if not ess > 0:
-        return np.nan, np.nan
-    if not binary or (se > 0 and not 0 < value < 1):
-        half = se * special.stdtrit(min(dof, ess - 1), 0.975) if ess > 1 else np.inf
-        return value - half, value + half
-    share, z = min(max(value, 0), 1), special.stdtrit(min(dof, 1e6), 0.975)
-    n = share * (1 - share) / se**2 if se > 0 else ess
-    centre, half = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + (z / (2 * n)) ** 2)
-    return (centre - half) / (1 + z**2 / n), (centre + half) / (1 + z**2 / n)
-
-
-def _ess(weights: NDArray[Any]) -> float:
-    return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0
+def _weighted(value: float, se: float, weights: NDArray[Any]) -> Estimate:
+    if not weights.any():
+        return Estimate(float(value), float(se), 0.0)
+    shares = weights / weights.sum()
+    return Estimate(float(value), float(se), float(1 / (shares**2).sum()), float(shares.max()))
 
 
 def _mean_of(terms: NDArray[Any], weights: NDArray[Any]) -> Estimate:
     se = terms.std(ddof=1) / np.sqrt(len(terms)) if len(terms) > 1 else np.nan
-    return Estimate(float(terms.mean()), float(se), _ess(weights))
+    return _weighted(terms.mean(), se, weights)
 
 
 def ips(weights: NDArray[Any], reward: NDArray[Any]) -> Estimate:
@@ -51,7 +40,7 @@ def snips(weights: NDArray[Any], reward: NDArray[Any]) -> Estimate:
         return Estimate(ess=0.0)
     value = np.average(reward, weights=weights)
     se = np.linalg.norm(weights * (reward - value)) / weights.sum()
-    return Estimate(float(value), float(se), _ess(weights))
+    return _weighted(value, se, weights)
 
 
 def doubly_robust(
@@ -91,10 +80,12 @@ def from_replays(
     weights = np.zeros(len(reward))
     for rows in used:
         weights[rows] += 1 / len(rows)
-    value, floor, ess = snips(weights, reward)
+    found = snips(weights, reward)
     if not resampled:
-        return Estimate(value, floor, ess)
+        return found
+    value = found.value
     means = np.array([[reward[r].mean() if len(r) else value for r in log] for log in resampled])
     within = means.var(1, ddof=1).mean()
     between = max(0.0, means.mean(1).var(ddof=1) - within / means.shape[1])
-    return Estimate(value, max(floor, float(np.sqrt(between + within / len(used)))), ess)
+    se = max(found.se, float(np.sqrt(between + within / len(used))))
+    return found._replace(se=se, dof=len(resampled) - 1)

@@ -10,6 +10,7 @@ import xarray as xr
 
 import pp_bandits as pb
 from pp_bandits.analyse import estimators
+from pp_bandits.analyse.evidence import Evidence
 from pp_bandits.cli.options import RULES, Options, announce, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
 from pp_bandits.core import validate
@@ -135,9 +136,13 @@ def replay(
     )
     rows.loc[rows.index.get_level_values("estimator") != "replay", "accepted"] = np.nan
     alone, prob = [], propensities(log, uniform)
+    evidence = Evidence(log["arm"].values, prob, reward, len(arms))
     for arm in range(len(arms)):
-        each = estimators.snips((log["arm"].values == arm) / prob, reward)
-        alone.append([*each[:2], *estimators.interval(each, binary=binary), each.ess])
+        weights = (log["arm"].values == arm) / prob
+        valued, fault = evidence.of_weights({"snips": estimators.snips(weights, reward)}, weights)
+        value, se, ess, lower, upper = valued["snips"]
+        alone.append([value, se, lower, upper, ess, "no" if fault else "yes"])
+    remarks = {"Warning": found.attrs["warning"], "Note": found.attrs["note"]}
     features = log["feature"].values.tolist()[1:]
     report = Report(
         f"{source}: {len(reward):,} decisions among {len(arms)} arms, with a mean reward of "
@@ -147,7 +152,7 @@ def replay(
             "replay_policies": ("Mean reward a step", rows),
             "replay_arms": (
                 "Always choosing one arm, by the self-normalised estimate",
-                pd.DataFrame(alone, pd.Index(arms, name="arm"), rows.columns[:5]),
+                pd.DataFrame(alone, pd.Index(arms, name="arm"), [*rows.columns[:5], "reliable"]),
             ),
         },
         figures={
@@ -155,7 +160,7 @@ def replay(
                 found, f"Policies valued on {source}, {len(reward):,} rows"
             )
         },
-        findings=[f"Warning: {found.attrs['warning']}."] if found.attrs["warning"] else [],
+        findings=[f"{kind}: {text}." for kind, text in remarks.items() if text],
         data={"policies": {}, "rows": len(reward), "warning": found.attrs["warning"]},
     )
     for name, policy in chosen.items():

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from pp_bandits.analyse import estimators
 from pp_bandits.analyse.estimators import Estimate
+from pp_bandits.analyse.evidence import Evidence, Valued
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy, Problem
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.settings import describe, provenance
 from pp_bandits.io.logs import bucket, checked_log
 from pp_bandits.run.agent import Agent
-from pp_bandits.run.rejection import RESAMPLED_LOGS, probabilities, replays
+from pp_bandits.run.rejection import probabilities, replays
 
 ESTIMATORS = ("replay", "ips", "snips", "dr")
-MIN_ROWS, MIN_EVENTS = 100, 10
 
 
 def replay(
@@ -43,6 +43,7 @@ def replay(
     Returns:
         Over (policy, estimator): `value`, `se`, a 95% interval `lower` to `upper`, and `ess`, NaN
         where an estimator does not apply. Over policy: rows `accepted` in a replay, and `reliable`.
+        Values and intervals stay inside the rewards' range; docs/replay.md gives their coverage.
     """
     log, seed_list = checked_log(log), validate.seed_list(seeds)
     policies = validate.named_policies(policies)
@@ -51,45 +52,42 @@ def replay(
     prob = propensities(log, uniform)
     problem = Problem(n_arms=n_arms, n_features=x.shape[1], capacity=bucket(n_rows))
     frozen = {name: probabilities(policy, problem, log) for name, policy in policies.items()}
-    binary = bool(np.isin(reward, (0, 1)).all())
+    evidence = Evidence(arm, prob, reward, n_arms)
     predicted = functools.cache(lambda: estimators.predicted_rewards(x, arm, reward, n_arms))
 
     table, accepted, faults = [], [], {}
     for name, policy in policies.items():
-        found = dict.fromkeys(ESTIMATORS, Estimate())
+        found: dict[str, Estimate] = {}
         taken: list[NDArray[Any]] = []
         if isinstance(policy, Policy):
             taken, resampled = replays(name, policy, problem, log, prob, seed_list, shuffle)
             found["replay"] = estimators.from_replays(taken, resampled, reward)
         accepted.append(np.mean([len(rows) for rows in taken]) if taken else np.nan)
-        rows, coverage = accepted[-1], accepted[-1] / (n_rows * prob.min())
-        if (probs := frozen[name]) is not None:
+        if (probs := frozen[name]) is None:
+            valued, fault = evidence.of_learner(found, float(accepted[-1]))
+        else:
             logged = np.arange(n_rows), arm
             weights = probs[logged] / prob
             found["ips"] = estimators.ips(weights, reward)
             found["snips"] = estimators.snips(weights, reward)
             on_policy = (probs * predicted()).sum(1)
             found["dr"] = estimators.doubly_robust(weights, reward, on_policy, predicted()[logged])
-            rows, coverage = found["ips"].ess, weights.mean()
-        if fault := _too_little(float(rows), coverage, reward.mean() if binary else None):
+            valued, fault = evidence.of_weights(found, weights)
+        if fault:
             faults[name] = fault
-        dof = RESAMPLED_LOGS - 1 if probs is None else np.inf
-        table.append(
-            [[*e, *estimators.interval(e, binary=binary, dof=dof)] for e in found.values()]
-        )
+        table.append([valued.get(estimator, Valued()) for estimator in ESTIMATORS])
 
     warning = ""
     if faults:
         causes = "; ".join(f"{name} {fault}" for name, fault in faults.items())
         warning = f"this log is too small to rank policies, or overlaps them too little: {causes}"
         warnings.warn(warning, HealthWarning, stacklevel=2)
-    columns = zip(
-        ("value", "se", "ess", "lower", "upper"), np.transpose(table, (2, 0, 1)), strict=True
-    )
+    columns = zip(Valued._fields, np.transpose(table, (2, 0, 1)), strict=True)
     result = xr.Dataset(
         {name: (("policy", "estimator"), values) for name, values in columns},
         {"policy": list(policies), "estimator": list(ESTIMATORS)},
-        provenance() | {"rows": n_rows, "seeds": len(seed_list), "warning": warning},
+        provenance()
+        | {"rows": n_rows, "seeds": len(seed_list), "warning": warning, "note": evidence.note},
     )
     return result.assign(
         accepted=("policy", accepted),
@@ -110,14 +108,3 @@ def propensities(log: xr.Dataset, uniform: bool) -> NDArray[Any]:
             "or declare the log uniform if it was (uniform=True)"
         )
     return prob
-
-
-def _too_little(rows: float, coverage: float, event_rate: float | None) -> str:
-    """Why an estimate resting on this many rows is unreliable, if it is."""
-    if rows < MIN_ROWS:
-        return f"rests on about {rows:.0f} rows"
-    if event_rate is not None and (events := rows * min(event_rate, 1 - event_rate)) < MIN_EVENTS:
-        return f"can expect only about {events:.0f} of the rarer outcome at the log's rate"
-    if abs(coverage - 1) > 0.05 + 4 / np.sqrt(rows):
-        return f"matches the log {coverage:.2f} times as often as the propensities imply"
-    return ""
