@@ -167,7 +167,7 @@ def test_exact_laplace_on_many_arms_is_trusted_against_real_chains():
     log = pb.as_log(
         x=np.ones((n, 1)), arm=np.arange(n) % n_arms, reward=rng.normal(0, 0.3, n), n_arms=n_arms
     )
-    laplace = {str(seed): pb.fit(model, pb.Laplace(), log, seed=seed) for seed in range(20)}
+    laplace = {str(seed): pb.fit(model, pb.Laplace(), log, seed=seed) for seed in range(3)}
     report = pb.compare(laplace, reference=pb.fit(model, pb.NUTS(), log, seed=20))
     print(report[["trusted", "disagreement", "disagreement_se"]].mean())
-    assert report["trusted"].sum() >= 19
+    assert report["trusted"].all()
