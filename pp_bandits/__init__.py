@@ -9,12 +9,12 @@ _HOMES = {
     "compare": "analyse.compare",
     "fit": "analyse.fit",
     "Belief": "core.contracts",
-    "Choice": "core.contracts",
+    "Choice": "core.records",
     "Environment": "core.contracts",
-    "Observation": "core.contracts",
+    "Observation": "core.records",
     "Policy": "core.contracts",
-    "Problem": "core.contracts",
-    "Round": "core.contracts",
+    "Problem": "core.records",
+    "Round": "core.records",
     "Rule": "core.contracts",
     "HealthWarning": "core.errors",
     "Bayes": "decide.bayes",
@@ -24,7 +24,7 @@ _HOMES = {
     "Laplace": "inference.laplace",
     "NUTS": "inference.nuts",
     "as_log": "io.logs",
-    "load": "io.netcdf",
+    "load": "run.stored",
     "save": "io.netcdf",
     "Rows": "model.rows",
     "Target": "model.target",
@@ -32,6 +32,7 @@ _HOMES = {
     "check": "run.check",
     "replay": "run.replay",
     "simulate": "run.simulate",
+    "sweep": "run.sweep",
 }
 _MODULES = ("envs", "metrics", "models", "plots", "policies", "rules", "tables")
 __all__ = sorted([*_HOMES, *_MODULES])
@@ -47,14 +48,14 @@ if TYPE_CHECKING:
     from pp_bandits.analyse.compare import compare as compare
     from pp_bandits.analyse.fit import fit as fit
     from pp_bandits.core.contracts import Belief as Belief
-    from pp_bandits.core.contracts import Choice as Choice
     from pp_bandits.core.contracts import Environment as Environment
-    from pp_bandits.core.contracts import Observation as Observation
     from pp_bandits.core.contracts import Policy as Policy
-    from pp_bandits.core.contracts import Problem as Problem
-    from pp_bandits.core.contracts import Round as Round
     from pp_bandits.core.contracts import Rule as Rule
     from pp_bandits.core.errors import HealthWarning as HealthWarning
+    from pp_bandits.core.records import Choice as Choice
+    from pp_bandits.core.records import Observation as Observation
+    from pp_bandits.core.records import Problem as Problem
+    from pp_bandits.core.records import Round as Round
     from pp_bandits.decide.bayes import Bayes as Bayes
     from pp_bandits.inference.base import Inference as Inference
     from pp_bandits.inference.base import Sample as Sample
@@ -62,7 +63,6 @@ if TYPE_CHECKING:
     from pp_bandits.inference.laplace import Laplace as Laplace
     from pp_bandits.inference.nuts import NUTS as NUTS
     from pp_bandits.io.logs import as_log as as_log
-    from pp_bandits.io.netcdf import load as load
     from pp_bandits.io.netcdf import save as save
     from pp_bandits.model.rows import Rows as Rows
     from pp_bandits.model.target import Target as Target
@@ -70,6 +70,8 @@ if TYPE_CHECKING:
     from pp_bandits.run.check import check as check
     from pp_bandits.run.replay import replay as replay
     from pp_bandits.run.simulate import simulate as simulate
+    from pp_bandits.run.stored import load as load
+    from pp_bandits.run.sweep import sweep as sweep
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,5 +1,6 @@
 """Small tools that several test files share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -12,8 +13,7 @@ import numpyro
 import pytest
 
 import pp_bandits as pb
-from pp_bandits.inference.modes import locate
-from pp_bandits.model.target import target_for
+from pp_bandits.model.reading import target_for
 
 
 def data_file(name):
@@ -94,8 +94,8 @@ def gaussian_of(model, log, inference=None):
         rows = target.rows_from(*columns, jnp.int32(log.sizes["step"]))
         state = method.refit(target, method.init(target, key), rows, key)
         zero = jnp.zeros(target.size)
-        root = jax.jacfwd(lambda z: locate(target, state.gaussian, z))(zero)
-        return locate(target, state.gaussian, zero), root, state
+        root = jax.jacfwd(state.gaussian.at)(zero)
+        return state.gaussian.centre, root, state
 
     mode, root, state = find(jax.random.key(0))
     root = np.asarray(root, float)
@@ -109,3 +109,19 @@ def run_cli(*args, env=None):
 
 def slow(*cases):
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+@contextlib.contextmanager
+def compilations(traces=False):
+    """The names of all that XLA compiles within the block, and on request all that JAX traces."""
+    names, events = [], ("backend_compile", "jaxpr_trace")[: 1 + traces]
+
+    def note(event, seconds, fun_name="", **_):
+        if any(each in event for each in events):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)

@@ -1,5 +1,8 @@
+import copy
+import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -122,12 +125,12 @@ def test_another_model_or_prior_or_a_broken_file_is_refused(tmp_path):
 
 
 KILLED_WHILE_SAVING = """
-import os, sys, xarray as xr, pp_bandits as pb
+import os, sys, pp_bandits as pb
 agent = pb.Agent(pb.policies.UCB1(), n_arms=2)
 agent.update(None, 0, 1)
 agent.save(sys.argv[1])
 agent.update(None, 1, 0)
-xr.Dataset.to_netcdf = lambda self, path, **_: (path.write_bytes(b"half"), os.kill(os.getpid(), 9))
+os.fsync = lambda _: os.kill(os.getpid(), 9)
 agent.save(sys.argv[1])
 """
 
@@ -150,3 +153,45 @@ def test_features_in_another_order_are_refused():
     ):
         with pytest.raises(ValueError, match="features are 'u', 'v', not 'v', 'u'"):
             misuse()
+
+
+def test_text_is_an_arms_name_and_only_an_integer_its_position():
+    names = {"n_arms": 3, "arm_names": ["1", "2", "3"]}
+    agent = pb.Agent(pb.policies.UCB1(), **names)
+    agent.update(None, "1", 1)
+    agent.update(None, [1, "3"], [0, 0])
+    assert agent.log["arm"].values.tolist() == [0, 1, 2]
+    assert pb.as_log(arm=pd.Series(["3", "1"]), reward=[0, 0], **names)["arm"].values.tolist() == [
+        2,
+        0,
+    ]
+    with pytest.raises(ValueError, match="'0' at row 0, not one of '1', '2', '3'"):
+        agent.update(None, "0", 1)
+
+
+def test_numpy_accepts_the_probabilities(log):
+    agent = new_agent()
+    agent.update(log["x"][:50], log["arm"][:50], log["reward"][:50])
+    assert np.abs(agent.choose(log["x"]).probs.sum(1) - 1).max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    "twin_of", [copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))]
+)
+def test_a_copy_is_independent_and_continues_alike(twin_of, log):
+    agent, contexts = new_agent(), log["x"].values[:40]
+    play(agent, contexts[:13])
+    twin = twin_of(agent)
+    later = play(agent, contexts[13:])
+    assert twin.log.sizes["step"] == 13 and play(twin, contexts[13:]) == later
+
+
+def test_threads_lose_no_update():
+    class Telling(pb.Rule):
+        def choose(self, belief, key):
+            return pb.Choice(arm=0, probs=belief.mean)
+
+    agent = pb.Agent(pb.Bayes(pb.models.BetaBernoulli(1), pb.Conjugate(), Telling()), n_arms=1)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: agent.update(None, 0, 0), range(800)))
+    assert agent.log.sizes["step"] == 800 and agent.choose().probs == pytest.approx([1 / 802])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import pp_bandits as pb
-from pp_bandits.model.target import target_for
+from pp_bandits.model.reading import target_for
 
 pytestmark = pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
 
@@ -121,7 +121,9 @@ def test_in_loop_fits_track_the_full_data_fit(exact, shift, width, share):
     for seed in range(seeds):
         log = runs.sel(policy="ts", seed=seed)
         fits = states_along(policy, log, lambda state: state.posterior.gaussian, jax.random.key(0))
-        for block, (mean, root) in enumerate(zip(*map(np.asarray, fits), strict=True), 1):
+        for block, (mean, root) in enumerate(
+            zip(np.asarray(fits.mean), np.asarray(fits.root), strict=True), 1
+        ):
             mode, covariance = float64_fit(log, 10 * block)
             sd = np.sqrt(np.einsum("kii->ki", covariance))
             ratio = np.linalg.norm(root, axis=-1) / sd

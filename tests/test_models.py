@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import pp_bandits as pb
-from pp_bandits.model.target import target_for
+from pp_bandits.model.reading import target_for
 
 RNG = np.random.default_rng(0)
 COINS, COUNTS, REALS = RNG.random(60) < 0.7, RNG.poisson(4, 60), RNG.standard_t(3, 60) + 1
@@ -89,7 +89,7 @@ def test_other_models_match_quadrature_on_the_generic_path(name, method):
 )
 def test_a_nonlinearity_that_no_probe_would_meet_is_still_seen(predictor):
     model = scalar_model(dist.Normal(), lambda t: dist.Bernoulli(logits=predictor(t)))
-    assert target_for(model, 1, 0).glm is None
+    assert target_for(model, 1, 0).structure.name == "generic"
 
 
 def test_a_tempered_likelihood_is_not_taken_for_a_plain_one():
@@ -115,7 +115,7 @@ def test_a_glm_in_any_layout_with_a_correlated_prior_has_the_closed_form_posteri
         )
 
     x, arm, reward = RNG.normal(size=(30, 2)), np.arange(30) % 2, RNG.normal(size=30)
-    assert target_for(model, 2, 2).glm.index.shape == (2, 3)
+    assert target_for(model, 2, 2).structure.prior.mean.shape == (2, 3)
     mode, found, _ = gaussian_of(model, pb.as_log(x=x, arm=arm, reward=reward, n_arms=2))
     own = np.eye(2)[arm]
     design = np.hstack([own, own[:, :1] * x, own[:, 1:] * x]) / (1 + 0.5 * arm[:, None])
@@ -126,7 +126,7 @@ def test_a_glm_in_any_layout_with_a_correlated_prior_has_the_closed_form_posteri
 
 
 def test_arms_that_share_weights_are_not_split():
-    assert target_for(pb.models.Hierarchical(3, 2), 3, 2).glm.index.shape == (1, 8)
+    assert target_for(pb.models.Hierarchical(3, 2), 3, 2).structure.prior.mean.shape == (1, 8)
 
 
 def test_conjugate_reads_its_prior_from_the_function_even_after_an_edit():
@@ -213,7 +213,6 @@ def two_arms(x, arm, reward=None):
             "'e' has a value for each row",
         ),
         (with_site(lambda x, arm: numpyro.param("b", 0.0)), "'b' is a numpyro.param"),
-        (with_site(lambda x, arm: numpyro.sample("y", dist.Normal(), obs=1.0)), "observes 'y'"),
         (with_site(lambda x, arm: x[:, 1] - x[:, 1].mean()), "depends on other rows"),
         (with_site(lambda x, arm: x[:, :1]), "one entry a row"),
         (

@@ -14,8 +14,9 @@ import xarray as xr
 from helpers import assert_mean, thompson
 
 import pp_bandits as pb
-from pp_bandits.execute import batches
-from pp_bandits.run.loop import Loop
+from pp_bandits.execute.compiled import batches_lapack, call
+from pp_bandits.run.learner import prepare
+from pp_bandits.run.loop import Loop, prepare_environment
 
 ARMS = pb.envs.Bernoulli([0.6, 0.2, 0.9])
 BETA = thompson(pb.models.BetaBernoulli(3), pb.Conjugate(), refit_every=1)
@@ -283,14 +284,15 @@ def test_several_local_devices_give_the_runs_of_one(whole_study, tmp_path):
 
 @pytest.mark.parametrize("model", [pb.models.Logistic(3, 30), pb.models.Ordinal(3, 30)])
 def test_fits_make_no_batched_lapack_call_since_those_can_deadlock(model):
-    loop = Loop(pb.envs.Gaussian(np.zeros((3, 30))), thompson(model), 20, 20, 0)
-    lowered = jax.jit(jax.vmap(loop.__call__)).lower(np.arange(16, dtype=np.uint32))
-    assert not batches.batches_lapack(lowered)
+    env, problem = prepare_environment(pb.envs.Gaussian(np.zeros((3, 30))), 20)
+    loop = Loop(env, prepare(thompson(model), problem).learner, 20, 20, 0)
+    lowered = call.lower(loop, np.arange(16, dtype=np.uint32))
+    assert not batches_lapack(lowered)
 
 
 def test_a_users_batched_lapack_call_is_noticed():
     lowered = jax.jit(jax.vmap(jax.numpy.linalg.cholesky)).lower(np.ones((16, 30, 30)))
-    assert batches.batches_lapack(lowered) == (jax.default_backend() == "cpu")
+    assert batches_lapack(lowered) == (jax.default_backend() == "cpu")
 
 
 @pytest.mark.parametrize("one", [{"policy": "worst"}, {"seed": 1}, {"policy": "worst", "seed": 1}])

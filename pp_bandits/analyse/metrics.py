@@ -66,7 +66,7 @@ def stuck(runs: xr.Dataset, *, last: int = 100) -> xr.Dataset:
     steps = runs["step"].values
     start = steps[steps <= steps[-1] - validate.whole("last", last)].max(initial=0)
     share = _rates(runs["best_pulls"], [start, steps[-1]]).squeeze("window", drop=True)
-    return over_seeds(share < 0.5)
+    return over_seeds((share < 0.5).where(share.notnull()))
 
 
 def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dataset:
@@ -75,7 +75,7 @@ def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dat
     For example, `where=(runs["best_arm"] == 2) & (runs["step"] > 3000)`.
     """
     member = xr.ones_like(runs["step"], bool) if where is None else where
-    size = member.sum("step")
+    size = (member & (runs["arm"] >= 0)).sum("step")
     pulls = [((runs["arm"] == arm) & member).sum("step") for arm in range(runs.sizes["arm_name"])]
     return over_seeds(
         xr.concat(pulls, runs["arm_name"]).transpose(..., "arm_name") / size.where(size > 0)

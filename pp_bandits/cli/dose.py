@@ -7,14 +7,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 import xarray as xr
-from numpyro import handlers
 
 import pp_bandits as pb
 from pp_bandits.analyse.compare import flat_draws
 from pp_bandits.cli.options import Options, checkpoints, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
 from pp_bandits.core.contracts import Model
-from pp_bandits.model.sites import mean
+from pp_bandits.model import sites
 from pp_bandits.plots.studies import calibration
 
 MEDIUM, HIGH = 1, 2
@@ -166,11 +165,11 @@ def _chances(model: Model, fit: xr.DataTree, x: Any) -> Any:
     last = fit["posterior"].to_dataset().isel(chain=0, draw=slice(100), checkpoint=-1)
     arm = np.repeat(np.arange(3), len(x))
 
-    def mean_reward(sites: dict[str, Any]) -> Any:
-        trace = handlers.trace(handlers.substitute(model, sites)).get_trace(
-            np.tile(x, (3, 1)), arm, np.ones(len(arm))
-        )
-        return mean(trace["reward"]["fn"])
+    def mean_reward(latents: dict[str, Any]) -> Any:
+        rows = np.tile(x, (3, 1)), arm, np.ones(len(arm))
+        with sites.as_numpyro_expects():
+            trace = sites.run(model, rows, lambda site: latents[sites.stored_name(site["name"])])
+            return sites.mean(trace["reward"]["fn"])
 
     means = jax.jit(jax.vmap(mean_reward))({name: site.values for name, site in last.items()})
     return np.asarray(means).mean(0).reshape(3, -1)

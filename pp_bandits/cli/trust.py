@@ -16,8 +16,7 @@ from pp_bandits.cli.dose import NUTS_SEEDS, Patients, leading_parameters
 from pp_bandits.cli.options import Options, announce, checkpoints
 from pp_bandits.cli.report import Report, policy_data, ranking, regret_table
 from pp_bandits.core.contracts import Model
-from pp_bandits.model.hierarchy import learned_scale
-from pp_bandits.model.target import target_for
+from pp_bandits.model.reading import target_for
 from pp_bandits.plots.posteriors import MOST_PARAMETERS
 from pp_bandits.plots.studies import race
 
@@ -29,7 +28,7 @@ def on_patients(options: Options, people: Patients, at: Sequence[int] | None) ->
         name: replace(options, inference=name).learners(model)["thompson"]
         for name in ("laplace", "nuts")
     }
-    if learned_scale(target_for(model, env.n_arms, env.n_features)):
+    if target_for(model, env.n_arms, env.n_features).scales:
         del racers["laplace"]
     first = next(iter(racers))
     announce("simulating a log")

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pp_bandits.core.contracts import Choice, State
+from pp_bandits.core.contracts import State
+from pp_bandits.core.records import Choice
 
 
 def has_shape(what: str, value: Any, shape: tuple[int, ...]) -> None:

@@ -1,4 +1,4 @@
-"""What environments, policies and rules promise each other, and the records they exchange.
+"""What environments, policies and rules promise each other.
 
 Implementations hold immutable settings. Their methods are pure JAX functions of one run's state,
 which may be any pytree of arrays whose shapes never change. Runners add `jit`, `scan` and `vmap`.
@@ -6,68 +6,16 @@ which may be any pytree of arrays whose shapes never change. Runners add `jit`, 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pp_bandits.core.records import Choice, Observation, Problem, Round
+
 State = Any
 Model = Callable[..., Any]
-"""A NumPyro function `model(x, arm, reward=None)` with one observed site, named `reward`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """What a policy knows before its first round. It is given at most `capacity` observations."""
-
-    n_arms: int
-    n_features: int
-    capacity: int
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, kw_only=True)
-class Round:
-    """The context `x: [n_features]`, and every arm's reward and expected reward, `[n_arms]`.
-
-    `info` holds any scalars that runs should record, by name. Policies never see it.
-    """
-
-    x: Array
-    rewards: Array
-    means: Array
-    info: dict[str, Array] = field(default_factory=dict)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, kw_only=True)
-class Choice:
-    """An arm, and the probability that each arm had of being chosen, or None where unknown."""
-
-    arm: Any
-    probs: Any = None
-
-    @property
-    def prob(self) -> Any:
-        """The probability of the chosen arm; NaN where unknown."""
-        if self.probs is None:
-            return jnp.full(jnp.shape(self.arm), jnp.nan, float)
-        xp = self.probs.__array_namespace__()
-        chosen = xp.arange(self.probs.shape[-1]) == xp.asarray(self.arm)[..., None]
-        return (self.probs * chosen).sum(-1)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    """One decision and its outcome. `prob` is the arm's chance of being chosen, NaN if unknown."""
-
-    x: Array
-    arm: Array
-    reward: Array
-    prob: Array
+"""A NumPyro function `model(x, arm, reward=None)` whose rows are observed at the site `reward`."""
 
 
 class Environment(ABC):
@@ -91,7 +39,8 @@ class Environment(ABC):
 class Policy(ABC):
     """A way to choose arms.
 
-    Runners call `refit` before the first choice, and again after every `refit_every` updates.
+    Only `init` and `choose` are required. Runners call `refit` before the first choice, after
+    every `refit_every` updates, and when a run ends.
     """
 
     refit_every: int = 1
@@ -132,11 +81,12 @@ class Policy(ABC):
         """The most runs that a CPU core should advance in lockstep."""
         return 1024
 
-    def _knobs(self) -> tuple[float, ...]:
-        """Settings that a loop takes as data, so that policies alike but for them compile once."""
-        return ()
+    def _closing_health(self, state: State, key: Array) -> dict[str, Array]:
+        """Counts from checks too dear to make more than once, when a run ends."""
+        return {}
 
-    def _with_knobs(self, knobs: Any) -> "Policy":
+    def _for_problem(self, problem: Problem) -> "Policy":
+        """A built-in with all settled that needs its actual numbers, before they are traced."""
         return self
 
 
@@ -172,3 +122,7 @@ class Rule(ABC):
     @abstractmethod
     def choose(self, belief: Belief, key: Array) -> Choice:
         """The arm to pull under this belief."""
+
+    def _canonical(self) -> "Rule":
+        """The same rule in the form that it shares, with its compiled loop, with others."""
+        return self

@@ -1,5 +1,6 @@
 """Turn a failure inside someone's extension into a message about their code."""
 
+import os
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -27,11 +28,16 @@ _ADVICE = (
         "keep it as a jax.numpy array",
     ),
 )
-_NOT_THE_USERS = (str(Path(__file__).parent), *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_LIBRARIES = (_OURS, *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
 
 
 class HealthWarning(UserWarning):
     """A fit went wrong, or the data cannot support the result. The result says so too."""
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
 
 
 @contextmanager
@@ -41,13 +47,13 @@ def explained(subject: str) -> Iterator[None]:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        if isinstance(error, ValueError) and frames[-1].filename.startswith(_NOT_THE_USERS[0]):
+        if isinstance(error, ValueError) and frames[-1].filename.startswith(_OURS):
             raise
         first_line = str(error).strip().partition("\n")[0]
         advice = next(
             (text for kind, text in _ADVICE if isinstance(error, kind)),
             f"failed with {type(error).__name__}: {first_line}",
         )
-        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        theirs = [frame for frame in frames if is_users(frame.filename)]
         place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
         raise ValueError(f"{subject} {advice}{place}") from error

@@ -1,112 +1,109 @@
-"""Describe settings as text, to record them and to know when compiled code can be reused."""
+"""Built-in settings as pytrees: their numbers are arguments of a compiled program, not part of it.
 
-import functools
+Only the exact classes registered here count as data. A subclass is a user's code, which may read
+anything, and is known by the program that it traces to (see `programs`).
+"""
+
+import dataclasses
 import hashlib
-import types
-from collections.abc import Callable, Mapping
-from importlib import metadata
-from numbers import Number
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 T = TypeVar("T")
-_DATA = (Number, str, np.ndarray, jax.Array, list, tuple, dict)
 
 
-def describe(value: Any, depth: int = 6) -> str:
-    """Text that is the same in every process, and changes when a setting of `value` changes."""
-
-    def fields(items: Mapping[Any, Any]) -> str:
-        return ", ".join(f"{name}={describe(item, depth - 1)}" for name, item in items.items())
-
-    if value is None or isinstance(value, Number | str):
-        return repr(value)
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    if isinstance(value, np.ndarray | jax.Array):
-        array = np.asarray(value)
-        if array.size <= 20 or array.dtype == object:
-            return repr(array.tolist())
-        return f"array{array.shape}#{hashlib.sha256(array.tobytes()).hexdigest()[:12]}"
-    if depth == 0 or isinstance(value, type | types.ModuleType):
-        return getattr(value, "__name__", type(value).__name__)
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(describe(item, depth - 1) for item in value)}]"
-    if isinstance(value, Mapping):
-        return f"{{{fields(value)}}}"
-    if isinstance(value, functools.partial):
-        return describe((value.func, value.args, value.keywords), depth - 1)
-    if isinstance(value, types.FunctionType):
-        return f"{value.__name__}({fields(_captured(value))})"
-    public = {
-        name: item
-        for name, item in getattr(value, "__dict__", {}).items()
-        if name[0] != "_"
-        and not isinstance(getattr(type(value), name, None), functools.cached_property)
-    }
-    return f"{type(value).__name__}({fields(public)})"
+class _Registration(NamedTuple):
+    data: Sequence[str]
+    methods: dict[str, Any]
 
 
-def _captured(function: types.FunctionType) -> dict[str, Any]:
-    """What a function reads from outside its body, such as a prior scale in a notebook's global."""
-    code, scope = function.__code__, function.__globals__
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    used = {name: scope[name] for name in code.co_names if isinstance(scope.get(name), _DATA)}
-    return used | dict(zip(code.co_freevars, cells, strict=True))
+_REGISTERED: dict[type, _Registration] = {}
 
 
-@jax.tree_util.register_static
-class Static:
-    """Any value as a cache key, or as a static argument of a jitted function.
+def pytree(*data: str, static: Sequence[str] | None = None) -> Callable[[type[T]], type[T]]:
+    """Register a class whose attributes `data` hold numbers, arrays or other built-ins.
 
-    Two are equal if their values are, and neither value has been changed since.
+    The `static` ones, by default a dataclass's other fields, shape the program. Any others, such
+    as names, stay behind.
     """
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        try:
-            identity = hash(value), value
-        except TypeError:
-            identity = 0 if isinstance(value, np.ndarray) else id(value), None
-        self._key = identity, describe(value)
+    def register(cls: Any) -> Any:
+        fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        shaping = [f.name for f in fields if f.name not in data] if static is None else static
 
-    def __hash__(self) -> int:
-        return hash(self._key)
+        def flatten(value: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(value, n) for n in data], tuple(getattr(value, n) for n in shaping)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key == other._key
+        def unflatten(shape: tuple[Any, ...], children: Any) -> Any:
+            # Not through __init__, whose checks need actual numbers.
+            value = object.__new__(cls)
+            vars(value).update(zip((*data, *shaping), (*children, *shape), strict=True))
+            return value
 
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+        members = {name: getattr(cls, name, None) for name in dir(cls) if name != "__class__"}
+        methods = {name: member for name, member in members.items() if hasattr(member, "__code__")}
+        _REGISTERED[cls] = _Registration(data, methods)
+        return cls
 
-def remembered(build: Callable[..., T]) -> Callable[..., T]:
-    """Reuse what `build` made for the same arguments, in the same precision."""
-
-    @functools.lru_cache(maxsize=64)
-    def recall(dtype: str, *args: Static) -> T:
-        return build(*(arg.value for arg in args))
-
-    return lambda *args: recall(precision(), *map(Static, args))
+    return register
 
 
-def precision() -> str:
-    return np.dtype(jax.dtypes.canonicalize_dtype(float)).name
+def changed(value: T, **attributes: Any) -> T:
+    """A copy of a built-in with other attributes, which may be traced."""
+    copy = object.__new__(type(value))
+    vars(copy).update(vars(value), **attributes)
+    return copy
 
 
-def active_device() -> Any:
-    """The device on which JAX places new work."""
-    chosen = jax.default_device.value
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)[0]
-    return chosen
+def is_builtin(value: Any) -> bool:
+    """Whether the object itself runs only our code, whatever its parts do."""
+    kind = type(value)
+    if (known := _REGISTERED.get(kind)) is None:
+        return False
+    own = vars(value)
+    return all(n not in own and getattr(kind, n) is method for n, method in known.methods.items())
 
 
-@functools.cache
-def _versions() -> str:
-    packages = ("pp-bandits", "jax", "numpyro")
-    return ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+def is_data(value: Any) -> bool:
+    """Whether its pytree says everything about what this value computes."""
+    if value is None or isinstance(value, Real | np.ndarray | np.generic | jax.Array):
+        return True
+    if type(value) in (tuple, list, dict):
+        return all(map(is_data, value.values() if type(value) is dict else value))
+    return is_builtin(value) and all(
+        is_data(getattr(value, name)) for name in _REGISTERED[type(value)].data
+    )
 
 
-def provenance() -> dict[str, str]:
-    """The attributes that every result carries."""
-    return {"versions": _versions(), "device": active_device().device_kind, "dtype": precision()}
+def snapshot(value: T) -> T:
+    """A copy that later edits cannot reach, in which `c=1` and `c=0.5` have the same type."""
+    working = jax.dtypes.canonicalize_dtype(float)
+
+    def fixed(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        kind = float if isinstance(leaf, Real) else leaf.dtype
+        return np.array(leaf, working if kind is float else jax.dtypes.canonicalize_dtype(kind))
+
+    return jax.tree.map(fixed, value)
+
+
+def numbers_digest(value: Any) -> str:
+    """A hash of a pytree's leaves that is the same in every process."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        array = np.asarray(leaf)
+        digest.update(f"{array.dtype.char}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def identity(value: Any) -> tuple[Any, str]:
+    """Equal for two values of which `is_data` holds exactly when they compute the same."""
+    return jax.tree.structure(value), numbers_digest(value)

@@ -28,6 +28,24 @@ def positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a number above 0, not {value!r}")
 
 
+def broadcasts(name: str, value: Any, shape: tuple[int, ...], *, above_zero: bool = True) -> Any:
+    """A prior's setting: the number, or a read-only copy of an array that broadcasts to `shape`."""
+    if isinstance(value, Real | str | None):
+        positive(name, value) if above_zero else between(name, value, -20, 20)
+        return value
+    try:
+        array = np.array(value, dtype=np.float64)
+        np.broadcast_to(array, shape)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} must be a number, or an array of numbers that broadcasts to {shape}"
+        ) from None
+    for extreme in (array.min(), array.max()) if array.size else ():
+        broadcasts(f"each entry of {name}", float(extreme), shape, above_zero=above_zero)
+    array.flags.writeable = False
+    return array
+
+
 def instance(name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
         found = f"the class {value.__name__}; call it" if isinstance(value, type) else repr(value)
@@ -61,6 +79,19 @@ def arms(name: str, values: ArrayLike, n_arms: int) -> NDArray[np.int32]:
             f"0 to {n_arms - 1}"
         )
     return array.astype(np.int32)
+
+
+def arm_positions(given: Any, arm_names: Sequence[str]) -> Any:
+    """Arms as positions. Text is always a name, even if it looks like a number."""
+    if np.asarray(given).dtype.kind not in "OUS":
+        return given
+    cells, position = np.array(given, object), {name: at for at, name in enumerate(arm_names)}
+    for row, cell in enumerate(cells.flat):
+        if isinstance(cell, str | bytes):
+            if cell not in position:
+                raise ValueError(f"arm is {cell!r} at row {row}, not one of {listing(arm_names)}")
+            cells.flat[row] = position[cell]
+    return cells
 
 
 def supported(reward: NDArray[Any], accepted: Any) -> None:

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pp_bandits.core import validate
-from pp_bandits.core.contracts import Choice, Observation, Policy, Problem
+from pp_bandits.core.contracts import Policy
+from pp_bandits.core.records import Choice, Observation, Problem
+from pp_bandits.core.settings import changed, pytree
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
@@ -19,6 +23,7 @@ class Tally(NamedTuple):
     rewards: Sum
 
 
+@pytree()
 @dataclass(frozen=True, kw_only=True)
 class Greedy(Policy):
     """Pull each arm once, in order, then the one with the highest sample mean.
@@ -33,21 +38,22 @@ class Greedy(Policy):
         return Tally(jnp.zeros((), jnp.int32), pulls, Sum.zeros(pulls.shape))
 
     def update(self, state: Tally, observation: Observation) -> Tally:
-        pulled = jnp.arange(len(state.pulls)) == observation.arm
+        pulled = jnp.arange(len(state.pulls), dtype=jnp.int32) == observation.arm
         rewards = state.rewards.add(jnp.where(pulled, observation.reward, 0))
-        return Tally(state.t + 1, state.pulls + pulled, rewards)
+        return Tally(state.t + 1, state.pulls + pulled.astype(jnp.int32), rewards)
 
     def _scores(self, state: Tally) -> Array:
-        return state.rewards.value / state.pulls
+        return state.rewards.value / state.pulls.astype(float)
 
     def choose(self, state: Tally, x: Array, key: Array) -> Choice:
         scores = jnp.where(state.pulls > 0, self._scores(state), jnp.inf)
         if self.random_ties:
             best, untried = select.is_best(scores), state.pulls == 0
-            return select.among(best & (jnp.cumsum(untried) <= 1), key)
+            return select.among(best & (jnp.cumsum(untried, dtype=jnp.int32) <= 1), key)
         return select.certain(scores.argmax(), len(scores))
 
 
+@pytree("epsilon")
 @dataclass(frozen=True, kw_only=True)
 class EpsilonGreedy(Greedy):
     """Greedy, but after the first pulls a uniform arm with probability `epsilon`.
@@ -62,14 +68,19 @@ class EpsilonGreedy(Greedy):
         validate.between("epsilon", self.epsilon, 0, 1)
 
     def choose(self, state: Tally, x: Array, key: Array) -> Choice:
-        epsilon = jnp.maximum(self.epsilon, 1 / (state.t + 1.0)) if self.decay else self.epsilon
+        decayed = jnp.maximum(self.epsilon, 1 / (state.t.astype(float) + 1))
+        epsilon = decayed if self.decay else self.epsilon
         epsilon = jnp.where(state.t < len(state.pulls), 0, epsilon)
         return select.explore(super().choose(state, x, fork(key, 0)), epsilon, fork(key, 1))
 
 
+@pytree("c")
 @dataclass(frozen=True, kw_only=True)
 class UCB1(Greedy):
-    """Greedy on the sample mean plus `c * sqrt(log(t + 1) / (2 * pulls))`."""
+    """Greedy on the sample mean plus `c * sqrt(log(t + 1) / (2 * pulls))`.
+
+    That bonus is half the one of Auer et al. (2002); `c=2` gives theirs.
+    """
 
     c: float = 1.0
 
@@ -77,7 +88,7 @@ class UCB1(Greedy):
         validate.between("c", self.c, 0)
 
     def _scores(self, state: Tally) -> Array:
-        bonus = jnp.sqrt(jnp.log(state.t + 1.0) / 2 / state.pulls)
+        bonus = jnp.sqrt(jnp.log(state.t.astype(float) + 1) / 2 / state.pulls.astype(float))
         return super()._scores(state) + self.c * bonus
 
 
@@ -90,6 +101,7 @@ class _Stateless(Policy):
         return jnp.ones(problem.n_arms, bool)
 
 
+@pytree("arm")
 @dataclass(frozen=True)
 class Fixed(_Stateless):
     """Always the same arm."""
@@ -97,13 +109,19 @@ class Fixed(_Stateless):
     arm: int
 
     def init(self, problem: Problem, key: Array) -> Array:
-        validate.whole("the fixed arm", self.arm, low=0, high=problem.n_arms - 1)
+        if not isinstance(self.arm, jax.core.Tracer):
+            self._for_problem(problem)
         return super().init(problem, key)
+
+    def _for_problem(self, problem: Problem) -> Policy:
+        arm = validate.whole("the fixed arm", self.arm, low=0, high=problem.n_arms - 1)
+        return changed(self, arm=np.array(arm, np.int32))
 
     def choose(self, state: Array, x: Array, key: Array) -> Choice:
         return select.certain(jnp.asarray(self.arm), len(state))
 
 
+@pytree()
 @dataclass(frozen=True)
 class Uniform(_Stateless):
     """Every arm with the same probability."""
@@ -112,6 +130,7 @@ class Uniform(_Stateless):
         return select.among(state, key)
 
 
+@pytree()
 @dataclass(frozen=True)
 class Oracle(_Stateless):
     """The arm with the highest true mean in each round: a reference for simulations."""

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,23 @@ from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.core.conformance import is_choice, same_structure
-from pp_bandits.core.contracts import Choice, Model, Observation, Policy, Problem, Rule, State
+from pp_bandits.core.contracts import Model, Policy, Rule, State
 from pp_bandits.core.errors import explained
-from pp_bandits.core.settings import Static
-from pp_bandits.decide.rules import Scored, scored_numbers
-from pp_bandits.inference.base import Inference
-from pp_bandits.kernels.random import fork
-from pp_bandits.model.rows import Rows
-from pp_bandits.model.target import Target, target_for
+from pp_bandits.core.records import Choice, Observation, Problem
+from pp_bandits.core.settings import changed, is_data, pytree
+from pp_bandits.inference.base import Inference, checked_start
+from pp_bandits.kernels.random import fork, seed_key
+from pp_bandits.model.conflict import can_conflict, conflicts
+from pp_bandits.model.reading import target_for
+from pp_bandits.model.rows import Rows, vouched_for
+from pp_bandits.model.target import Target
+
+
+class Watch(NamedTuple):
+    """Kept where a user's code takes part: a draw from the last refit, and how often it was NaN."""
+
+    theta: Array
+    nan_values: Array
 
 
 @jax.tree_util.register_dataclass
@@ -26,8 +35,10 @@ class BayesState:
     target: Target
     rows: Rows
     posterior: State
+    watch: Watch | None = None
 
 
+@pytree("model", "inference", "rule")
 @dataclass(frozen=True)
 class Bayes(Policy):
     """Choose by `rule` from the posterior of `model`, refitted every `refit_every` updates."""
@@ -43,31 +54,16 @@ class Bayes(Policy):
         validate.instance("rule", self.rule, Rule)
         validate.whole("refit_every", self.refit_every)
 
-    def path(self, problem: Problem) -> str:
-        target = target_for(self.model, problem.n_arms, problem.n_features)
-        return self.inference.specialise(target).path(target)
-
-    def lanes(self, problem: Problem) -> int:
-        target = target_for(self.model, problem.n_arms, problem.n_features)
-        return self.inference.specialise(target).lanes(target)
-
     def init(self, problem: Problem, key: Array) -> BayesState:
-        target = target_for(self.model, problem.n_arms, problem.n_features)
-        method = self.inference.specialise(target)
-        if reason := method.unsuitable(target):
-            raise ValueError(reason)
-        rows = target.empty_rows(problem.capacity if method.needs_rows else None)
-        name = type(method).__name__
-        with explained(f"{name}.init"):
-            posterior = method.init(target, key)
-        with explained(f"{name}.draw"):
-            theta = jax.eval_shape(method.draw, target, posterior, key)
-        if getattr(theta, "shape", None) != (target.size,):
-            raise ValueError(f"{name}.draw must return a flat array of length target.size")
-        return BayesState(target, rows, posterior)
+        target, method = self._target_and_method(problem)
+        rows = target.empty_rows(problem.capacity if method.needs_rows else 0)
+        watch = None
+        if target.is_users or not is_data(method):
+            watch = Watch(jnp.zeros(target.size), jnp.zeros((), jnp.int32))
+        return BayesState(target, rows, checked_start(method, target, key), watch)
 
     def choose(self, state: BayesState, x: Array, key: Array) -> Choice:
-        belief = _Belief(self.inference.specialise(state.target), state, x, fork(key, 0))
+        belief = _Belief(self._method(state), state, x, fork(key, 0))
         name = f"{type(self.rule).__name__}.choose"
         with explained(name):
             choice = self.rule.choose(belief, fork(key, 1))
@@ -75,35 +71,73 @@ class Bayes(Policy):
         return choice
 
     def update(self, state: BayesState, observation: Observation) -> BayesState:
-        target = state.target
-        posterior = self.inference.specialise(target).update(target, state.posterior, observation)
-        return BayesState(target, target.append(state.rows, observation), posterior)
+        target, method, watch = state.target, self._method(state), state.watch
+        if watch:
+            seen = [target.values(watch.theta, observation.x)]
+            if not is_data(method) and type(method).moments is not Inference.moments:
+                seen += method.moments(target, state.posterior, observation.x, seed_key(0))
+            spoilt = jnp.isnan(jnp.stack(seen)).any().astype(jnp.int32)
+            watch = watch._replace(nan_values=watch.nan_values + spoilt)
+        posterior = method.update(target, state.posterior, observation)
+        return BayesState(target, target.append(state.rows, observation), posterior, watch)
 
     def refit(self, state: BayesState, key: Array) -> BayesState:
-        method = self.inference.specialise(state.target)
+        target, method, watch = state.target, self._method(state), state.watch
         name = f"{type(method).__name__}.refit"
         with explained(name):
-            posterior = _refit(Static(method), state.target, state.posterior, state.rows, key)
+            posterior = method.refit(target, state.posterior, vouched_for(state.rows), key)
         same_structure(name, state.posterior, posterior)
-        return replace(state, posterior=posterior)
+        if watch:
+            theta = method.draw(target, posterior, fork(key, 2**31 - 1))
+            watch = watch._replace(theta=jnp.asarray(theta, float))
+        return replace(state, posterior=posterior, watch=watch)
 
     def accepts(self, state: BayesState, reward: Array) -> Array:
         return state.target.accepts(reward)
 
     def health(self, state: BayesState) -> dict[str, Array]:
-        return self.inference.specialise(state.target).health(state.posterior)
+        target, method = state.target, self._method(state)
+        counts = dict(method.health(state.posterior))
+        if state.watch:
+            counts["nan_values"] = state.watch.nan_values
+        if can_conflict(target):
+            thetas = method.draws(target, state.posterior, seed_key(0), 9)
+            counts["prior_conflicts"] = conflicts(target, thetas)
+        return counts
 
-    def _knobs(self) -> tuple[float, ...]:
-        return scored_numbers(self.rule) if type(self) is Bayes else ()
+    def path(self, problem: Problem) -> str:
+        target, method = self._target_and_method(problem)
+        return method.path(target)
 
-    def _with_knobs(self, knobs: Any) -> Policy:
-        return replace(self, rule=Scored(*knobs)) if len(knobs) else self
+    def lanes(self, problem: Problem) -> int:
+        target, method = self._target_and_method(problem)
+        return method.lanes(target)
+
+    def _closing_health(self, state: BayesState, key: Array) -> dict[str, Array]:
+        rows = vouched_for(state.rows)
+        return self._method(state)._closing_health(state.target, state.posterior, rows, key)
+
+    def _for_problem(self, problem: Problem) -> Policy:
+        target, method = self._target_and_method(problem)
+        rule = self.rule._canonical() if is_data(self.rule) else self.rule
+        # The schedule is the learner's, so it need not shape this policy's program.
+        return changed(self, model=target, inference=method, rule=rule, refit_every=1)
+
+    def _target_and_method(self, problem: Problem) -> tuple[Target, Inference]:
+        target = target_for(self.model, problem.n_arms, problem.n_features)
+        method = self.inference.specialise(target)
+        if reason := method.unsuitable(target):
+            raise ValueError(reason)
+        return target, method
+
+    def _method(self, state: BayesState) -> Inference:
+        return self.inference.specialise(state.target)
 
 
-@jax.jit
-def _refit(method: Static, target: Target, posterior: State, rows: Rows, key: Array) -> State:
-    """Jitted apart, so that policies that differ only in their rule trace the fit once."""
-    return method.value.refit(target, posterior, rows, key)
+def bayes_states(state: State) -> list[BayesState]:
+    """Those of users' models in any policy's state, however it wraps them."""
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, BayesState))
+    return [leaf for leaf in leaves if isinstance(leaf, BayesState) and leaf.target.is_users]
 
 
 class _Belief:

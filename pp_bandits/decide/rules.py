@@ -7,11 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from pp_bandits.core import validate
-from pp_bandits.core.contracts import Belief, Choice, Rule
+from pp_bandits.core.contracts import Belief, Rule
+from pp_bandits.core.records import Choice
+from pp_bandits.core.settings import pytree
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 
 
+@pytree("sds", "epsilon")
 @dataclass(frozen=True)
 class Scored(Rule):
     """Greedy, EpsilonGreedy and UCB in one, so that they can share a compiled loop."""
@@ -26,6 +29,7 @@ class Scored(Rule):
         return select.explore(select.among(best, fork(key, 0)), self.epsilon, fork(key, 1))
 
 
+@pytree()
 @dataclass(frozen=True)
 class Thompson(Rule):
     """The best arm in a fresh posterior draw."""
@@ -34,16 +38,23 @@ class Thompson(Rule):
         return Choice(arm=belief.draw_best(key))
 
 
+class _Scoring(Rule):
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        return self._canonical().choose(belief, key)
+
+
+@pytree()
 @dataclass(frozen=True)
-class Greedy(Rule):
+class Greedy(_Scoring):
     """The arm with the highest posterior mean."""
 
-    def choose(self, belief: Belief, key: Array) -> Choice:
-        return Scored(0.0, 0.0).choose(belief, key)
+    def _canonical(self) -> Rule:
+        return Scored(0.0, 0.0)
 
 
+@pytree("epsilon")
 @dataclass(frozen=True, kw_only=True)
-class EpsilonGreedy(Rule):
+class EpsilonGreedy(_Scoring):
     """With probability `epsilon` a uniform arm, else the highest posterior mean."""
 
     epsilon: float = 0.1
@@ -51,12 +62,13 @@ class EpsilonGreedy(Rule):
     def __post_init__(self) -> None:
         validate.between("epsilon", self.epsilon, 0, 1)
 
-    def choose(self, belief: Belief, key: Array) -> Choice:
-        return Scored(0.0, self.epsilon).choose(belief, key)
+    def _canonical(self) -> Rule:
+        return Scored(0.0, self.epsilon)
 
 
+@pytree("c")
 @dataclass(frozen=True, kw_only=True)
-class UCB(Rule):
+class UCB(_Scoring):
     """The arm with the highest posterior mean plus `c` standard deviations."""
 
     c: float = 1.0
@@ -64,12 +76,5 @@ class UCB(Rule):
     def __post_init__(self) -> None:
         validate.between("c", self.c, 0)
 
-    def choose(self, belief: Belief, key: Array) -> Choice:
-        return Scored(self.c, 0.0).choose(belief, key)
-
-
-def scored_numbers(rule: Rule) -> tuple[float, ...]:
-    """The arguments with which `Scored` is this rule, or none. A subclass may differ from it."""
-    if type(rule) not in (Greedy, EpsilonGreedy, UCB):
-        return ()
-    return getattr(rule, "c", 0.0), getattr(rule, "epsilon", 0.0)
+    def _canonical(self) -> Rule:
+        return Scored(self.c, 0.0)

@@ -12,7 +12,9 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from pp_bandits.core.contracts import Choice, Policy, Problem, State
+from pp_bandits.core.contracts import Policy, State
+from pp_bandits.core.records import Choice, Problem
+from pp_bandits.core.settings import pytree
 from pp_bandits.envs.dose import HIGH_ABOVE_MG, LEVELS, LOW_BELOW_MG
 from pp_bandits.envs.labelled import Labelled
 from pp_bandits.io.files import PathLike
@@ -54,6 +56,7 @@ _RACES = ("white", "asian", "black or african american", "unknown")
 _INDUCERS = ("Carbamazepine (Tegretol)", "Phenytoin (Dilantin)", "Rifampin or Rifampicin")
 
 
+@pytree("x", "labels", static=("n_arms", "n_features", "max_steps"))
 class IWPC(Labelled):
     """The IWPC data file, as CSV or workbook. Patients without a therapeutic dose are dropped.
 
@@ -93,6 +96,7 @@ class IWPC(Labelled):
         return _Formula(tuple(weights.tolist()))
 
 
+@pytree("weights")
 @dataclass(frozen=True)
 class _Formula(Policy):
     weights: tuple[float, ...]
@@ -105,7 +109,9 @@ class _Formula(Policy):
 
     def choose(self, state: State, x: Array, key: Array) -> Choice:
         root_mg = (jnp.array(self.weights) * x).sum()
-        level = (root_mg >= LOW_BELOW_MG**0.5).astype(jnp.int32) + (root_mg > HIGH_ABOVE_MG**0.5)
+        level = (root_mg >= LOW_BELOW_MG**0.5).astype(jnp.int32) + (
+            root_mg > HIGH_ABOVE_MG**0.5
+        ).astype(jnp.int32)
         return select.certain(level, len(LEVELS))
 
 

@@ -10,11 +10,14 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from pp_bandits.core import validate
-from pp_bandits.core.contracts import Environment, Round, State
+from pp_bandits.core.contracts import Environment, State
+from pp_bandits.core.records import Round
+from pp_bandits.core.settings import pytree
 
 MAX_ARMS = 1000
 
 
+@pytree("x", "labels", static=("n_arms", "n_features", "max_steps"))
 class Labelled(Environment):
     """Each run meets the rows in its own order. The reward is 1 for the row's label, else 0.
 
@@ -54,7 +57,8 @@ class Labelled(Environment):
 
     def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
         row = state[t]
-        rewards = (jnp.arange(self.n_arms) == jnp.asarray(self.labels)[row]).astype(float)
+        label = jnp.asarray(self.labels, int)[row]
+        rewards = (jnp.arange(self.n_arms) == label).astype(float)
         x = jnp.asarray(self.x, float)[row]
         return state, Round(x=x, rewards=rewards, means=rewards, info={"row": row})
 

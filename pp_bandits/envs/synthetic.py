@@ -1,16 +1,19 @@
 """Environments with a truth that is given, or drawn from a model's prior."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from pp_bandits.core import validate
-from pp_bandits.core.contracts import Environment, Model, Round, State
+from pp_bandits.core.contracts import Environment, Model, State
+from pp_bandits.core.records import Round
+from pp_bandits.core.settings import pytree
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
 from pp_bandits.model import sites
-from pp_bandits.model.target import target_for
+from pp_bandits.model.reading import target_for
 
 
 def _context(key: Array, n_features: int) -> Array:
@@ -18,6 +21,7 @@ def _context(key: Array, n_features: int) -> Array:
     return random.normals(key, n_features).at[0].set(1) if n_features else jnp.zeros(0)
 
 
+@pytree("means", static=("n_arms", "n_features", "max_steps"))
 class Bernoulli(Environment):
     """Arms that pay 1 with fixed probabilities. One uniform a round decides every arm's reward."""
 
@@ -33,6 +37,7 @@ class Bernoulli(Environment):
         return state, Round(x=jnp.zeros(0), rewards=rewards, means=means)
 
 
+@pytree("means", "noise", static=("n_arms", "n_features", "max_steps"))
 class Gaussian(Environment):
     """Rewards with Normal noise.
 
@@ -50,7 +55,7 @@ class Gaussian(Environment):
     def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
         x, means = _context(fork(key, 0), self.n_features), jnp.asarray(self.means, float)
         if means.ndim == 2:
-            means = (means * x).sum(-1)
+            means = (means * x[None]).sum(-1)
         rewards = means + self.noise * random.normals(fork(key, 1), self.n_arms)
         return state, Round(x=x, rewards=rewards, means=means)
 
@@ -65,15 +70,18 @@ class FromPrior(Environment):
         self.model = model
         self.n_arms = validate.whole("n_arms", n_arms)
         self.n_features = validate.whole("n_features", n_features, low=0)
-        target_for(model, self.n_arms, self.n_features)
+        jax.eval_shape(self.init, random.seed_key(0))
 
     def init(self, key: Array) -> Array:
         return target_for(self.model, self.n_arms, self.n_features).draw_prior(key)
 
     def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
-        x = _context(fork(key, 0), self.n_features)
-        trace = target_for(self.model, self.n_arms, self.n_features).trace_arms(state, x)
-        reward = trace["reward"]["fn"].expand((self.n_arms,))
-        rewards = reward.sample(fork(key, 1)).astype(float)
-        means = jnp.broadcast_to(sites.mean(reward), rewards.shape).astype(float)
+        outline = target_for(self.model, self.n_arms, self.n_features).density.outline
+        x, arms = _context(fork(key, 0), self.n_features), jnp.arange(self.n_arms)
+        rows = jnp.tile(x, (self.n_arms, 1)), arms, jnp.full(self.n_arms, outline.rewards[0], float)
+        with sites.as_numpyro_expects():
+            trace = sites.run_at(self.model, outline.split(state), rows)[0]
+            reward = trace["reward"]["fn"].expand((self.n_arms,))
+            rewards = reward.sample(fork(key, 1)).astype(float)
+            means = jnp.broadcast_to(sites.mean(reward), rewards.shape).astype(float)
         return state, Round(x=x, rewards=rewards, means=means)

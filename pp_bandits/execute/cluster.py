@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.distributed import global_state
 
-from pp_bandits.execute.resume import Batch, flatten, nest
+from pp_bandits.io.checkpoints import Batch, flatten, nest
 
 _WAIT_MS = 7 * 24 * 3600 * 1000
 _PIECE_BYTES = 2**21
@@ -24,6 +23,9 @@ class Cluster:
     """
 
     def __init__(self) -> None:
+        # JAX has no public way to its store, so a change there must break clusters alone.
+        from jax._src.distributed import global_state
+
         self.rank, self.size = jax.process_index(), jax.process_count()
         self._prefix = f"pp_bandits/{next(_simulations)}"
         self._client: Any = global_state.client

@@ -5,20 +5,17 @@ identity. That is what lets float32 survive unscaled and collinear features.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.kernels.linalg import factorise, matmul, matvec, one_at_a_time
 
-
-class Gaussian(NamedTuple):
-    """Independent blocks `mean + root @ z`: `[blocks, width]` and upper triangular matrices."""
-
-    mean: Array
-    root: Array
+ROUNDING_STEPS = 2
 
 
 class Optimum(NamedTuple):
@@ -41,18 +38,19 @@ class _Search(NamedTuple):
     turns: Array
 
 
-def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+def where(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def _factor_convex(hessian: Array) -> tuple[Any, Array, Array]:
     """Where rounding has spoilt a convex Hessian, its diagonal is a safe bound for one step."""
-    diagonal = hessian * jnp.eye(hessian.shape[-1])
+    on_diagonal = jnp.eye(hessian.shape[-1], dtype=bool)[None]
+    diagonal = jnp.where(on_diagonal, hessian, 0)
     factor, inverse = factorise(hessian + 1e-6 * diagonal)
     spoilt = jnp.isnan(factor).any((-2, -1), keepdims=True)
     bound = jnp.sqrt(hessian.shape[-1] * diagonal)
-    bounds = bound, jnp.where(jnp.eye(hessian.shape[-1]), 1 / bound, 0)
-    return choose(spoilt, bounds, (factor, inverse)), ~spoilt.any(), jnp.array(False)
+    bounds = bound, jnp.where(on_diagonal, 1 / bound, 0)
+    return where(spoilt, bounds, (factor, inverse)), ~spoilt.any(), jnp.array(False)
 
 
 def _factor_any(hessian: Array) -> tuple[Any, Array, Array]:
@@ -84,25 +82,29 @@ def minimise(
     max_steps: int,
 ) -> Optimum:
     """Converged means: the step in sds, and the relative change in curvature, are in tolerance."""
+    epsilon = float(jnp.finfo(start.mean.dtype).eps)
 
     def turn(search: _Search) -> _Search:
         best = search.best
-        trial = Gaussian(best.gaussian.mean + search.length * search.step, best.gaussian.root)
+        trial = replace(best.gaussian, mean=best.gaussian.mean + search.length * search.step)
         energy, gradient, hessian = expansion(trial)
         (factor, shrink), at_minimum, flat = (_factor_convex if convex else _factor_any)(hessian)
         descent = -matvec(shrink.mT, gradient)
         root = matmul(trial.root, shrink)
-        decrement = (descent**2).sum(-1).max()
+        step = matvec(root, descent)
+        # A step that is lost in the rounding of the mean cannot be taken, however many sds it is.
+        moves = jnp.abs(step).max(-1) > ROUNDING_STEPS * epsilon * jnp.abs(trial.mean).max(-1)
+        decrement = jnp.where(moves | ~jnp.array(convex), (descent**2).sum(-1), 0).max()
         allowed = jnp.where(search.turns == 0, first_tolerance, tolerance)
-        settled = jnp.abs(factor - jnp.eye(factor.shape[-1])).max() < allowed / 2
+        settled = jnp.abs(factor - jnp.eye(factor.shape[-1])[None]).max() < allowed / 2
         converged = at_minimum & settled & (decrement < allowed**2)
         # Close to the mode, the energy falls by less than its rounding error.
         improved = (energy <= best.energy + 1e-6 * jnp.abs(energy)) | (search.decrement < 0.01)
-        accepted = improved & jnp.isfinite(energy + decrement + root.sum())
+        accepted = improved & jnp.isfinite(energy + decrement + step.sum() + root.sum())
         turns = search.turns + 1
-        moved = Optimum(Gaussian(trial.mean, root), energy, converged, flat)
-        onward = _Search(moved, matvec(root, descent), decrement, jnp.ones(()), turns)
-        return choose(accepted, onward, search._replace(length=search.length / 4, turns=turns))
+        moved = Optimum(replace(trial, root=root), energy, converged, flat)
+        onward = _Search(moved, step, decrement, jnp.ones(()), turns)
+        return where(accepted, onward, search._replace(length=search.length / 4, turns=turns))
 
     def unfinished(search: _Search) -> Array:
         return ~search.best.converged & (search.turns < max_steps)
@@ -111,6 +113,7 @@ def minimise(
     first = _Search(
         Optimum(start, infinite, no, no), 0 * start.mean, infinite, jnp.ones(()), jnp.int32(0)
     )
-    best, step, *_ = lax.while_loop(unfinished, turn, first)
-    mean = best.gaussian.mean + jnp.where(best.converged, step, 0)
-    return best._replace(gaussian=Gaussian(mean, best.gaussian.root))
+    best, step, decrement, *_ = lax.while_loop(unfinished, turn, first)
+    # Short of the mode, the step is still where a later search should begin, if it is a safe one.
+    mean = best.gaussian.mean + jnp.where(best.converged | (decrement < 1), step, 0)
+    return best._replace(gaussian=replace(best.gaussian, mean=mean))

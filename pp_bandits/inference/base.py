@@ -1,17 +1,23 @@
 """The contract of an inference method."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.contracts import Observation, State
+from pp_bandits.core.contracts import State
+from pp_bandits.core.errors import explained
+from pp_bandits.core.programs import trace_epoch
+from pp_bandits.core.records import Observation
+from pp_bandits.core.settings import is_data
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.rows import Rows
+from pp_bandits.model.rows import Rows, is_untouched, vouched_for
 from pp_bandits.model.target import Target
 
 
@@ -86,6 +92,46 @@ class Inference(ABC):
         theta = self.draws(target, state, fork(key, 1), chains * draws)
         return Sample(theta=theta.reshape(chains, draws, -1), health=self.health(state))
 
+    def _closing_health(
+        self, target: Target, state: State, rows: Rows, key: Array
+    ) -> dict[str, Array]:
+        """Counts from checks too dear to make more than once, when a run ends."""
+        return {}
+
     def draws(self, target: Target, state: State, key: Array, n: int) -> Array:
         """`n` draws, `[n, size]`."""
         return jax.vmap(lambda i: self.draw(target, state, fork(key, i)))(jnp.arange(n))
+
+
+def traced_once(refit: Callable[..., State]) -> Any:
+    """Trace a built-in's `refit` once for all the rules, wrappers and runners that call it."""
+
+    @functools.partial(jax.jit, static_argnums=5)
+    def shared(
+        method: Any, target: Target, state: State, rows: Rows, key: Array, mark: bool
+    ) -> State:
+        return refit(method, target, state, vouched_for(rows, mark), key)
+
+    @functools.wraps(refit)
+    def call(self: Any, target: Target, state: State, rows: Rows, key: Array) -> State:
+        if not is_data(self):
+            return refit(self, target, state, rows, key)
+        with trace_epoch(None):
+            return shared(self, target, state, rows, key, is_untouched(rows))
+
+    return call
+
+
+def checked_start(method: Inference, target: Target, key: Array) -> State:
+    """`method.init`, once it is known that the method's draws have the model's size."""
+    name = type(method).__name__
+    with explained(f"{name}.init"):
+        state = method.init(target, key)
+    if not is_data(method):
+        with explained(f"{name}.draw"):
+            theta = jax.eval_shape(
+                lambda: method.draw(target, jax.tree.map(jnp.asarray, state), key)
+            )
+        if getattr(theta, "shape", None) != (target.size,):
+            raise ValueError(f"{name}.draw must return a flat array of length target.size")
+    return state

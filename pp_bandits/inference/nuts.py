@@ -9,15 +9,14 @@ from jax import Array, lax
 from numpyro.infer.hmc import hmc
 
 from pp_bandits.core import validate
-from pp_bandits.gaussian.newton import Gaussian
+from pp_bandits.core.settings import pytree
+from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.inference import modes
-from pp_bandits.inference.base import Inference, Sample
+from pp_bandits.inference.base import Inference, Sample, traced_once
 from pp_bandits.inference.laplace import Laplace, LaplaceState
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import invert_upper, matvec
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.hierarchy import learned_scale
-from pp_bandits.model.rows import Rows
+from pp_bandits.model.rows import Rows, vouched_for
 from pp_bandits.model.target import Target
 
 SETTLING_DRAWS = 2
@@ -35,6 +34,7 @@ class NUTSState(NamedTuple):
     stuck_refits: Array
 
 
+@pytree("target_accept")
 @dataclass(frozen=True, kw_only=True)
 class NUTS(Inference):
     """NUTS, for any differentiable model.
@@ -63,22 +63,23 @@ class NUTS(Inference):
         return 1
 
     def path(self, target: Target) -> str:
-        return "nuts-glm" if target.glm else "nuts-generic"
+        return f"nuts-{target.structure.name}"
 
     def init(self, target: Target, key: Array) -> NUTSState:
         laplace, none = Laplace().init(target, fork(key, 0)), jnp.zeros((), jnp.int32)
-        pool = jnp.tile(modes.flatten(target, laplace.gaussian.mean), (self.draws_per_refit, 1))
-        step_size = jnp.full((), (0.5 if learned_scale(target) else 1) * target.size**-0.2, float)
+        pool = jnp.tile(laplace.gaussian.centre, (self.draws_per_refit, 1))
+        step_size = jnp.full((), (0.5 if target.scales else 1) * target.size**-0.2, float)
         position = random.normals(fork(key, 1), target.size)
         return NUTSState(laplace, position, step_size, pool, none, none)
 
+    @traced_once
     def refit(self, target: Target, state: NUTSState, rows: Rows, key: Array) -> NUTSState:
         laplace = state.laplace
-        if not learned_scale(target):
+        if not target.scales:
             laplace = Laplace().refit(target, laplace, rows, fork(key, 0))
         theta, stats, position = self._chain(
             target,
-            rows,
+            vouched_for(target.prepared(rows)),
             laplace.gaussian,
             state.position,
             fork(key, 1),
@@ -95,7 +96,7 @@ class NUTS(Inference):
             step_size=state.step_size * jnp.exp(-shortfall),
             pool=jnp.where(stuck, state.pool, theta[SETTLING_DRAWS:]),
             divergences=state.divergences + stats["diverging"][SETTLING_DRAWS:].sum(dtype="int32"),
-            stuck_refits=state.stuck_refits + stuck,
+            stuck_refits=state.stuck_refits + stuck.astype(jnp.int32),
         )
 
     def draw(self, target: Target, state: NUTSState, key: Array) -> Array:
@@ -113,6 +114,7 @@ class NUTS(Inference):
     def sample(
         self, target: Target, state: NUTSState, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
+        rows = vouched_for(target.prepared(rows))
         frame, centres = _frame_and_modes(
             target, state.laplace.gaussian, rows, fork(key, 0), chains
         )
@@ -127,6 +129,7 @@ class NUTS(Inference):
         health = {"divergences": stats["diverging"].sum(), "stuck_chains": stuck}
         return Sample(theta=theta, stats=stats, health=health)
 
+    @jax.numpy_dtype_promotion("standard")  # NumPyro's sampler relies on it.
     def _chain(
         self,
         target: Target,
@@ -140,7 +143,7 @@ class NUTS(Inference):
         step_size: Any,
     ) -> tuple[Array, dict[str, Array], Array]:
         # Built and started afresh: a carried state would keep the energy of the old data.
-        begin, advance = hmc(lambda z: -target.log_density(modes.locate(target, frame, z), rows))
+        begin, advance = hmc(lambda z: -target.log_density(frame.at(z), rows))
         state = begin(
             start,
             warmup,
@@ -161,7 +164,7 @@ class NUTS(Inference):
                 "energy": moved.energy,
                 "n_steps": moved.num_steps,
             }
-            return moved, (modes.locate(target, frame, moved.z), stats)
+            return moved, (frame.at(moved.z), stats)
 
         state, kept = lax.scan(transition, state, length=warmup + draws)
         theta, stats = jax.tree.map(lambda series: series[warmup:], kept)
@@ -174,15 +177,13 @@ def _frame_and_modes(
     """The Gaussian that whitens, and a point in it for each chain, spread over the modes."""
     centres = jnp.zeros((chains, target.size))
     options: dict[str, Any] = {"tolerance": 0.05, "max_steps": 100}
-    if learned_scale(target):
+    if target.scales:
         return prior, centres
-    if target.glm:
-        return modes.climb(target, rows, prior, **options).gaussian, centres
-    found = modes.restart(target, rows, key, SEARCHES, **options)
-    energy = found.energy + jnp.where(found.converged, 0, 1)
+    found = modes.search_widely(target, rows, key, SEARCHES, **options)
+    energy = found.energy + jnp.where(found.converged, 0.0, 1.0)
     best = energy.argmin()
-    frame = Gaussian(found.gaussian.mean[best], found.gaussian.root[best])
-    offsets = matvec(invert_upper(frame.root)[0], found.gaussian.mean[:, 0] - frame.mean)
+    frame = jax.tree.map(lambda each: each[best], found.gaussian)
+    offsets = jax.vmap(lambda mode: frame.whiten(mode.centre))(found.gaussian)
     offsets = jnp.where((energy < energy[best] + NEGLIGIBLE_ENERGY)[:, None], offsets, 0)
     by_distance = offsets[jnp.argsort((offsets**2).sum(-1))]
-    return frame, by_distance[jnp.linspace(0, SEARCHES - 1, chains).round().astype(int)]
+    return frame, by_distance[jnp.linspace(0, len(offsets) - 1, chains).round().astype(int)]

@@ -22,7 +22,7 @@ def matvec(matrices: Array, vectors: Array) -> Array:
 
 
 def one_at_a_time(function: Callable[[Array], Any], matrices: Array, signature: str) -> Any:
-    """On a CPU, give LAPACK single matrices even under vmap: see `runners.batches.executable`."""
+    """On a CPU, give LAPACK single matrices even under vmap: see `execute.compiled`."""
     each = jnp.vectorize(sequential_vmap(function), signature=signature)
     return lax.platform_dependent(matrices, cpu=each, default=function)
 
@@ -39,7 +39,7 @@ def invert_upper(matrices: Array) -> Array:
             matrices,
             "(n,n)->(n,n)",
         )
-    rows = jnp.arange(size)[:, None]
+    rows = jnp.arange(size).reshape(*[1] * (matrices.ndim - 2), size, 1)
 
     def substitute(done: Array, inverse: Array) -> Array:
         at = size - 1 - done
@@ -60,7 +60,7 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
         lower = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
         factor = one_at_a_time(lower, matrices, "(n,n)->(n,n)").mT
         return factor, invert_upper(factor)
-    rows = jnp.arange(size)[:, None]
+    rows = jnp.arange(size).reshape(*[1] * (matrices.ndim - 2), size, 1)
 
     def eliminate(at: Array, both: Array) -> Array:
         row = lax.dynamic_index_in_dim(both, at, -2)

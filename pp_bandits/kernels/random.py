@@ -4,6 +4,7 @@ On a CPU, `jax.random` runs the same cipher as a loop of separate kernels, which
 the rest of a bandit step. These functions take ordinary JAX keys.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pp_bandits.core.settings import active_device
+from pp_bandits.core.runtime import active_device
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -91,3 +92,9 @@ def uniforms(key: Array, n: int) -> Array:
 
 def normals(key: Array, n: int) -> Array:
     return _draw(key, n, to_normal)
+
+
+@functools.cache
+def key_shape() -> Any:
+    """A stand-in for a key, to trace against."""
+    return jax.eval_shape(seed_key, 0)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.contracts import Choice
+from pp_bandits.core.records import Choice
 from pp_bandits.kernels import random
 
 
@@ -15,7 +15,7 @@ def is_best(scores: Array, tolerance: Array | float = 0.0) -> Array:
 def one_of(candidates: Array, uniform: Array) -> Array:
     """A uniformly chosen index among the true `candidates`."""
     rank = jnp.cumsum(candidates, dtype=jnp.int32)
-    return (rank <= (uniform * rank[-1]).astype(jnp.int32)).sum(dtype=jnp.int32)
+    return (rank <= (uniform * rank[-1].astype(float)).astype(jnp.int32)).sum(dtype=jnp.int32)
 
 
 def any_best(scores: Array, key: Array) -> Array:
@@ -23,12 +23,12 @@ def any_best(scores: Array, key: Array) -> Array:
 
 
 def certain(arm: Array, n_arms: int) -> Choice:
-    return Choice(arm=arm, probs=(jnp.arange(n_arms) == arm).astype(float))
+    return Choice(arm=arm, probs=(jnp.arange(n_arms, dtype=arm.dtype) == arm).astype(float))
 
 
 def among(candidates: Array, key: Array) -> Choice:
     arm = one_of(candidates, random.uniforms(key, 1)[0])
-    return Choice(arm=arm, probs=candidates / candidates.sum())
+    return Choice(arm=arm, probs=candidates.astype(float) / candidates.sum(dtype=float))
 
 
 def explore(choice: Choice, epsilon: Array | float, key: Array) -> Choice:

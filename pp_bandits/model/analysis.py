@@ -53,12 +53,5 @@ def _output_degrees(jaxpr: Any, input_degrees: Sequence[float]) -> list[float]:
 
 def degree(function: Callable[..., Any], first: Any, *others: Any) -> float:
     """An upper bound on the degree in the array `first`: 0 if constant, inf if no polynomial."""
-    jaxpr = jax.make_jaxpr(function)(first, *others).jaxpr
+    jaxpr = jax.make_jaxpr(lambda *args: function(*args))(first, *others).jaxpr
     return max(_output_degrees(jaxpr, [1] + [0] * (len(jaxpr.invars) - 1)), default=0)
-
-
-def run_now(function: Callable[..., Any], *args: Any) -> Any:
-    """Evaluate as one quickly compiled program, even while an enclosing function is traced."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
-    compiled = jax.jit(function).lower(*args).compile(options)
-    return jax.device_get(compiled(*args))

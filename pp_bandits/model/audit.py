@@ -1,54 +1,184 @@
-"""Evaluate a user's model once, to refuse faults that JAX would otherwise pass in silence."""
+"""Hold what we compute from a user's model to NumPyro's own `log_density`, with validation on.
 
-from __future__ import annotations
+We evaluate a model one row at a time, without validation, and often through a fast path. NumPyro
+gets all the rows at once. Whatever makes the two differ would have given a wrong posterior.
+"""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import checkify
+from numpy.typing import NDArray
 from numpyro import handlers
+from numpyro.infer.util import compute_log_probs
 
 from pp_bandits.core.errors import explained
+from pp_bandits.core.programs import Program, run_now, traced
+from pp_bandits.core.runtime import precision
 from pp_bandits.model import sites
-from pp_bandits.model.analysis import run_now
+from pp_bandits.model.target import Target
 
-if TYPE_CHECKING:
-    from pp_bandits.model.target import Target
+N_POINTS = 8
+FEWEST_ROWS = 1024
+OTHER_ROWS = (
+    "depends on other rows, or on their order or number (through x.mean(0), arange(len(x)) or "
+    "the previous reward, say); compute that beforehand, and put it in x"
+)
 
 
-def vet(target: Target) -> None:
-    def evaluate(theta: Array, *data: Array) -> Any:
-        # Constrained outside the check, since NumPyro's transforms index out of bounds on purpose.
-        model = handlers.substitute(target.model, target.constrain(theta))
+def audit_made_up_rows(target: Target) -> None:
+    """What can be told before any data: a model may be NaN on these rows and yet be sound."""
+    audit(target, target.density.probe[1:], real=False)
 
-        def likelihood(*rows: Array) -> Array:
-            return sites.log_prob(sites.run(model, *rows)["reward"])
 
-        def first_rows_and_prior(*rows: Array) -> Array:
-            trace = sites.run(model, *rows)
-            prior = sum(sites.log_prob(trace[site.name]).sum() for site in target.sites)
-            return jnp.append(sites.log_prob(trace["reward"])[:2], prior)
+def audit(
+    target: Target,
+    columns: Sequence[Any],
+    fitted: Any = (),
+    *,
+    real: bool = True,
+    at_least: int = 0,
+) -> None:
+    """Raise a ValueError unless we agree with NumPyro at the `fitted` thetas and some others.
 
-        error, _ = checkify.checkify(likelihood, errors=checkify.index_checks)(*data)
-        apart = first_rows_and_prior(*(column[:2] for column in data))
-        return error, first_rows_and_prior(*data), apart, target.values(theta, data[0][0])
-
-    with explained("the model"):
-        error, together, apart, values = run_now(evaluate, *target.probe)
+    `columns` are `x, arm, reward`. The built-in models are held to NumPyro by the tests instead.
+    """
+    x, arm, reward = columns
+    if not target.is_users or target.model is None or not len(arm):
+        return
+    # Repeated to a round length, so that logs of similar lengths share compiled code.
+    length = max(FEWEST_ROWS, 1 << (max(len(arm), at_least) - 1).bit_length())
+    repeat = np.arange(length) % len(arm)
+    rows = [
+        np.asarray(column, dtype)[repeat]
+        for column, dtype in ((x, precision()), (arm, np.int32), (reward, precision()))
+    ]
+    points = _points(target, np.reshape(fitted, (-1, target.size)))
+    error, ours, theirs = _evaluate(target, _numpyros(target, rows), points, rows)
     if error.get():
         raise ValueError(
             f"the model indexes past the end of an array, given {target.n_arms} arms and "
             f"{target.n_features} features; was it written for fewer?"
         )
-    if not np.allclose(together, apart, rtol=1e-3, atol=1e-3, equal_nan=True):
+    _compare(ours, theirs, len(arm) if real else 0)
+    values = ours["value"][:, : len(arm)]
+    if np.isfinite(ours["rows"]).any() and not np.isfinite(values).any():
         raise ValueError(
-            "the model's prior, or its likelihood for one row, depends on other rows (through "
-            "x.mean(0), say); do that to the data beforehand"
+            f"the model values its arms at {values[0, :3].tolist()}, which cannot rank them; if "
+            "the reward may have no mean, add numpyro.deterministic('value', ...) with its location"
         )
-    if np.isnan(values).any() or not np.isfinite(values).any():
+
+
+def _points(target: Target, fitted: NDArray[Any]) -> NDArray[Any]:
+    """Fitted values spread over those given, then a fixed point and some from the prior."""
+    fitted = fitted[np.isfinite(fitted).all(-1)]
+    fitted = fitted[np.linspace(0, len(fitted) - 1, min(len(fitted), N_POINTS // 2)).astype(int)]
+    starts = target.structure.starts
+    if starts is None:
+        starts = np.random.RandomState(0).normal(size=(N_POINTS, target.size))
+    others = np.clip(np.asarray(starts)[:N_POINTS], -5, 5)
+    return np.vstack([fitted, target.density.probe[0], others])[:N_POINTS].astype(precision())
+
+
+def _numpyros(target: Target, rows: list[Any]) -> Program:
+    """NumPyro's log density of each site, and the arms' values, on all the rows at once."""
+    model, outline = target.model, target.density.outline
+
+    def evaluate(latents: dict[str, Array], x: Array, arm: Array, reward: Array) -> dict[str, Any]:
+        def as_categories(site: dict[str, Any]) -> Array | None:
+            is_category = site["type"] == "sample" and sites.counts_categories(site["fn"])
+            return jnp.asarray(site["value"], int) if is_category and site["is_observed"] else None
+
+        observed = handlers.substitute(sites.positional(model), substitute_fn=as_categories)
+        each, trace = compute_log_probs(observed, (x, arm, reward), {}, latents, sum_log_prob=False)
+        of_rows = {name for _, name in target.density.terms(of_rows=True)}
+        return {
+            "rows": jnp.broadcast_to(each.pop("reward"), arm.shape),
+            "terms": sum((each.pop(name).sum() for name in sorted(of_rows)), jnp.zeros(())),
+            "prior": sum(part.sum() for part in each.values()),
+            "value": jnp.broadcast_to(sites.value(trace), arm.shape),
+        }
+
+    theta = target.density.probe[0]
+    with explained(f"the model, given {len(rows[1]):,} rows,"):
+        with sites.as_numpyro_expects():
+            jax.eval_shape(
+                lambda at, *data: sites.run_at(model, outline.split(at), data)[1], theta, *rows
+            )
+        with sites.as_numpyro_expects(validation=True):
+            return traced(evaluate, target.density.entry("sites").results, *rows)
+
+
+@run_now
+def _evaluate(target: Target, numpyros: Program, points: Array, rows: list[Array]) -> Any:
+    density, structure = target.density, target.structure
+    chunk = target.rows_from(rows[0], rows[1], rows[2], jnp.int32(len(rows[1])))
+
+    def of_each_row(path: Any, theta: Array) -> Array:
+        return density.each_row(path, theta, *rows)
+
+    def both(theta: Array) -> tuple[dict[str, Array], dict[str, Array]]:
+        extra = sum((of_each_row(term, theta) for term in density.terms(of_rows=True)), 0 * rows[2])
+        ours = {
+            "rows": of_each_row("reward", theta),
+            "fast": structure.log_likelihood(theta, chunk) - extra,
+            "terms": extra,
+            "prior": density.log_prior(theta) - density.read("log_jacobian", theta),
+            "value": of_each_row("value", theta),
+        }
+        return ours, numpyros(target.constrain(theta), *rows)
+
+    # Constrained outside the check, since NumPyro's transforms index out of bounds on purpose.
+    checked = checkify.checkify(lambda *all: numpyros["rows"](*all), errors=checkify.index_checks)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        error = checked(target.constrain(points[0]), *rows)[0]
+    return error, *lax.map(both, points)
+
+
+def _differ(ours: Any, theirs: Any, size: Any = 0) -> NDArray[np.bool_]:
+    """Beyond rounding, which grows with `size`. Two values that are not finite agree."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        near = np.abs(ours - theirs) <= 1e-3 * (1 + np.abs(theirs)) + 1e-5 * size
+    return ~near & (np.isfinite(ours) | np.isfinite(theirs))
+
+
+def _compare(ours: dict[str, Any], theirs: dict[str, Any], n_real: int) -> None:
+    rows = theirs["rows"]
+    impossible = ~np.isfinite(rows[:, :n_real]).any(0)
+    if impossible.any() and not _differ(ours["rows"], rows)[np.isfinite(rows)].any():
         raise ValueError(
-            f"the model values its arms at {values.tolist()}, which cannot rank them; if the "
-            "reward may have no mean, add numpyro.deterministic('value', ...) with its location"
+            f"the model's likelihood is {rows[0, impossible.argmax()]} at row "
+            f"{impossible.argmax()} for every parameter value tried; check that the row's x and "
+            "reward are ones that the model allows, and that no bound on the reward is learned"
+        )
+    outside = np.isfinite(ours["rows"]) & (rows == -np.inf)
+    if n_real and outside.any():
+        raise ValueError(
+            f"the reward at row {outside.any(0).argmax() % n_real} lies outside the support for "
+            "some parameter values. A learned bound, as in Uniform(0, top), puts a cliff in the "
+            "posterior that no gradient sees; give the bound a prior that keeps it beyond every "
+            "reward, or use a reward distribution with a fixed support"
+        )
+    size = np.abs(np.nan_to_num(ours["terms"], posinf=0, neginf=0)).sum(-1)
+    disagreements = {
+        "likelihood for one row": (_differ(ours["rows"], rows) & ~outside).any()
+        or _differ(ours["terms"].sum(-1, np.float64), theirs["terms"], size).any(),
+        "prior": _differ(ours["prior"], theirs["prior"]).any(),
+        "value for one row": _differ(ours["value"], theirs["value"]).any(),
+    }
+    for part, differs in disagreements.items():
+        if differs:
+            raise ValueError(f"the model's {part} {OTHER_ROWS}")
+    # A fast path may drop a constant from each row, so its changes are compared.
+    with np.errstate(invalid="ignore"):
+        fast, plain = (each - each[:1] for each in (ours["fast"], ours["rows"]))
+    size = 100 * (np.abs(ours["rows"]) + np.abs(ours["rows"][:1]) + np.abs(ours["terms"]))
+    if (_differ(fast, plain, size) & np.isfinite(plain)).any():
+        raise ValueError(
+            "the model's linear form does not match its likelihood on these rows; rescale x, or "
+            "compute in float64"
         )

@@ -1,10 +1,12 @@
 """Arm models. Each is a NumPyro function `model(x, arm, reward=None)` with its settings attached.
 
 `x` is `[n, n_features]` and `arm` is `[n]`. Rules compare arms on the site `value` where there is
-one, else on the mean reward. `event_dims` names a parameter's axes in posteriors.
+one, else on the mean reward. `event_dims` names a parameter's axes in posteriors. A prior's setting
+is a number, or an array that broadcasts to its parameter's shape.
 """
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpyro
@@ -12,26 +14,33 @@ import numpyro.distributions as dist
 from jax import Array
 
 from pp_bandits.core import validate
+from pp_bandits.core.settings import pytree
 
 
-def _weights(name: str, scale: float, **sizes: int) -> Array:
+def _check_prior(model: Any, name: str, *shape: int, above_zero: bool = True) -> None:
+    checked = validate.broadcasts(name, getattr(model, name), shape, above_zero=above_zero)
+    object.__setattr__(model, name, checked)
+
+
+def _weights(name: str, scale: Any, **sizes: int) -> Array:
     prior = dist.Normal(0.0, scale).expand(tuple(sizes.values())).to_event()
     return jnp.asarray(numpyro.sample(name, prior, infer={"event_dims": list(sizes)}))
 
 
+@pytree("alpha", "beta")
 @dataclass(frozen=True)
 class BetaBernoulli:
     """Each arm succeeds with its own probability, `p ~ Beta(alpha, beta)`. Ignores the context."""
 
     n_arms: int
     _: KW_ONLY
-    alpha: float = 1.0
-    beta: float = 1.0
+    alpha: Any = 1.0
+    beta: Any = 1.0
 
     def __post_init__(self) -> None:
         validate.whole("n_arms", self.n_arms)
-        validate.positive("alpha", self.alpha)
-        validate.positive("beta", self.beta)
+        _check_prior(self, "alpha", self.n_arms)
+        _check_prior(self, "beta", self.n_arms)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         prior = dist.Beta(self.alpha, self.beta).expand((self.n_arms,)).to_event()
@@ -44,14 +53,18 @@ class _Regression:
     n_arms: int
     n_features: int
     _: KW_ONLY
-    prior_scale: float = 1.0
+    prior_scale: Any = 1.0
 
     def __post_init__(self) -> None:
         validate.whole("n_arms", self.n_arms)
         validate.whole("n_features", self.n_features)
-        validate.positive("prior_scale", self.prior_scale)
+        _check_prior(self, "prior_scale", *self._weights_shape())
+
+    def _weights_shape(self) -> tuple[int, ...]:
+        return self.n_arms, self.n_features
 
 
+@pytree("prior_scale")
 @dataclass(frozen=True)
 class Logistic(_Regression):
     """A logistic regression for each arm, with `w ~ Normal(0, prior_scale)`."""
@@ -62,23 +75,32 @@ class Logistic(_Regression):
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
 
 
+@pytree("prior_scale", "noise")
 @dataclass(frozen=True, kw_only=True)
 class Linear(_Regression):
-    """A linear regression for each arm. `noise=None` learns `noise ~ LogNormal(0, 1)`."""
+    """A linear regression for each arm.
 
-    noise: float | None = 1.0
+    `noise` is one sd, or one for each arm. `noise=None` learns `noise ~ LogNormal(0, 1)`.
+    """
+
+    noise: Any = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.noise is not None:
-            validate.positive("noise", self.noise)
+            _check_prior(self, "noise", self.n_arms)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         w = _weights("w", self.prior_scale, arm=self.n_arms, feature=self.n_features)
-        noise = self.noise or numpyro.sample("noise", dist.LogNormal(0.0, 1.0))
+        noise = self.noise
+        if noise is None:
+            noise = numpyro.sample("noise", dist.LogNormal(0.0, 1.0))
+        elif jnp.ndim(noise):
+            noise = jnp.broadcast_to(noise, (self.n_arms,))[arm]
         numpyro.sample("reward", dist.Normal((w[arm] * x).sum(-1), noise), obs=reward)
 
 
+@pytree("prior_scale", "scale")
 @dataclass(frozen=True, kw_only=True)
 class Hierarchical(_Regression):
     """Logistic arms with weights `shared + scale * own[arm]`.
@@ -86,21 +108,25 @@ class Hierarchical(_Regression):
     `scale=None` learns `scale ~ HalfNormal(1)`, which needs NUTS.
     """
 
-    scale: float | None = 0.5
+    scale: Any = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.scale is not None:
-            validate.positive("scale", self.scale)
+            _check_prior(self, "scale", self.n_arms, self.n_features)
+
+    def _weights_shape(self) -> tuple[int, ...]:
+        return (self.n_features,)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         shared = _weights("shared", self.prior_scale, feature=self.n_features)
         own = _weights("own", 1.0, arm=self.n_arms, feature=self.n_features)
-        scale = self.scale or numpyro.sample("scale", dist.HalfNormal(1.0))
-        logit = numpyro.deterministic("value", ((shared + scale * own[arm]) * x).sum(-1))
+        scale = numpyro.sample("scale", dist.HalfNormal(1.0)) if self.scale is None else self.scale
+        logit = numpyro.deterministic("value", ((shared + (scale * own)[arm]) * x).sum(-1))
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
 
 
+@pytree("prior_scale", "log_h_loc", "log_h_scale")
 @dataclass(frozen=True, kw_only=True)
 class Ordinal(_Regression):
     """Ordered arms, of which one is right: the one whose interval holds `x @ w` + logistic noise.
@@ -109,15 +135,18 @@ class Ordinal(_Regression):
     `h`, with `log h ~ Normal(log_h_loc, log_h_scale)`: for three arms the cuts are -h and h.
     """
 
-    prior_scale: float = 2.0
-    log_h_loc: float = 0.7
-    log_h_scale: float = 0.5
+    prior_scale: Any = 2.0
+    log_h_loc: Any = 0.7
+    log_h_scale: Any = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
         validate.whole("n_arms", self.n_arms, low=2)
-        validate.between("log_h_loc", self.log_h_loc, -20, 20)
-        validate.positive("log_h_scale", self.log_h_scale)
+        _check_prior(self, "log_h_loc", self.n_arms - 2, above_zero=False)
+        _check_prior(self, "log_h_scale", self.n_arms - 2)
+
+    def _weights_shape(self) -> tuple[int, ...]:
+        return (self.n_features,)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         w = _weights("w", self.prior_scale, feature=self.n_features)

@@ -1,46 +1,99 @@
 """Recognise a learned hierarchy, whose joint mode says little about its posterior."""
 
-import functools
 import itertools
-import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
+from pp_bandits.core.contracts import Model
+from pp_bandits.core.programs import Program, run_now, traced
+from pp_bandits.kernels.random import key_shape, seed_key
 from pp_bandits.model import sites
-from pp_bandits.model.analysis import degree, run_now
-from pp_bandits.model.target import Target
+from pp_bandits.model.density import Density
+from pp_bandits.model.structure import Structure
+
+REACH, COLLAPSE = 8.0, 0.1
 
 
-@functools.lru_cache(maxsize=32)
-def learned_scale(target: Target) -> str | None:
-    """The name of a site whose spread is set by another latent site, if there is one."""
-    if target.glm or len(target.sites) < 2:
-        return None
+class LearnedScale(NamedTuple):
+    """The site `scale` sets how far the site `effects` spreads."""
 
-    def spread(name: str, theta: Array, *data: Array) -> Array:
-        prior = sites.base(target.trace(theta, *data)[0][name]["fn"])
-        return getattr(prior, "scale", getattr(prior, "scale_tril", jnp.ones(())))
+    scale: str
+    effects: str
 
-    for site in target.sites:
-        if degree(functools.partial(spread, site.name), *target.probe):
-            return site.name
 
-    # Non-centred: growing the scale and shrinking its effects leaves the likelihood as it was.
-    theta, *data = target.probe
-    pairs = list(itertools.permutations(target.sites, 2))
-    points = np.tile(theta, (len(pairs), 3, 1))
-    for (_, grown, balanced), (scale, effects) in zip(points, pairs, strict=True):
-        grown[scale.span] = balanced[scale.span] = theta[scale.span] + math.log(2)
-        balanced[effects.span] /= 2
-    likelihood = jax.vmap(
-        jax.vmap(lambda point: target.log_likelihood(point, *map(jnp.asarray, data)))
-    )
-    for (same, grown, balanced), (_, effects) in zip(
-        run_now(likelihood, points), pairs, strict=True
-    ):
-        if np.abs(balanced - same).max() < 1e-3 * np.abs(grown - same).max():
-            return effects.name
-    return None
+def learned_scales(model: Model, structure: Structure) -> tuple[LearnedScale, ...]:
+    density = structure.density
+    if structure.starts is None or len(density.outline.sites) < 2:
+        return ()
+    return (*_centred(model, density, structure.prior.mean[0]), *_non_centred(density))
+
+
+def _centred(model: Model, density: Density, centre: Array) -> list[LearnedScale]:
+    """Pairs in which moving one site shrinks the unconstrained draws of another to nothing."""
+    outline, found = density.outline, []
+    row = [column[:1] for column in density.probe[1:]]
+    for effects in outline.sites:
+        parents = density.sites_read_by(("priors", effects.name)) - {effects.name}
+        if not parents:
+            continue
+
+        def draw(theta: Array, key: Array, name: str = effects.name) -> Array:
+            prior = sites.run_at(model, outline.split(theta), [*map(jnp.asarray, row)])[0][name][
+                "fn"
+            ]
+            if sites.is_improper(prior):
+                return jnp.zeros(1)
+            return jnp.ravel(dist.biject_to(prior.support).inv(prior.sample(key)))
+
+        with sites.as_numpyro_expects():
+            program = traced(draw, centre, key_shape())
+        for scale in (site for site in outline.sites if site.name in parents):
+            points = np.tile(centre, (3, 1))
+            points[:, scale.span] += np.array([[0], [-REACH], [REACH]])
+            draws = _conditional_draws(program, points)
+            with np.errstate(invalid="ignore"):
+                usual, *moved = np.subtract(*np.quantile(draws, [0.75, 0.25], axis=1))
+            # Draws that round to the edge of their support have not really come together.
+            inside = np.abs(np.median(draws[1:], axis=1) - np.median(draws[0], 0)) < 1 + 4 * usual
+            if ((np.array(moved) < COLLAPSE * usual) & inside).all(-1).any():
+                found.append(LearnedScale(scale.name, effects.name))
+    return found
+
+
+@run_now
+def _conditional_draws(draw: Program, points: Array) -> Array:
+    keys = jax.random.split(seed_key(0), 128)
+    return jax.vmap(lambda theta: jax.vmap(draw, (None, 0))(theta, keys))(points)
+
+
+def _non_centred(density: Density) -> list[LearnedScale]:
+    """Pairs in which raising one site does to every row just what stretching the other does."""
+    theta, all_sites = density.probe[0], density.outline.sites
+    other = np.random.RandomState(1).uniform(-1, 1, theta.shape) * np.abs(theta).max()
+    found = []
+    for scale, effects in itertools.permutations(all_sites, 2):
+        points = np.array([theta, other], theta.dtype)
+        points[1, scale.span] = theta[scale.span]
+        raised, stretched = np.zeros((2, *points.shape), theta.dtype)
+        raised[:, scale.span], stretched[:, effects.span] = 1, points[:, effects.span]
+        one, two = (_slopes(density, points, way).ravel() for way in (raised, stretched))
+        finite = np.isfinite(one + two)
+        one, two = one[finite].astype(float), two[finite].astype(float)
+        if one.any() and two.any():
+            leftover = one - two * (one @ two) / (two @ two)
+            if np.abs(leftover).max() < 1e-3 * np.abs(one).max():
+                found.append(LearnedScale(scale.name, effects.name))
+    return found
+
+
+@run_now
+def _slopes(density: Density, points: Array, directions: Array) -> Array:
+    def each_row(theta: Array) -> Array:
+        return density.log_likelihood(theta, *density.probe[1:])
+
+    return jax.vmap(lambda at, along: jax.jvp(each_row, (at,), (along,))[1])(points, directions)

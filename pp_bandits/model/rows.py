@@ -1,12 +1,15 @@
 """The observations so far, in buffers of fixed size, so that nothing recompiles as they fill."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from pp_bandits.core.settings import changed
+from pp_bandits.kernels.lockstep import largest_of_any_run
 
 LARGEST_CHUNK = 512
 
@@ -16,7 +19,8 @@ LARGEST_CHUNK = 512
 class Rows:
     """`x: [capacity, n_features]`, `arm` and `reward`. Only the first `count` rows are data.
 
-    The rest repeat a harmless row. `design` is private to the GLM path.
+    `weight`, if given, multiplies each row's log likelihood. Leave `design` out: it is a cache,
+    which is read only while the rows are as a runner handed them over.
     """
 
     x: Array
@@ -24,27 +28,76 @@ class Rows:
     reward: Array
     count: Array
     design: Any = None
+    weight: Any = None
+    _untouched: ClassVar[bool] = False
 
 
-def capacity_for(n_rows: int) -> int:
-    """Room for `n_rows`, and for a chunk that starts at the last of them."""
-    return n_rows + LARGEST_CHUNK
+def vouched_for(rows: Rows, untouched: bool = True) -> Rows:
+    """Mark rows as a runner's own: those of the last refit and some more, with their design.
+
+    Any copy loses the mark, so rows that a wrapper has cut or edited are fitted from scratch.
+    """
+    return changed(rows, _untouched=untouched)
 
 
-def sum_chunks(
-    term: Callable[[Rows, Array], Any], rows: Rows, start: Array | int, size: int
-) -> Any:
-    """Add up `term(chunk, is_data)` over rows `start` to `count`, at a cost linear in that span."""
-    term = jax.jit(term)
+def is_untouched(rows: Rows) -> bool:
+    return rows._untouched
 
-    def chunk_at(first: Array) -> Any:
+
+def normalised(rows: Rows) -> Rows:
+    """Rows that someone else built, in our types and without a design."""
+    return replace(
+        rows,
+        x=jnp.asarray(rows.x, float),
+        arm=jnp.asarray(rows.arm, jnp.int32),
+        reward=jnp.asarray(rows.reward, float),
+        count=jnp.minimum(jnp.asarray(rows.count, jnp.int32), len(rows.arm)),
+        design=None,
+        weight=None if rows.weight is None else jnp.asarray(rows.weight, float),
+    )
+
+
+def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size: int) -> Any:
+    """Add up `term(chunk, weight)` over rows `first` to `count`, at a cost linear in that span.
+
+    Rows outside the span have weight 0. Chunks go back from the last row, so a run's sum is
+    rounded alike however far back the runs in lockstep with it must go.
+    """
+    if not len(rows.arm):
+        rows = jax.tree.map(lambda c: jnp.zeros((1, *c.shape[1:]), c.dtype) if c.ndim else c, rows)
+    term, size = jax.jit(term), min(size, len(rows.arm))
+
+    def chunk_before(end: Array) -> Any:
+        start = jnp.maximum(end - size, 0)
+        index = start + jnp.arange(size, dtype=jnp.int32)
+
         def cut(column: Array) -> Array:
-            return lax.dynamic_slice_in_dim(column, first, size) if column.ndim else column
+            return lax.dynamic_slice_in_dim(column, start, size) if column.ndim else column
 
-        return term(jax.tree.map(cut, rows), first + jnp.arange(size) < rows.count)
+        def real(column: Array) -> Array:
+            # A model may be NaN on padding, and even a masked NaN spoils a gradient.
+            filled = (index < end).reshape(-1, *[1] * (column.ndim - 1))
+            return jnp.where(filled, column, column[:1]) if column.ndim else column
 
-    def add(index: Array, total: Any) -> Any:
-        return jax.tree.map(jnp.add, total, chunk_at(start + index * size))
+        chunk = jax.tree.map(cut, rows)
+        chunk = jax.tree.map(real, chunk) if rows.design is None else chunk
+        inside = (index >= first) & (index < end)
+        return term(
+            chunk,
+            jnp.where(inside, 1.0 if rows.weight is None else chunk.weight, 0.0).astype(float),
+        )
 
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_at, rows.count))
-    return lax.fori_loop(0, (rows.count - start + size - 1) // size, add, zero)
+    def add(done: Array, total: Any) -> Any:
+        return jax.tree.map(jnp.add, total, chunk_before(rows.count - done * size))
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_before, rows.count))
+    span = (
+        rows.count
+        if isinstance(first, int) and not first
+        else largest_of_any_run(rows.count - first)
+    )
+    return lax.fori_loop(jnp.int32(0), (span + size - 1) // size, add, zero)
+
+
+def weighted_sum(each_row: Array, weight: Array) -> Array:
+    return jnp.where(weight > 0, weight * each_row, 0).sum()

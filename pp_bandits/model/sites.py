@@ -2,11 +2,14 @@
 
 import inspect
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
@@ -33,10 +36,108 @@ class Site:
         return slice(self.offset, self.offset + math.prod(self.free_shape))
 
 
-def run(model: Model, x: Array, arm: Array, reward: Any) -> Trace:
-    # Validation would turn a bad value into a silent -inf under jit; inputs are checked instead.
-    with numpyro.validation_enabled(False):
-        return handlers.trace(model).get_trace(x, arm, reward)
+@dataclass(frozen=True)
+class Outline:
+    """What a model's shapes tell. `per_row` names the other sites with an entry for each row."""
+
+    sites: tuple[Site, ...]
+    per_row: tuple[str, ...]
+    rewards: tuple[float, ...]
+    """A few values in the reward's support."""
+    undrawable: str | None
+    """Why running the model forward would not draw from its prior, if it would not."""
+
+    @property
+    def size(self) -> int:
+        return self.sites[-1].span.stop
+
+    def split(self, theta: Array) -> dict[str, Array]:
+        return {site.name: theta[site.span].reshape(site.free_shape) for site in self.sites}
+
+
+@contextmanager
+def as_numpyro_expects(validation: bool = False) -> Iterator[None]:
+    """Hide our sites from any handler round us, and allow the promotions that NumPyro relies on.
+
+    Validation would turn a bad value into a silent -inf under jit; `audit` turns it on.
+    """
+    with (
+        handlers.block(hide_fn=lambda message: True),
+        numpyro.validation_enabled(validation),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def positional(model: Model) -> Model:
+    """The model as a function of exactly `x, arm, reward`, wherever it takes `reward`."""
+    try:
+        signature = inspect.signature(model)
+        named = signature.parameters.get("reward")
+        by_name = named is not None and named.kind is not named.POSITIONAL_ONLY
+        signature.bind(1, 2, reward=3) if by_name else signature.bind(1, 2, 3)
+        if isinstance(model, type):
+            raise TypeError
+    except TypeError:
+        found = "the class; call it with its sizes" if isinstance(model, type) else repr(model)
+        raise ValueError(
+            f"a model must be a function model(x, arm, reward=None), not {found}"
+        ) from None
+    if by_name:
+        return lambda x, arm, reward: model(x, arm, reward=reward)
+    if len(signature.parameters) > 3 and not any(
+        p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()
+    ):
+        third, *later = list(signature.parameters.values())[2:]
+        if third.default not in (None, third.empty) and any(p.default is None for p in later):
+            raise ValueError("name the model's argument for the observed rewards `reward`")
+    return model
+
+
+def run(
+    model: Model, data: Any, value_of: Callable[[dict[str, Any]], Any], key: Any = None
+) -> Trace:
+    """The trace on `x, arm, reward`, with `value_of(site)`, unless None, at each latent site."""
+
+    def latent(site: dict[str, Any]) -> Any:
+        if site["type"] == "param":
+            raise ValueError(
+                f"the model's site {site['name']!r} is a numpyro.param; give it a prior, or a "
+                "value, as in LocScaleReparam(centered=0)"
+            )
+        is_latent = site["type"] == "sample" and not site["is_observed"]
+        return value_of(site) if is_latent and site["name"] != "reward" else None
+
+    filled = handlers.substitute(positional(model), substitute_fn=latent)
+    return handlers.trace(filled if key is None else handlers.seed(filled, key)).get_trace(*data)
+
+
+def run_at(model: Model, free: dict[str, Array], data: Any) -> tuple[Trace, Any]:
+    """The trace at these unconstrained values, and the log Jacobian of their constraints."""
+    log_jacobians = []
+
+    def constrained(site: dict[str, Any]) -> Array:
+        transform, point = dist.biject_to(site["fn"].support), free.get(site["name"])
+        if point is None or transform.inverse_shape(_shape(site)) != point.shape:
+            raise ValueError(
+                f"the model's site {site['name']!r} has a value for each row; latent sites must "
+                "keep their shape as the data grows, so integrate it out"
+            )
+        value = transform(point)
+        log_jacobians.append(jnp.sum(transform.log_abs_det_jacobian(point, value)))
+        return jnp.asarray(value)
+
+    return run(model, data, constrained), sum(log_jacobians)
+
+
+def _shape(site: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+
+
+def stored_name(name: str) -> str:
+    """`handlers.scope` joins names with a slash, which netCDF keeps for its groups."""
+    return name.replace("/", ".")
 
 
 def base(distribution: Any) -> Any:
@@ -46,12 +147,25 @@ def base(distribution: Any) -> Any:
     return distribution
 
 
+def is_improper(distribution: Any) -> bool:
+    """Whether it has no draws that match its density."""
+    inner = getattr(distribution, "base_dist", None)
+    return isinstance(distribution, dist.ImproperUniform | dist.MaskedDistribution) or (
+        inner is not None and is_improper(inner)
+    )
+
+
+def counts_categories(distribution: Any) -> bool:
+    """Rewards are stored as floats, which these distributions cannot take."""
+    inner = getattr(distribution, "base_dist", None)
+    return isinstance(distribution, _CATEGORICAL) or (
+        inner is not None and counts_categories(inner)
+    )
+
+
 def log_prob(site: dict[str, Any]) -> Array:
-    value = site["value"]
-    if isinstance(base(site["fn"]), _CATEGORICAL):
-        value = jnp.asarray(value, int)  # Rewards are stored as floats.
-    with numpyro.validation_enabled(False):
-        density = site["fn"].log_prob(value)
+    value = jnp.asarray(site["value"], int) if counts_categories(site["fn"]) else site["value"]
+    density = jnp.asarray(site["fn"].log_prob(value), float)
     return density if site["scale"] is None else site["scale"] * density
 
 
@@ -63,48 +177,44 @@ def mean(distribution: Any) -> Array:
     return jnp.asarray(distribution.mean)
 
 
-def read_sites(model: Model, n_arms: int, n_features: int) -> tuple[tuple[Site, ...], Any]:
-    """The latent sites and the reward's support."""
+def value(trace: Trace) -> Array:
+    """What rules compare arms on, for each row."""
+    if "value" in trace and trace["value"]["type"] == "deterministic":
+        return jnp.asarray(trace["value"]["value"], float)
     try:
-        inspect.signature(model).bind(1, 2, 3)
-    except TypeError:
-        found = "the class; call it with its sizes" if isinstance(model, type) else repr(model)
+        return mean(trace["reward"]["fn"]).astype(float)
+    except NotImplementedError:
         raise ValueError(
-            f"a model must be a function model(x, arm, reward=None), not {found}"
+            "the model's reward has no mean; add numpyro.deterministic('value', ...)"
         ) from None
-    for size, value in (("n_arms", n_arms), ("n_features", n_features)):
-        if getattr(model, size, value) != value:
-            raise ValueError(
-                f"the model has {size}={getattr(model, size)}, but the data has {size}={value}"
-            )
-    # Two row counts unlike any other size show which shapes follow the rows.
-    few, more = (_read(model, n_arms + n_features + extra, n_features) for extra in (101, 102))
-    for site, other in zip(few[0], more[0], strict=False):
-        if site != other:
-            raise ValueError(
-                f"the model's site {site.name!r} has a value for each row; latent sites must keep "
-                "their shape as the data grows, so integrate it out"
-            )
-    return few
 
 
-def _read(model: Model, n_rows: int, n_features: int) -> tuple[tuple[Site, ...], Any]:
+def static_support(distribution: Any) -> Any:
+    """The support, widened where its bounds are computed and so cannot leave the trace."""
+    support = distribution.support
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
+        return (
+            dist.constraints.nonnegative_integer if support.is_discrete else dist.constraints.real
+        )
+    return support
+
+
+def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
+    positional(model)
+    for size, expected in (("n_arms", n_arms), ("n_features", n_features)):
+        if getattr(model, size, expected) != expected:
+            raise ValueError(
+                f"the model has {size}={getattr(model, size)}, but the data has {size}={expected}"
+            )
+    # A row count unlike any other size shows which shapes follow the rows.
+    n_rows = 2 * (n_arms + n_features) + 1009
     latents: list[Site] = []
-    supports = []
+    per_row, supports, undrawable = [], [], []
 
-    def placeholder(site: dict[str, Any]) -> Array | None:
-        name = site["name"]
-        if site["type"] == "param":
-            raise ValueError(f"the model's site {name!r} is a numpyro.param; give it a prior")
-        if site["type"] != "sample" or name == "reward":
-            return None
-        if site["is_observed"]:
-            raise ValueError(
-                f"the model observes {name!r}; its one observed site must be named 'reward'"
-            )
+    def placeholder(site: dict[str, Any]) -> Array:
+        name, shape = site["name"], _shape(site)
         if site["fn"].support.is_discrete:
             raise ValueError(f"the model's site {name!r} is discrete; sum it out of the model")
-        shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
         free_shape = dist.biject_to(site["fn"].support).inverse_shape(shape)
         plates = [frame.name for frame in sorted(site["cond_indep_stack"], key=lambda f: f.dim)]
         dims = [*plates, *site["infer"].get("event_dims", ())]
@@ -114,39 +224,39 @@ def _read(model: Model, n_rows: int, n_features: int) -> tuple[tuple[Site, ...],
         return jnp.ones(shape)
 
     def probe() -> None:
-        filled = handlers.seed(handlers.substitute(model, substitute_fn=placeholder), 0)
-        x, arm = jnp.ones((n_rows, n_features)), jnp.zeros(n_rows, jnp.int32)
-        trace = run(filled, x, arm, jnp.ones(n_rows))
+        data = jnp.ones((n_rows, n_features)), jnp.zeros(n_rows, jnp.int32), jnp.ones(n_rows)
+        trace = run(model, data, placeholder, jax.random.key(0))
         if not trace.get("reward", {}).get("is_observed"):
             raise ValueError("the model needs numpyro.sample('reward', ..., obs=reward)")
         shapes = {"reward": log_prob(trace["reward"]).shape}
-        if "value" in trace:
-            shapes["value"] = jnp.shape(trace["value"]["value"])
+        if trace.get("value", {}).get("type") == "deterministic":
+            shapes["value"] = value(trace).shape
         for name, shape in shapes.items():
             if shape != (n_rows,):
                 raise ValueError(
                     f"the model's site {name!r} must have one entry a row, but has shape {shape} "
                     f"for {n_rows} rows"
                 )
-        try:
-            supports.append(_static_support(trace["reward"]["fn"].support))
-            _ = "value" in trace or trace["reward"]["fn"].mean
-        except NotImplementedError:
-            raise ValueError(
-                "the model's reward has no mean; add numpyro.deterministic('value', ...)"
-            ) from None
+        supports.append(static_support(trace["reward"]["fn"]))
+        for name, site in trace.items():
+            if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+                raise ValueError(f"the model's plate {name!r} subsamples; drop subsample_size")
+            if site["type"] == "deterministic" and n_rows in jnp.shape(site["value"]):
+                per_row.append(name)
+            if site["type"] != "sample" or name == "reward":
+                continue
+            if site["is_observed"]:
+                undrawable.append(f"the term {name!r} changes it")
+                per_row.extend([name] * (n_rows in log_prob(site).shape))
+            elif is_improper(site["fn"]) or site["scale"] is not None:
+                undrawable.append(f"that of {name!r} is improper, masked or scaled")
 
-    with explained(f"the model, given x with {n_features} features,"):
+    with explained(f"the model, given x with {n_features} features,"), as_numpyro_expects():
         jax.eval_shape(probe)
     if not latents or not latents[-1].span.stop:
         raise ValueError("the model has no latent site, so it has nothing to learn")
-    return tuple(latents), supports[0]
-
-
-def _static_support(support: Any) -> Any:
-    """The support, widened where its bounds are computed and so cannot leave the trace."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
-        return (
-            dist.constraints.nonnegative_integer if support.is_discrete else dist.constraints.real
-        )
-    return support
+    with jax.core.eval_context(), as_numpyro_expects():
+        support = supports[0]
+        rewards = [each for each in (1.0, 0.0, 0.5, 2.0) if support(np.float32(each))]
+        rewards = rewards or [float(support.feasible_like(np.ones(())))]
+    return Outline(tuple(latents), tuple(per_row), tuple(rewards), next(iter(undrawable), None))

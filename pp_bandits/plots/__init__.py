@@ -3,6 +3,7 @@
 from pp_bandits.plots.curves import arm_shares, best_arm_share, regret, reward
 from pp_bandits.plots.posteriors import errors, evolution, forest, pair
 from pp_bandits.plots.style import save
+from pp_bandits.plots.sweeps import sweep
 
 __all__ = [
     "arm_shares",
@@ -14,4 +15,5 @@ __all__ = [
     "regret",
     "reward",
     "save",
+    "sweep",
 ]

@@ -19,6 +19,10 @@ def heading(runs: xr.Dataset, title: str) -> str:
 
 
 def _whole(runs: xr.Dataset) -> xr.Dataset:
+    if swept := [dim for dim in runs["regret"].dims if dim not in ("policy", "seed", "step")]:
+        raise ValueError(
+            f"these runs sweep {swept[0]!r}; select one value with runs.sel, or use pb.plots.sweep"
+        )
     return metrics.with_dims(runs, "policy", "seed").transpose("policy", "seed", ...)
 
 
@@ -36,7 +40,7 @@ def regret(runs: xr.Dataset, *, title: str = "Cumulative regret") -> Figure:
     steps = runs["step"].values[shown]
     for name, look in looks(runs["policy"].values).items():
         values = runs["regret"].sel(policy=name).values[:, shown]
-        mean, sd = values.mean(0, dtype=float), values.std(0, dtype=float)
+        mean, sd = np.nanmean(values, 0, float), np.nanstd(values, 0, float)
         (handles[name],) = axes.plot(steps, mean, **look)
         axes.fill_between(
             steps, np.maximum(mean - sd, 0), mean + sd, color=look["color"], alpha=0.12, lw=0
@@ -58,7 +62,7 @@ def _sliding(runs: xr.Dataset, total: str, window: int, title: str, label: str) 
     ends = ends[steps[ends] >= min(window, steps[-1] / 2)]
     starts = np.searchsorted(steps, steps[ends] - window, side="right").clip(1) - 1
     for name, look in looks(runs["policy"].values).items():
-        mean = np.append(0, runs[total].sel(policy=name).values.mean(0, dtype=float))
+        mean = np.append(0, np.nanmean(runs[total].sel(policy=name).values, 0, float))
         rate = (mean[ends] - mean[starts]) / (steps[ends] - steps[starts])
         (handles[name],) = axes.plot(steps[ends], rate, **look)
     width = int(steps[ends[-1]] - steps[starts[-1]])

@@ -13,9 +13,11 @@ from pp_bandits.analyse import estimators
 from pp_bandits.analyse.estimators import Estimate
 from pp_bandits.analyse.evidence import Evidence, Valued
 from pp_bandits.core import validate
-from pp_bandits.core.contracts import Policy, Problem
+from pp_bandits.core.contracts import Policy
+from pp_bandits.core.describe import describe
 from pp_bandits.core.errors import HealthWarning
-from pp_bandits.core.settings import describe, provenance
+from pp_bandits.core.records import Problem
+from pp_bandits.core.runtime import provenance
 from pp_bandits.io.logs import bucket, checked_log
 from pp_bandits.run.agent import Agent
 from pp_bandits.run.rejection import probabilities, replays

@@ -1,5 +1,6 @@
-"""A policy's methods, compiled once for any number of rows."""
+"""A learner driven from Python: its steps are compiled once, for any number of rows."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,11 +10,11 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
-from pp_bandits.core.contracts import Observation, Policy, Problem, State
-from pp_bandits.core.settings import remembered
-from pp_bandits.io.logs import row_at
+from pp_bandits.core.records import COLUMNS, Context, Observation, padded_rows, row_at
+from pp_bandits.core.runtime import precision
 from pp_bandits.kernels.random import fork
-from pp_bandits.run.loop import Streams, choose
+from pp_bandits.run.foreign import evidence
+from pp_bandits.run.learner import Learner, Learning, Streams
 
 CHUNK = 128
 
@@ -21,22 +22,31 @@ CHUNK = 128
 class Stepwise:
     """Keys and the refit schedule are those of a simulated run with the same seed."""
 
-    def __init__(self, policy: Policy, problem: Problem) -> None:
-        if policy.sees_means:
+    def __init__(self, learner: Learner, seed: int) -> None:
+        if learner.sees_means:
             raise ValueError("an oracle needs the true means, so it runs only in pb.simulate")
-        self.policy, self.problem = policy, problem
-        self.start = jax.jit(self._start)
-        self.feed = jax.jit(self._feed, donate_argnums=0)
-        self._accepts = jax.jit(lambda state, rewards: policy.accepts(state, rewards))
-        self._choose = jax.jit(self._choose_chunk, static_argnums=5)
+        self.problem = learner.problem
+        self._learner, self._seed = jax.device_put((learner, np.uint32(seed)))
+        self._state = _start(self._learner, self._seed)
 
-    def require_support(self, state: State, rewards: NDArray[Any]) -> None:
-        chunks = np.resize(rewards, (-(-len(rewards) // CHUNK), CHUNK))
-        accepted = np.ravel([self._accepts(state, chunk) for chunk in chunks])
+    def feed(self, columns: dict[str, Any]) -> dict[str, int]:
+        """Learn from these rows, and count any trouble. Call it first, even with none."""
+        n_rows = len(columns["arm"])
+        for start in range(0, max(1, n_rows), CHUNK):
+            rows = padded_rows(
+                {name: columns[name][start : start + CHUNK] for name in COLUMNS}, CHUNK
+            )
+            count = np.int32(min(CHUNK, n_rows - start))
+            self._state, health = _feed(self._learner, self._state, rows, count, self._seed)
+        return {kind: int(count) for kind, count in health.items()}
+
+    def require_support(self, rewards: NDArray[Any]) -> None:
+        chunks = np.resize(rewards.astype(precision()), (-(-len(rewards) // CHUNK), CHUNK))
+        accepted = np.ravel([_accepts(self._learner, self._state, chunk) for chunk in chunks])
         validate.supported(rewards, accepted[: len(rewards)])
 
     def choose(
-        self, state: State, contexts: NDArray[Any], first: int, seed: Any, draws: int
+        self, contexts: NDArray[Any], first: int, draws: int, *, replaying: bool = False
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         """An arm and all arms' probabilities for each context, as choices `first` and on."""
         n_arms = self.problem.n_arms
@@ -44,45 +54,73 @@ class Stepwise:
         for start in range(0, len(contexts), CHUNK):
             span, number = slice(start, start + CHUNK), np.uint32((first + start) % 2**32)
             count = len(arms[span])
-            chunk = np.resize(contexts[span], (CHUNK, self.problem.n_features))
-            found = self._choose(state, chunk, number, count, seed, draws)
+            chunk = np.resize(contexts[span].astype(precision()), (CHUNK, self.problem.n_features))
+            found = _choose(
+                self._learner,
+                self._state,
+                Context(x=chunk),
+                number,
+                np.int32(count),
+                self._seed,
+                draws,
+                replaying,
+            )
             arms[span], probs[span] = (np.asarray(part)[:count] for part in found)
         if ((arms < 0) | (arms >= n_arms)).any():
             raise ValueError(f"the policy chose an arm outside 0 to {n_arms - 1}")
-        return arms, probs
+        # NumPy's samplers want a sum of 1 to more digits than float32 has.
+        total = probs.sum(1, keepdims=True)
+        return arms, probs / np.where(np.abs(total - 1) < 1e-4, total, 1)
 
-    def _start(self, seed: Array) -> State:
-        keys = Streams.of(seed)
-        return self.policy.refit(
-            self.policy.init(self.problem, keys.policy_init), fork(keys.refits, 0)
-        )
-
-    def _feed(
-        self, state: State, rows: Observation, first: Array, count: Array, seed: Array
-    ) -> tuple[State, dict[str, Array]]:
-        policy, refits = self.policy, Streams.of(seed).refits
-
-        def learn(index: Array, before: State) -> State:
-            after, seen = policy.update(before, row_at(rows, index)), first + index + 1
-            due = seen % policy.refit_every == 0
-            return lax.cond(due, lambda s: policy.refit(s, fork(refits, seen)), lambda s: s, after)
-
-        state = lax.fori_loop(0, count, learn, state)
-        return state, policy.health(state)
-
-    def _choose_chunk(
-        self, state: State, contexts: Array, first: Array, count: Array, seed: Array, draws: int
-    ) -> tuple[Array, Array]:
-        n_arms, choices = self.problem.n_arms, Streams.of(seed).choices
-
-        def one(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-            key = fork(choices, first + index.astype(jnp.uint32))
-            choice = choose(self.policy, state, contexts[index], key, n_arms, draws)
-            return found[0].at[index].set(choice.arm), found[1].at[index].set(choice.probs)
-
-        return lax.fori_loop(
-            0, count, one, (jnp.zeros(CHUNK, jnp.int32), jnp.zeros((CHUNK, n_arms)))
-        )
+    def evidence(self) -> list[Any]:
+        return jax.device_get(_evidence(self._learner, self._state))
 
 
-stepwise_for = remembered(Stepwise)
+@jax.jit
+def _start(learner: Learner, seed: Array) -> Learning:
+    return learner.start(Streams.of(seed))
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _feed(
+    learner: Learner, state: Learning, rows: Observation, count: Array, seed: Array
+) -> tuple[Learning, dict[str, Array]]:
+    def turn(now: Learning, index: Array) -> tuple[Learning, Array]:
+        return learner.observe(now, row_at(rows, index)), index + 1
+
+    state, _ = learner.run(
+        state, jnp.int32(0), turn, lambda index: index < count, Streams.of(seed), ends=False
+    )
+    return state, learner.policy.health(state.policy)
+
+
+@jax.jit
+def _accepts(learner: Learner, state: Learning, rewards: Array) -> Array:
+    return learner.policy.accepts(state.policy, rewards)
+
+
+@jax.jit
+def _evidence(learner: Learner, state: Learning) -> list[Any]:
+    return evidence(learner.policy, state.policy)
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7))
+def _choose(
+    learner: Learner,
+    state: Learning,
+    contexts: Context,
+    first: Array,
+    count: Array,
+    seed: Array,
+    draws: int,
+    replaying: bool,
+) -> tuple[Array, Array]:
+    choices = Streams.of(seed, replaying=replaying).choices
+
+    def one(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        context = jax.tree.map(lambda column: column[index], contexts)
+        choice = learner.act(state, context, fork(choices, first + index.astype(jnp.uint32)), draws)
+        return found[0].at[index].set(choice.arm), found[1].at[index].set(choice.probs)
+
+    blank = jnp.zeros(CHUNK, jnp.int32), jnp.zeros((CHUNK, learner.problem.n_arms))
+    return lax.fori_loop(jnp.int32(0), count, one, blank)

@@ -1,0 +1,102 @@
+"""A hash of what a jaxpr computes, the same in every process with the same libraries."""
+
+import hashlib
+import weakref
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from pp_bandits.core.errors import is_users
+from pp_bandits.core.settings import numbers_digest
+
+
+class Fingerprint(NamedTuple):
+    digest: str
+    has_users_function: bool
+    """Whether it calls a function of the user's whose trace JAX may have cached."""
+
+
+_KNOWN: weakref.WeakKeyDictionary[Any, Fingerprint] = weakref.WeakKeyDictionary()
+
+
+def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
+    if known := _KNOWN.get(jaxpr):
+        return known
+    slots: dict[Any, int] = {}
+    users: list[bool] = []
+
+    def define(variables: Any) -> list[str]:
+        slots.update({variable: len(slots) + at for at, variable in enumerate(variables)})
+        return [
+            f"{variable.aval.dtype}{variable.aval.shape}"
+            for variable in variables
+            if _is_array(variable)
+        ]
+
+    def read(atoms: Any) -> list[Any]:
+        return [
+            (atom.aval.str_short(), np.asarray(atom.val).tobytes())
+            if isinstance(atom, core.Literal)
+            else slots[atom]
+            for atom in atoms
+        ]
+
+    def parameter(value: Any) -> Any:
+        if _is_jaxpr(value):
+            inner = getattr(value, "jaxpr", value)
+            found = fingerprint(inner, derivatives)
+            users.append(found.has_users_function or _is_users(inner))
+            return found.digest, numbers_digest(list(getattr(value, "consts", None) or ()))
+        if isinstance(value, tuple | list):
+            return [parameter(item) for item in value]
+        return numbers_digest(value) if isinstance(value, np.ndarray) else repr(value)
+
+    lines: list[Any] = [define([*jaxpr.constvars, *jaxpr.invars])]
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        if name.startswith(("custom_jvp", "custom_vjp", "custom_vmap")):
+            # Their rules are closures, new at each trace. A user's own is known by its result.
+            params = {key: value for key, value in params.items() if _is_jaxpr(value)}
+            if derivatives and any(_is_users(each.jaxpr) for each in params.values()):
+                params["derivative"] = _derivative(equation)
+        settings = [(key, parameter(params[key])) for key in sorted(params)]
+        lines.append((name, settings, read(equation.invars), define(equation.outvars)))
+    lines.append(read(jaxpr.outvars))
+    result = Fingerprint(hashlib.sha256(repr(lines).encode()).hexdigest(), any(users))
+    _KNOWN[jaxpr] = result
+    return result
+
+
+def _is_array(variable: Any) -> bool:
+    return hasattr(variable.aval, "dtype")
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def _is_users(jaxpr: Any) -> bool:
+    filename = jaxpr.debug_info.func_filename
+    return bool(filename) and is_users(filename)
+
+
+def _derivative(equation: Any) -> str:
+    held = equation.params.get("num_consts", 0)
+    free = [
+        at
+        for at, atom in enumerate(equation.invars)
+        if at >= held and jnp.issubdtype(atom.aval.dtype, jnp.floating)
+    ]
+
+    def total(*inputs: Any) -> Any:
+        outputs = equation.primitive.bind(
+            *inputs, **equation.primitive.get_bind_params(equation.params)
+        )
+        return sum(jnp.sum(output).astype(float) for output in outputs)
+
+    inputs = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
+    traced = jax.make_jaxpr(jax.grad(total, free))(*inputs)
+    return fingerprint(traced.jaxpr, False).digest + numbers_digest(list(traced.consts))

@@ -1,0 +1,34 @@
+"""Counts of trouble, as warnings that say what to do."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pp_bandits.core.errors import HealthWarning
+
+_ADVICE = {
+    "nan_values": "the model or the method gave NaN for an arm's value, and such an arm is not "
+    "chosen",
+    "prior_conflicts": "the data lie far outside the prior; rescale the rewards, or widen it",
+    "rounded_fits": "float32 cannot resolve this posterior; centre the rewards, or turn on "
+    "jax_enable_x64",
+}
+
+
+def warn(subject: str, troubles: Iterable[str], kinds: Iterable[str]) -> None:
+    if found := list(troubles):
+        advice = [_ADVICE[kind] for kind in dict.fromkeys(kinds) if kind in _ADVICE]
+        warnings.warn(f"{subject}: {'; '.join(found + advice)}", HealthWarning, stacklevel=4)
+
+
+def warn_of_health(name: str, health: Mapping[str, Any]) -> None:
+    """`health` has each kind's count in each run."""
+    found = {kind: counts for kind, counts in health.items() if np.any(counts)}
+    troubles = (
+        f"{int(np.sum(counts)):,} {kind.replace('_', ' ')} in {np.count_nonzero(counts):,} of "
+        f"{np.size(counts):,} runs"
+        for kind, counts in found.items()
+    )
+    warn(name, troubles, found)

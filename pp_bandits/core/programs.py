@@ -1,0 +1,144 @@
+"""A user's code as data: the program that it traces to, with its numbers lifted out.
+
+Every call traces the code afresh, so an edit to anything that it reads is seen. Two programs that
+differ only in their numbers are the same pytree structure, and so share compiled code.
+"""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from pp_bandits.core.fingerprint import fingerprint
+from pp_bandits.core.settings import pytree, snapshot
+
+# JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
+trace_epoch = jax.make_user_context(None)
+_EPOCHS = itertools.count()
+
+
+class Code:
+    """A jaxpr whose inputs are lifted scalars, then other constants, then the arguments."""
+
+    def __init__(self, jaxpr: Any, arguments: Any, results: Any) -> None:
+        self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
+        text = f"{fingerprint(jaxpr).digest}{jax.tree.structure(results)}"
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
+        self._parts: dict[tuple[Any, ...], Any] = {}
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and self.digest == other.digest
+
+    def __repr__(self) -> str:
+        return f"Code({self.digest})"
+
+    def part(self, path: tuple[Any, ...]) -> tuple[Any, list[bool], Any]:
+        """The jaxpr of one entry of the results, the inputs that it reads, and its structure."""
+        if path not in self._parts:
+            numbered = jax.tree.unflatten(
+                jax.tree.structure(self.results), range(len(self.jaxpr.outvars))
+            )
+            wanted, structure = jax.tree.flatten(
+                functools.reduce(lambda tree, key: tree[key], path, numbered)
+            )
+            kept = [at in wanted for at in range(len(self.jaxpr.outvars))]
+            self._parts[path] = (*dce_jaxpr(self.jaxpr, kept), structure)
+        return self._parts[path]
+
+
+@pytree("scalars", "arrays")
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Call it like the function. `program["a"]` computes only that entry of a dict of results."""
+
+    scalars: Any
+    arrays: list[Any]
+    code: Code
+    path: tuple[Any, ...] = ()
+
+    def __getitem__(self, key: Any) -> "Program":
+        return Program(self.scalars, self.arrays, self.code, (*self.path, key))
+
+    def __call__(self, *arguments: Any) -> Any:
+        with trace_epoch(None):
+            return _evaluate(self, jax.tree.leaves(arguments))
+
+    @property
+    def results(self) -> Any:
+        """The shape and type of each result."""
+        return functools.reduce(lambda tree, key: tree[key], self.path, self.code.results)
+
+    @property
+    def reads(self) -> Any:
+        """The arguments' structure, with True for each that the results depend on."""
+        used = self.code.part(self.path)[1]
+        return jax.tree.unflatten(
+            self.code.arguments, used[len(used) - self.code.arguments.num_leaves :]
+        )
+
+
+@functools.partial(jax.jit, inline=True)
+def _evaluate(program: Program, arguments: list[Any]) -> Any:
+    jaxpr, used, structure = program.code.part(program.path)
+    n_scalars = len(program.scalars)
+    scalars = [program.scalars[at] for at in range(n_scalars) if used[at]]
+    others = itertools.compress([*program.arrays, *arguments], used[n_scalars:])
+    return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, [], *scalars, *others))
+
+
+def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = True) -> Program:
+    """What `function` computes at this moment, on arguments of these shapes and types."""
+
+    def trace() -> tuple[Any, Any]:
+        # A new lambda, or JAX would return the trace that it has cached.
+        return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
+
+    closed, results = trace()
+    if fingerprint(closed.jaxpr).has_users_function:
+        with trace_epoch(next(_EPOCHS)):
+            closed, results = trace()
+
+    working = jax.dtypes.canonicalize_dtype(float)
+    scalars: dict[Any, Any] = {}
+
+    def lifted(atom: Any) -> Any:
+        is_number = type(atom) is core.Literal and getattr(atom.aval, "dtype", None) == working
+        if not (lift_scalars and is_number and not atom.aval.shape):
+            return atom
+        variable = core.Var(atom.aval)
+        scalars[variable] = atom.val
+        return variable
+
+    jaxpr = closed.jaxpr
+    equations = [each.replace(invars=list(map(lifted, each.invars))) for each in jaxpr.eqns]
+    outputs = list(map(lifted, jaxpr.outvars))
+    inputs = [*scalars, *jaxpr.constvars, *jaxpr.invars]
+    about = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    code = Code(
+        core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, about),
+        jax.tree.structure(arguments),
+        results,
+    )
+    return Program(np.array(list(scalars.values()), working), snapshot(list(closed.consts)), code)
+
+
+def run_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For small checks: compiled quickly, once for each structure, and run even within a trace."""
+    jitted = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        with jax.core.eval_context(), trace_epoch(None):
+            return jax.device_get(jitted(*arguments))
+
+    return run

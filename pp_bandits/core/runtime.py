@@ -1,0 +1,31 @@
+"""Where and in what precision JAX computes, and the attributes that record it."""
+
+import functools
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def precision() -> str:
+    return np.dtype(jax.dtypes.canonicalize_dtype(float)).name
+
+
+def active_device() -> Any:
+    """The device on which JAX places new work."""
+    chosen = jax.default_device.value
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+@functools.cache
+def _versions() -> str:
+    packages = ("pp-bandits", "jax", "numpyro")
+    return ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+
+
+def provenance() -> dict[str, str]:
+    """The attributes that every result carries."""
+    return {"versions": _versions(), "device": active_device().device_kind, "dtype": precision()}

@@ -1,0 +1,90 @@
+"""Compile a function that is data, once for each structure, for any thread to call."""
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from pp_bandits.core.runtime import active_device
+from pp_bandits.execute.resources import cores
+
+_ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
+# Each core has a batch of its own, so XLA's attempts to share one out only cost time.
+_CPU_OPTIONS = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
+
+
+@jax.jit
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """JAX knows `function`, a pytree, by its structure; its numbers are arguments."""
+    return function(*arguments)
+
+
+def batches_lapack(lowered: Any) -> bool:
+    text = lowered.compiler_ir().operation.get_asm(large_elements_limit=0)
+    return bool(re.search(r'@lapack_.*num_batch_dims = "[1-9]', text))
+
+
+class _Machine:
+    """The machine code of one trace on one device."""
+
+    def __init__(self, lowered: Any, device: Any) -> None:
+        self._lowered, self._lock = lowered, threading.Lock()
+        self._options = _CPU_OPTIONS if device.platform == "cpu" else None
+        self._ready: tuple[Any, Any] | None = None
+
+    def ready(self) -> tuple[Any, Any]:
+        """The compiled code, and the turn to take before running it.
+
+        jaxlib shares a batched LAPACK call out to XLA's threads and blocks one of them until it
+        ends, so as many such programs as cores can wait for ever. Only users' code makes them.
+        """
+        with self._lock:
+            if self._ready is None:
+                risky = batches_lapack(self._lowered)
+                turn = _ALL_CORES_BUT_ONE if risky else contextlib.nullcontext()
+                self._ready, self._lowered = (self._lowered.compile(self._options), turn), None
+            return self._ready
+
+
+@functools.lru_cache(maxsize=64)
+def _machines(jaxpr: Any) -> dict[Any, _Machine]:
+    """Keyed on the trace itself, which JAX makes anew when anything that shapes it changes."""
+    return {}
+
+
+class Executable:
+    """Takes arguments like those that it was made with, and returns NumPy arrays."""
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...], device: Any) -> None:
+        self._function, *placed = jax.device_put((function, *arguments), device)
+        self._device, self._x64 = device, jax.enable_x64.value
+        trace = call.trace(self._function, *placed)
+        self.results = trace.out_info
+        machines = _machines(trace.jaxpr)
+        if device not in machines:
+            machines[device] = _Machine(trace.lower(), device)
+        self._machine = machines[device]
+
+    def compile(self) -> None:
+        with jax.enable_x64(self._x64):
+            self._machine.ready()
+
+    def __call__(self, *arguments: Any) -> Any:
+        with jax.enable_x64(self._x64):
+            compiled, turn = self._machine.ready()
+            with turn:
+                placed = jax.device_put(arguments, self._device)
+                return jax.device_get(compiled(self._function, *placed))
+
+
+def executable(function: Any, *arguments: Any, device: Any = None) -> Executable:
+    """Traced here and now, on the caller's thread; compiled when it is first needed."""
+    return Executable(function, arguments, device or active_device())

@@ -1,0 +1,60 @@
+"""Run compiled programs on threads, which leaves the caller free to take a Ctrl-C."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from threadpoolctl import threadpool_limits
+
+from pp_bandits.execute.resources import local_workers
+
+T = TypeVar("T")
+
+
+def in_parallel(jobs: Sequence[Callable[[Any], T]]) -> Iterator[T]:
+    """Give each job a free worker's device, and yield results as they finish."""
+    # Every core is busy, so BLAS's own threads would only spin while they wait for one.
+    with threadpool_limits(1, "blas"):
+        yield from _on_threads(jobs, local_workers())
+
+
+def interruptibly(job: Callable[[], T]) -> T:
+    (result,) = _on_threads([lambda _: job()], [None])
+    return result
+
+
+def _on_threads(jobs: Sequence[Callable[[Any], T]], workers: Sequence[Any]) -> Iterator[T]:
+    """A compiled program cannot be stopped, so on any exit those that are running are left to end.
+
+    A pool from `concurrent.futures` would wait for them.
+    """
+    waiting, stopped = iter(list(jobs)), threading.Event()
+    finished: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def work(device: Any) -> None:
+        while not stopped.is_set() and (job := next(waiting, None)):
+            try:
+                finished.put((job(device), None))
+            except BaseException as error:
+                finished.put((None, error))
+
+    threads = [threading.Thread(target=work, args=(each,)) for each in workers[: len(jobs)]]
+    try:
+        for thread in threads:
+            thread.start()
+        for _ in jobs:
+            result, error = _next(finished)
+            if error:
+                raise error
+            yield result
+    finally:
+        stopped.set()
+
+
+def _next(finished: "queue.SimpleQueue[T]") -> T:
+    """Wakes now and then, since a signal that reaches another thread does not end a wait."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return finished.get(timeout=0.2)

@@ -1,0 +1,90 @@
+"""A Gaussian over `theta` whose blocks are independent, as those of separate arms are."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pp_bandits.core.settings import pytree
+from pp_bandits.kernels import random
+from pp_bandits.kernels.linalg import factorise, invert_upper, matmul, matvec
+
+
+@pytree("mean", "root")
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """Each block is `mean + root @ z`: `[blocks, width]`, and upper triangular matrices.
+
+    `order` lists the entries of `theta` block by block; None means as they come.
+    """
+
+    mean: Any
+    root: Any
+    order: tuple[int, ...] | None = None
+
+    def flat(self, blocks: Array) -> Array:
+        return blocks.ravel() if self.order is None else blocks.ravel()[np.argsort(self.order)]
+
+    def blocks(self, theta: Array) -> Array:
+        ordered = theta if self.order is None else theta[np.array(self.order)]
+        return ordered.reshape(self.mean.shape)
+
+    @property
+    def centre(self) -> Array:
+        return self.flat(self.mean)
+
+    @property
+    def sd(self) -> Array:
+        return self.flat(jnp.sqrt((self.root**2).sum(-1)))
+
+    def at(self, z: Array) -> Array:
+        """The `theta` that lies `z` standard deviations from the mean."""
+        return self.flat(self.mean + matvec(self.root, z.reshape(self.mean.shape)))
+
+    def whiten(self, theta: Array) -> Array:
+        """The inverse of `at`."""
+        return matvec(invert_upper(self.root), self.blocks(theta) - self.mean).ravel()
+
+    def draw(self, key: Array) -> Array:
+        return self.at(random.normals(key, self.mean.size))
+
+    def log_density(self, theta: Array) -> Array:
+        """Up to a constant that depends only on the size."""
+        return -(self.whiten(theta) ** 2).sum() / 2 - self.log_determinant()
+
+    def log_determinant(self) -> Array:
+        """Of the root: half that of the covariance."""
+        return jnp.log(jnp.abs(jnp.diagonal(self.root, axis1=-2, axis2=-1))).sum()
+
+    def project(self, design: Array, members: Array) -> tuple[Array, Array]:
+        """Each row's predictor is its mean `[n]` plus `z` times its loadings, `[width, n]`.
+
+        `design` is `[n, width + 1]`: slopes, then an offset. `members` is `[blocks, n]`, and is 1
+        at the block that a row reads.
+        """
+        n_blocks, width = self.mean.shape
+        basis = jnp.concatenate([self.root, self.mean[..., None]], -1).reshape(n_blocks * width, -1)
+        columns = _spread(design.T[:-1], members)
+        # The same product either way; which layout XLA runs faster depends on the width.
+        projected = matmul(basis.T, columns) if width < 12 else matmul(columns.T, basis).T
+        return projected[-1] + design[:, -1], projected[:-1]
+
+    def fold(self, gradient: Array, hessian: Array) -> "Gaussian":
+        """The product with `exp(-energy)`, given that energy's derivatives in `z` at 0."""
+        shrink = factorise(jnp.eye(hessian.shape[-1])[None] + hessian)[1]
+        root = matmul(self.root, shrink)
+        return replace(self, mean=self.mean - matvec(root, matvec(shrink.mT, gradient)), root=root)
+
+
+def sum_rows(loadings: Array, members: Array, slope: Array, bend: Array) -> tuple[Array, Array]:
+    """The gradient and Hessian in `z` of rows whose energies have these two derivatives."""
+    width = len(loadings)
+    sums = matmul(_spread(loadings, members), jnp.vstack([loadings * bend[None], slope]).T)
+    sums = sums.reshape(len(members), width, width + 1)
+    return sums[..., -1], sums[..., :-1]
+
+
+def _spread(columns: Array, members: Array) -> Array:
+    return (members[:, None] * columns[None]).reshape(-1, columns.shape[-1])

@@ -1,0 +1,117 @@
+"""Gather batches into one xarray Dataset."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+Batch = dict[str, Any]
+"""Arrays whose first axis is the seed, by group and name, as a loop returns them."""
+
+AXES = {
+    "policy": ("policy", "seed", "step"),
+    "round": ("seed", "step", "feature"),
+    "health": ("policy", "seed"),
+}
+_COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settings", "finished")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """All that labels a study's runs. A cell is one policy at one point of the grid, in order."""
+
+    grid: dict[str, list[Any]]
+    policies: list[str]
+    seeds: Any
+    steps: int
+    record_every: int
+    arm_names: list[str]
+    feature_names: list[str]
+    environments: list[str]
+    paths: list[str]
+    settings: list[str]
+    provenance: dict[str, str]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.grid.values()))
+
+
+def check_names(swept: Iterable[str], batches: Iterable[Batch]) -> None:
+    """Refuse, before the run, two things that would be recorded under one name."""
+    recorded = {(group, name) for batch in batches for group in AXES for name in batch[group]}
+    extra = ["environment"] if swept else []
+    names = Counter([*_COORDINATES, *extra, *swept, *(name for _, name in recorded)])
+    for name, count in names.items():
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ValueError(f"runs cannot record {name!r}; name that entry with text and no slash")
+        if count > 1:
+            raise ValueError(f"runs already record {name!r}; give that entry another name")
+
+
+class Results:
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.n_points = layout, math.prod(layout.shape)
+        self.done = np.zeros((self.n_points * len(layout.policies), len(layout.seeds)), bool)
+        self.arrays: dict[str, dict[str, Any]] = {group: {} for group in AXES}
+
+    def add(self, cell: int, start: int, batch: Mapping[str, Any]) -> None:
+        span = slice(start, start + len(batch["policy"]["regret"]))
+        for group, arrays in self.arrays.items():
+            shared = "policy" not in AXES[group]
+            for name, values in batch[group].items():
+                if name not in arrays:
+                    shape = [self.n_points if shared else len(self.done), self.done.shape[1]]
+                    shape += [*values.shape[1:2], len(self.layout.feature_names)][: values.ndim - 1]
+                    gap = np.nan if values.dtype.kind == "f" and group != "health" else 0
+                    arrays[name] = np.full(shape, gap, values.dtype)
+                # A count in one cell may be a fraction in another.
+                arrays[name] = arrays[name].astype(np.result_type(arrays[name], values), copy=False)
+                own = arrays[name][cell // len(self.layout.policies) if shared else cell, span]
+                own[..., : values.shape[-1]] = values
+        self.done[cell, span] = True
+
+    def dataset(self) -> xr.Dataset:
+        """Seeds that no cell has finished are left out, and other unfinished runs are NaN."""
+        layout, swept = self.layout, tuple(self.layout.grid)
+        steps, every = layout.steps, layout.record_every
+
+        def by_cell(values: Any, *axes: str) -> tuple[tuple[str, ...], Any]:
+            policies = [len(layout.policies)] * ("policy" in axes)
+            values = np.asarray(values)
+            values = values.reshape((*layout.shape, *policies, *values.shape[1:]))
+            return (*swept, *axes)[: values.ndim], values
+
+        variables = {
+            name: by_cell(values, *AXES[group])
+            for group, arrays in self.arrays.items()
+            for name, values in arrays.items()
+        }
+        coords: dict[str, Any] = {
+            **layout.grid,
+            "policy": layout.policies,
+            "seed": np.asarray(layout.seeds, np.int64),
+            "step": np.append(np.arange(every, steps, every), steps),
+            "feature": np.array(layout.feature_names, str),
+            "arm_name": layout.arm_names,
+            "path": by_cell(layout.paths, "policy"),
+            "settings": by_cell(layout.settings, "policy"),
+        }
+        attrs: dict[str, Any] = {"steps": steps, "record_every": every}
+        if swept:
+            coords["environment"] = by_cell(layout.environments)
+        else:
+            attrs = {"environment": layout.environments[0], **attrs}
+        runs = xr.Dataset(variables, coords, attrs | layout.provenance)
+        if self.done.all():
+            return runs
+        finished = xr.Variable(*by_cell(self.done, "policy", "seed"))
+        runs = runs.assign_coords(finished=finished).isel(seed=self.done.any(0))
+        for name, values in runs.data_vars.items():
+            known = runs["finished"] if "policy" in values.dims else runs["finished"].any("policy")
+            runs[name] = values if known.all() else values.where(known)
+        return runs.drop_vars("finished") if runs["finished"].all() else runs

@@ -1,0 +1,222 @@
+"""Trace a NumPyro model on one row. All that is computed from it later runs these programs.
+
+Rows are then independent by construction, and `audit` checks that the model agrees.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from pp_bandits.core.contracts import Model
+from pp_bandits.core.errors import explained
+from pp_bandits.core.programs import Program, traced
+from pp_bandits.core.runtime import precision
+from pp_bandits.core.settings import is_data, pytree, snapshot
+from pp_bandits.kernels.random import key_shape
+from pp_bandits.model import sites
+from pp_bandits.model.sites import Outline
+
+PROBE_ROWS, WIDE_ROWS = 12, 64
+
+
+@pytree("program", "wide", "numbers")
+@dataclass(frozen=True, eq=False)
+class Density:
+    """`program(numbers, free, x, arm, reward)` gives what `_read` lists, for one row.
+
+    `wide` gives the reward's part for 64 rows at once, which XLA runs twice as fast as 64 single
+    rows under vmap. `numbers` are a built-in model's settings; a user's are in the programs.
+    """
+
+    program: Program
+    wide: Program
+    numbers: list[Any]
+    outline: Outline
+    n_arms: int
+    n_features: int
+
+    def read(self, path: str | tuple[str, ...], theta: Array, *row: Any) -> Any:
+        """One entry of the results, at a row or, if it reads none, without."""
+        x, arm, reward = row or (column[0] for column in self.probe[1:])
+        row = jnp.asarray(x, float), jnp.asarray(arm, jnp.int32), jnp.asarray(reward, float)
+        return self.entry(path)(self.numbers, self.outline.split(jnp.asarray(theta, float)), *row)
+
+    def entry(self, path: str | tuple[str, ...]) -> Program:
+        keys = (path,) if isinstance(path, str) else path
+        return functools.reduce(Program.__getitem__, keys, self.program)
+
+    def has(self, name: str) -> bool:
+        return name in self.program.results
+
+    def sites_read_by(self, path: str | tuple[str, ...]) -> set[str]:
+        return {name for name, used in self.entry(path).reads[1].items() if used}
+
+    def terms(self, of_rows: bool) -> list[tuple[str, str]]:
+        """The factors and other observed sites that belong to the likelihood, or to the prior."""
+        return [
+            ("terms", name)
+            for name in self.program.results["terms"]
+            if of_rows
+            == (name in self.outline.per_row or any(self.entry(("terms", name)).reads[2:]))
+        ]
+
+    def log_prior(self, theta: Array) -> Array:
+        extra = (self.read(term, theta) for term in self.terms(of_rows=False))
+        return sum(extra, self.read("prior", theta))
+
+    def log_likelihood(self, theta: Array, x: Array, arm: Array, reward: Array) -> Array:
+        """Of each of these rows."""
+        rows = jnp.asarray(x, float), jnp.asarray(arm, jnp.int32), jnp.asarray(reward, float)
+        extra = (self.each_row(term, theta, *rows) for term in self.terms(of_rows=True))
+        if len(arm) % WIDE_ROWS or not len(arm):
+            return sum(extra, self.each_row("reward", theta, *rows))
+        wide = functools.partial(
+            self.wide, self.numbers, self.outline.split(jnp.asarray(theta, float))
+        )
+        if len(arm) == WIDE_ROWS:
+            return sum(extra, wide(*rows))
+        groups = (part.reshape(len(arm) // WIDE_ROWS, WIDE_ROWS, *part.shape[1:]) for part in rows)
+        return sum(extra, jax.vmap(wide)(*groups).ravel())
+
+    def each_row(self, path: str | tuple[str, ...], theta: Array, *rows: Array) -> Array:
+        return jax.vmap(functools.partial(self.read, path, theta))(*rows)
+
+    @property
+    def probe(self) -> tuple[Any, ...]:
+        return probe(self.outline, self.n_arms, self.n_features, precision())
+
+
+@functools.lru_cache(maxsize=64)
+def probe(outline: Outline, n_arms: int, n_features: int, dtype: str) -> tuple[Any, ...]:
+    """Fixed `theta, x, arm, reward`. They are made up, so a sound model may be NaN there."""
+    # RandomState's stream is frozen, which stored signatures rely on.
+    generator = np.random.RandomState(0)
+    n_rows = max(PROBE_ROWS, n_arms)
+    theta = generator.uniform(-1, 1, outline.size) / np.sqrt(max(1, n_features))
+    x = generator.uniform(0.1, 1, (n_rows, n_features))
+    arm = np.arange(n_rows, dtype=np.int32) % n_arms
+    return (
+        theta.astype(dtype),
+        x.astype(dtype),
+        arm,
+        np.resize(outline.rewards, n_rows).astype(dtype),
+    )
+
+
+def density_of(model: Model, n_arms: int, n_features: int) -> tuple[Density, Program]:
+    """The model as it is now, and the program `(numbers, key) -> theta` that runs it forward."""
+    if is_data(model) and callable(model):
+        numbers, kind = jax.tree.flatten(snapshot(model))
+        shapes = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in numbers)
+        programs = _trace_builtin(kind, shapes, n_arms, n_features, precision())
+    else:
+        numbers = []
+        programs = _trace(
+            lambda _: model, [], sites.read_outline(model, n_arms, n_features), n_arms, n_features
+        )
+    one, wide, forward, outline = programs
+    return Density(one, wide, numbers, outline, n_arms, n_features), forward
+
+
+@functools.lru_cache(maxsize=64)
+def _trace_builtin(kind: Any, shapes: Any, n_arms: int, n_features: int, dtype: str) -> Any:
+    """Its numbers are arguments, so one trace serves them all."""
+    example = kind.unflatten([np.ones(each.shape, each.dtype) for each in shapes])
+    outline = sites.read_outline(example, n_arms, n_features)
+    return _trace(kind.unflatten, list(shapes), outline, n_arms, n_features, lift_scalars=False)
+
+
+def _trace(
+    build: Any, numbers: list[Any], outline: Outline, n_arms: int, n_features: int, **options: Any
+) -> tuple[Program, Program, Program, Outline]:
+    theta, *rows = probe(outline, n_arms, n_features, precision())
+    row = [column[0] for column in rows]
+
+    def read(settings: Any, free: dict[str, Array], *data: Array) -> dict[str, Any]:
+        return _read(build(settings), outline, free, [part[None] for part in data])
+
+    def read_wide(settings: Any, free: dict[str, Array], *data: Array) -> Array:
+        return sites.log_prob(sites.run_at(build(settings), free, data)[0]["reward"]).reshape(
+            WIDE_ROWS
+        )
+
+    def draw(settings: Any, key: Array) -> Array:
+        return draw_forward(build(settings), outline, key, [jnp.asarray(p)[None] for p in row])
+
+    key = key_shape()
+    with explained("the model, given one row,"), sites.as_numpyro_expects():
+        density = traced(read, numbers, outline.split(theta), *row, **options)
+    with explained(f"the model, given {WIDE_ROWS} rows,"), sites.as_numpyro_expects():
+        many = (np.repeat(part[None], WIDE_ROWS, 0) for part in row)
+        wide = traced(read_wide, numbers, outline.split(theta), *many, **options)
+    with explained("drawing from the model's prior"), sites.as_numpyro_expects():
+        return density, wide, traced(draw, numbers, key, **options), outline
+
+
+def _read(model: Model, outline: Outline, free: dict[str, Array], data: Any) -> dict[str, Any]:
+    trace, log_jacobian = sites.run_at(model, free, data)
+    if missing := [site.name for site in outline.sites if site.name not in trace]:
+        raise ValueError(
+            f"the model's site {missing[0]!r} exists only for some numbers of rows; latent sites "
+            "must stay the same as the data grows"
+        )
+    reward = trace["reward"]
+    priors = {site.name: sites.log_prob(trace[site.name]).sum() for site in outline.sites}
+    results = {
+        "prior": log_jacobian + sum(priors.values()),
+        "priors": priors,
+        "log_jacobian": jnp.asarray(log_jacobian, float),
+        "reward": sites.log_prob(reward).sum(),
+        "terms": {
+            name: sites.log_prob(site).sum()
+            for name, site in trace.items()
+            if site["type"] == "sample" and site["is_observed"] and name != "reward"
+        },
+        "value": sites.value(trace).reshape(()),
+        "accepted": jnp.all(sites.static_support(reward["fn"])(data[2])),
+        "sites": {site.name: trace[site.name]["value"] for site in outline.sites},
+        "deterministic": {
+            name: jnp.asarray(site["value"])
+            for name, site in trace.items()
+            if site["type"] == "deterministic" and name not in outline.per_row
+        },
+    }
+    # The families that have a fast path, where nothing scales, masks or replaces the reward.
+    family: Any = (
+        sites.base(reward["fn"]) if reward["scale"] is None and reward["value"] is data[2] else None
+    )
+    if type(family) is dist.Normal:
+        results["residual"] = ((family.loc - data[2]) / family.scale).reshape(())
+    elif type(family) is dist.BernoulliLogits:
+        results["logit"] = jnp.asarray(family.logits, float).reshape(())
+    elif type(family) is dist.BernoulliProbs and len(outline.sites) == 1:
+        latent = trace[outline.sites[0].name]
+        if type(prior := sites.base(latent["fn"])) is dist.Beta and latent["scale"] is None:
+            shapes = prior.concentration1, prior.concentration0
+            results["beta"] = [
+                jnp.broadcast_to(jnp.asarray(each, float), latent["value"].shape) for each in shapes
+            ]
+    return results
+
+
+def draw_forward(model: Model, outline: Outline, key: Array, data: Any) -> Array:
+    """A `theta` from running the model. An improper site is put between -2 and 2."""
+    number = {site.name: at for at, site in enumerate(outline.sites)}
+
+    def stand_in(site: dict[str, Any]) -> Array | None:
+        if not sites.is_improper(site["fn"]):
+            return None
+        at = number[site["name"]]
+        free = jax.random.uniform(jax.random.fold_in(key, at), outline.sites[at].free_shape)
+        return jnp.asarray(dist.biject_to(site["fn"].support)(4 * free - 2))
+
+    trace = sites.run(model, data, stand_in, key)
+    latents = [trace[site.name] for site in outline.sites]
+    free = [dist.biject_to(site["fn"].support).inv(site["value"]) for site in latents]
+    return jnp.concatenate([jnp.ravel(part) for part in free]).astype(float)

@@ -1,0 +1,150 @@
+"""Find a model's structure. Nothing is declared: its form is proved from the traced program."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+from scipy import special
+
+from pp_bandits.core.contracts import Model
+from pp_bandits.core.programs import Program, run_now, traced
+from pp_bandits.core.runtime import precision
+from pp_bandits.gaussian.blocks import Gaussian
+from pp_bandits.kernels.random import seed_key
+from pp_bandits.model import sites
+from pp_bandits.model.analysis import degree
+from pp_bandits.model.density import Density
+from pp_bandits.model.structure import GLM, BetaArms, Structure
+
+MAX_PARAMETERS = 4000
+N_STARTS = 256
+
+
+def find_structure(model: Model, density: Density, forward: Program) -> Structure:
+    too_large = density.outline.size > MAX_PARAMETERS
+    if not too_large and (glm := _as_glm(density)):
+        return glm
+    if (shapes := _beta_shapes(model, density)) is not None:
+        # Quantiles of the logit in closed form spare the compilation of a Beta sampler.
+        levels = np.random.RandomState(0).uniform(size=(N_STARTS, density.n_arms))
+        starts = special.logit(special.betaincinv(*shapes, levels))
+        return BetaArms(density, *_prior_from(starts), shapes)
+    if too_large:
+        return Structure(density, Gaussian(np.zeros((1, 0)), np.zeros((1, 0, 0))), None)
+    return Structure(density, *_prior_from(_draws(forward, density.numbers)))
+
+
+def _prior_from(draws: NDArray[Any]) -> tuple[Gaussian, Any]:
+    draws = np.nan_to_num(draws, posinf=30, neginf=-30).astype(precision())
+    if draws.shape[1] > MAX_PARAMETERS:
+        return Gaussian(np.zeros((1, 0)), np.zeros((1, 0, 0))), None
+    low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0).astype(draws.dtype)
+    # A vague prior says nothing of the posterior's scale, and its draws can overflow the model.
+    scale = np.clip((high - low) / 2, 1e-6, 10)
+    return Gaussian(centre.clip(-1e6, 1e6)[None], np.diag(scale)[None]), draws
+
+
+@run_now
+def _draws(forward: Program, numbers: Any) -> Array:
+    keys = jax.random.split(seed_key(0), N_STARTS)
+    return jax.vmap(forward, (None, 0))(numbers, keys)
+
+
+@functools.lru_cache(maxsize=64)
+def _linear_form(kind: Any, shapes: Any) -> tuple[str, bool] | None:
+    """The linear predictor's name, and whether it is affine in the row too."""
+    density = kind.unflatten([np.zeros(each.shape, each.dtype) for each in shapes])
+    name = next((each for each in ("residual", "logit") if density.has(each)), None)
+    if name is None or density.terms(of_rows=True):
+        return None
+    theta, x, arm, reward = density.probe[0], *(column[0] for column in density.probe[1:])
+    predictor = functools.partial(density.read, name)
+    if degree(predictor, theta, x, arm, reward) > 1 or degree(density.log_prior, theta) > 2:
+        return None
+    in_x = degree(lambda own, point: predictor(point, own, arm, reward), x, theta)
+    in_reward = degree(lambda own, point: predictor(point, x, arm, own), reward, theta)
+    return name, max(in_x, in_reward) <= 1
+
+
+@run_now
+def _derivatives(density: Density, predictor: Program) -> tuple[Array, Array, Array]:
+    theta, x, _, _ = density.probe
+    zero = jnp.zeros_like(theta)
+
+    def slopes(arm: Array) -> Array:
+        row = x[0], arm, x.dtype.type(0.37)
+        return jax.grad(lambda at: predictor(density.numbers, density.outline.split(at), *row))(
+            zero
+        )
+
+    arms = jnp.arange(density.n_arms, dtype=jnp.int32)
+    prior = density.log_prior
+    return jax.grad(prior)(zero), -jax.hessian(prior)(zero), jax.vmap(slopes)(arms)
+
+
+def _as_glm(density: Density) -> GLM | None:
+    leaves, kind = jax.tree.flatten(density)
+    form = _linear_form(kind, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves))
+    if form is None:
+        return None
+    name, affine = form
+    slope, curvature, design = _derivatives(density, density.entry(name))
+    index = np.arange(density.outline.size)[None]
+    # Only where the design is affine in the row does one row show every weight that an arm reads.
+    if affine:
+        index = _independent_arms(design != 0, curvature)
+    blocks = curvature[index[:, :, None], index[:, None]].astype(np.float64)
+    try:
+        factor = np.linalg.cholesky(blocks, upper=True)
+    except np.linalg.LinAlgError:
+        return None
+    mean = np.linalg.solve(blocks, slope[index][..., None])[..., 0]
+    in_order = (np.diff(index.ravel()) > 0).all()
+    dtype, order = precision(), None if in_order else tuple(index.ravel().tolist())
+    prior = Gaussian(mean.astype(dtype), np.linalg.inv(factor).astype(dtype), order)
+    return GLM(density, prior, None, factor.astype(dtype), name)
+
+
+def _independent_arms(reads: NDArray[np.bool_], curvature: NDArray[Any]) -> NDArray[Any]:
+    """Each arm's parameters, if neither likelihood nor prior links two arms; else all as one."""
+    owner = reads.argmax(0)
+    linked = (curvature != 0) & (owner[:, None] != owner)
+    if (reads.sum(0) != 1).any() or np.ptp(reads.sum(1)) or linked.any():
+        return np.arange(len(owner))[None]
+    return np.argsort(owner, kind="stable").reshape(len(reads), -1)
+
+
+def _beta_shapes(model: Model, density: Density) -> NDArray[Any] | None:
+    """The Beta shapes, if arm k's chance of success and its value are both exactly entry k."""
+    site = density.outline.sites[0]
+    if not density.has("beta") or site.free_shape != (density.n_arms,):
+        return None
+    if density.program.results["terms"] or any(jax.tree.leaves(density.entry("beta").reads[1:])):
+        return None
+
+    def chance_and_value(p: Array, x: Array, arm: Array, reward: Array) -> Array:
+        trace = sites.run(model, (x[None], arm[None], reward[None]), lambda _: p)
+        return jnp.hstack([sites.base(trace["reward"]["fn"]).probs, sites.value(trace)])
+
+    theta, *rows = density.probe
+    row = [column[0] for column in rows]
+    with sites.as_numpyro_expects():
+        program = traced(chance_and_value, theta, *row)
+    if program.reads[1] or program.reads[3] or degree(program, theta, *row) > 1:
+        return None
+    # An affine map that is the identity at two unrelated points is the identity.
+    points = np.random.RandomState(1).uniform(size=(2, density.n_arms)).astype(theta.dtype)
+    shapes, found = _beta_numbers(density, program, points)
+    return np.array(shapes) if np.allclose(found, points[..., None], 1e-6, 0) else None
+
+
+@run_now
+def _beta_numbers(density: Density, chance: Program, points: Array) -> tuple[Any, Array]:
+    theta, x, _, reward = density.probe
+    arms = jnp.arange(density.n_arms, dtype=jnp.int32)
+    found = jax.vmap(lambda p: jax.vmap(lambda arm: chance(p, x[0], arm, reward[0]))(arms))(points)
+    return density.read("beta", theta), found

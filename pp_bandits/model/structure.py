@@ -1,0 +1,163 @@
+"""How a model's rows meet its parameters. Methods call a structure, and never ask which it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pp_bandits.core.settings import pytree
+from pp_bandits.gaussian import families
+from pp_bandits.gaussian.blocks import Gaussian, sum_rows
+from pp_bandits.gaussian.newton import Expansion, where
+from pp_bandits.kernels import random
+from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
+from pp_bandits.model.density import Density
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows, weighted_sum
+
+
+@pytree("density", "prior", "starts")
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """Any smooth model: one block, which every row may touch in any way.
+
+    `prior` is a rough match to the prior, and `starts` a bank of its draws, where searches begin.
+    """
+
+    density: Density
+    prior: Gaussian
+    starts: Any
+    name: ClassVar[str] = "generic"
+    convex: ClassVar[bool] = False
+    """Whether the energy has one minimum, which Newton's method finds from anywhere."""
+    chunk: ClassVar[int] = 64
+
+    def start(self, key: Array) -> Gaussian:
+        """Where a first search begins. Exactly 0 is often a stationary point, or a kink."""
+        nudge = 0.01 * random.normals(key, self.prior.mean.size)
+        prior = jax.tree.map(jnp.asarray, self.prior)
+        return replace(prior, mean=prior.blocks(prior.at(nudge)))
+
+    def design(self, x: Array, arm: Array, reward: Array) -> Array | None:
+        """What is worth computing once for a row."""
+        return None
+
+    def with_design(self, rows: Rows) -> Rows:
+        columns = rows.x, rows.arm, rows.reward
+        if jax.eval_shape(jax.vmap(self.design), *columns) is None or not len(rows.arm):
+            return rows
+        design = lax.map(lambda row: self.design(*row), columns, batch_size=LARGEST_CHUNK)
+        is_data = jnp.arange(len(design), dtype=jnp.int32) < rows.count
+        return replace(rows, design=jnp.where(is_data[:, None], design, 0))
+
+    def log_likelihood(self, theta: Array, chunk: Rows) -> Array:
+        """Of each row, up to a constant."""
+        return self.density.log_likelihood(theta, chunk.x, chunk.arm, chunk.reward)
+
+    def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
+        """The chunk's energy, and its gradient and Hessian in `z`, at `at.mean + at.root @ z`."""
+
+        def total(theta: Array) -> Array:
+            return weighted_sum(self.log_likelihood(theta, chunk), weight)
+
+        return _differentiate(total, at, always=chunk.count > 0)
+
+    def prior_expansion(self, instead: Gaussian | None = None, when: Any = False) -> Expansion:
+        """The prior's part of the energy; or, `when` true, that of a Gaussian `instead`."""
+        if instead is None:
+            return lambda at: _differentiate(self.density.log_prior, at)
+        other = _quadratic(instead.mean, invert_upper(instead.root))
+        return lambda at: where(when, other(at), _differentiate(self.density.log_prior, at))
+
+
+@pytree("density", "prior", "starts", "shapes")
+@dataclass(frozen=True, eq=False)
+class BetaArms(Structure):
+    """Entry k of `theta` is the logit of arm k's chance, whose prior is Beta with these shapes."""
+
+    shapes: Any
+
+
+@pytree("density", "prior", "starts", "prior_factor")
+@dataclass(frozen=True, eq=False)
+class GLM(Structure):
+    """A Gaussian prior, and rows that each read one block through one linear predictor.
+
+    There is a block an arm where arms are independent, else one. `predictor` names the entry of
+    the density that is linear, and with it the family. The prior's precision is
+    `prior_factor.T @ prior_factor`.
+    """
+
+    prior_factor: Any
+    predictor: str
+    name: ClassVar[str] = "glm"
+    convex: ClassVar[bool] = True
+    chunk: ClassVar[int] = 32
+
+    @property
+    def family(self) -> Callable[[Array, Array], tuple[Array, Array, Array]]:
+        return {"residual": families.normal, "logit": families.logistic}[self.predictor]
+
+    def start(self, key: Array) -> Gaussian:
+        return jax.tree.map(jnp.asarray, self.prior)
+
+    def design(self, x: Array, arm: Array, reward: Array) -> Array:
+        """The predictor's slopes in the row's block, then its offset."""
+
+        def predictor(weights: Array) -> Array:
+            # A row reads one block only, so one derivative serves every block.
+            theta = self.prior.flat(jnp.broadcast_to(weights, self.prior.mean.shape))
+            return self.density.read(self.predictor, theta, x, arm, reward)
+
+        zero = jnp.zeros(self.prior.mean.shape[1])
+        return jnp.append(jax.jacfwd(predictor)(zero), predictor(zero))
+
+    def members(self, chunk: Rows) -> Array:
+        """`[blocks, n]`: 1 at the block that each row reads."""
+        if len(self.prior.mean) == 1:
+            return jnp.ones((1, len(chunk.arm)))
+        blocks = jnp.arange(len(self.prior.mean), dtype=jnp.int32)
+        return (chunk.arm[None] == blocks[:, None]).astype(float)
+
+    def log_likelihood(self, theta: Array, chunk: Rows) -> Array:
+        if chunk.design is None:
+            predictor = self.density.each_row(
+                self.predictor, theta, chunk.x, chunk.arm, chunk.reward
+            )
+        else:
+            weights = jnp.pad(self.prior.blocks(theta), ((0, 0), (0, 1)), constant_values=1)
+            predictor = (self.members(chunk) * matmul(weights, chunk.design.T)).sum(0)
+        return -self.family(predictor, chunk.reward)[0]
+
+    def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
+        members = self.members(chunk)
+        predictor, loadings = at.project(chunk.design, members)
+        loss, slope, bend = self.family(predictor, chunk.reward)
+        return (loss * weight).sum(), *sum_rows(loadings, members * weight[None], slope, bend)
+
+    def prior_expansion(self, instead: Gaussian | None = None, when: Any = False) -> Expansion:
+        own = jnp.asarray(self.prior.mean), jnp.asarray(self.prior_factor)
+        if instead is not None:
+            own = where(when, (instead.mean, invert_upper(instead.root)), own)
+        return _quadratic(*own)
+
+
+def _quadratic(mean: Array, factor: Array) -> Expansion:
+    def expansion(at: Gaussian) -> tuple[Array, ...]:
+        residual, axes = matvec(factor, at.mean - mean), matmul(factor, at.root)
+        return (residual**2).sum() / 2, matvec(axes.mT, residual), matmul(axes.mT, axes)
+
+    return expansion
+
+
+def _differentiate(log_density: Any, at: Gaussian, always: Any = True) -> tuple[Array, ...]:
+    """The expansion of minus any smooth log density, by automatic differentiation."""
+    energy_and_slope = jax.value_and_grad(lambda theta: -log_density(theta))
+    (energy, slope), along = jax.linearize(energy_and_slope, at.mean[0])
+    axes = at.root[0].T
+    # A branch that is always taken stops XLA from redoing every exp and log for each axis.
+    bends = lax.cond(always, lambda: jax.vmap(along)(axes)[1], lambda: jnp.zeros_like(axes))
+    hessian = matmul(axes, bends.T)
+    return energy, matvec(axes, slope)[None], (hessian + hessian.T)[None] / 2

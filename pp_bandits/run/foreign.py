@@ -1,0 +1,179 @@
+"""A user's policy or environment as data: each method checked, and traced to a program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pp_bandits.core.conformance import has_shape, is_choice, same_structure
+from pp_bandits.core.contracts import Environment, Policy, State
+from pp_bandits.core.errors import explained
+from pp_bandits.core.programs import Program, traced
+from pp_bandits.core.records import Choice, Observation, Problem, Round, blank_rows
+from pp_bandits.core.settings import pytree
+from pp_bandits.decide.bayes import bayes_states
+from pp_bandits.kernels.random import key_shape
+from pp_bandits.model.target import Target
+
+
+class _States:
+    """Traces methods between flat states, whose types are those that a loop would settle on."""
+
+    def __init__(
+        self, name: str, init: Callable[[Array], State], changes: dict[str, tuple[Any, ...]]
+    ) -> None:
+        self.name, self.types = name, list[Any]()
+        self.layout: Any = None
+
+        def start(key: Array) -> list[Any]:
+            self.first = init(key)
+            leaves, self.layout = jax.tree.flatten(self.first)
+            leaves = [jnp.asarray(leaf) for leaf in leaves]
+            if any(leaf.weak_type for leaf in leaves):
+                # A state that starts as a plain 0 takes the type of what is added to it.
+                for method, (change, *arguments) in changes.items():
+                    state = self.layout.unflatten(leaves)
+                    with explained(f"{name}.{method}"):
+                        after = jax.eval_shape(lambda *a, f=change: f(*a), state, *arguments)
+                    same_structure(f"{name}.{method}", state, after)
+                    leaves = [
+                        old
+                        if old.dtype == new.dtype
+                        else old.astype(jnp.result_type(old, new.dtype))
+                        for old, new in zip(leaves, jax.tree.leaves(after), strict=True)
+                    ]
+            self.types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+            return self.flat(leaves)
+
+        with explained(f"{name}.init"):
+            self.init = traced(start, key_shape())
+
+    def flat(self, state: State) -> list[Any]:
+        pairs = zip(map(jnp.asarray, jax.tree.leaves(state)), self.types, strict=True)
+        return [leaf.astype(kind.dtype) if leaf.weak_type else leaf for leaf, kind in pairs]
+
+    def checked(self, method: str, before: State, after: State) -> list[Any]:
+        same_structure(f"{self.name}.{method}", before, after)
+        return self.flat(after)
+
+    def trace(self, method: str, function: Callable[..., Any], *arguments: Any) -> Program:
+        with explained(f"{self.name}.{method}"):
+            return traced(
+                lambda leaves, *rest: function(self.layout.unflatten(leaves), *rest),
+                self.types,
+                *arguments,
+            )
+
+
+@pytree("programs")
+@dataclass(frozen=True)
+class TracedPolicy(Policy):
+    programs: dict[str, Program]
+
+    def init(self, problem: Problem, key: Array) -> State:
+        return self.programs["init"](key)
+
+    def choose(self, state: State, x: Array, key: Array) -> Choice:
+        return self.programs["choose"](state, x, key)
+
+    def update(self, state: State, observation: Observation) -> State:
+        return self.programs["update"](state, observation)
+
+    def refit(self, state: State, key: Array) -> State:
+        return self.programs["refit"](state, key)
+
+    def accepts(self, state: State, reward: Array) -> Array:
+        return jnp.vectorize(lambda each: self.programs["accepts"](state, each))(reward)
+
+    def health(self, state: State) -> dict[str, Array]:
+        return self.programs["health"](state)
+
+    def _closing_health(self, state: State, key: Array) -> dict[str, Array]:
+        return self.programs["closing"](state, key)
+
+
+def evidence(policy: Policy, state: State) -> list[Any]:
+    """For each of the user's models in a state: its rows so far, their count and a fitted theta."""
+    if isinstance(policy, TracedPolicy):
+        return policy.programs["evidence"](state)
+    return [
+        (each.rows.x, each.rows.arm, each.rows.reward, each.rows.count, each.watch.theta)
+        for each in bayes_states(state)
+        if each.watch
+    ]
+
+
+def traced_policy(policy: Policy, problem: Problem) -> tuple[TracedPolicy, list[Target]]:
+    """The policy as it is now, and the targets that its `evidence` is about."""
+    name, row, key = type(policy).__name__, blank_rows(problem.n_features), key_shape()
+    changes: dict[str, Any] = {"update": (policy.update, row), "refit": (policy.refit, key)}
+    states = _States(name, lambda key: policy.init(problem, key), changes)
+
+    def choose(state: State, x: Array, key: Array) -> Choice:
+        choice = policy.choose(state, x, key)
+        is_choice(f"{name}.choose", choice, problem.n_arms)
+        probs = None if choice.probs is None else jnp.asarray(choice.probs, float)
+        return Choice(arm=jnp.asarray(choice.arm, jnp.int32), probs=probs)
+
+    def health(state: State) -> dict[str, Array]:
+        counts = policy.health(state)
+        for kind, count in counts.items():
+            has_shape(f"{name}.health's {kind!r}", count, ())
+        return {kind: jnp.asarray(count) for kind, count in counts.items()}
+
+    def changing(method: str) -> Program:
+        change, argument = changes[method]
+        return states.trace(method, lambda s, a: states.checked(method, s, change(s, a)), argument)
+
+    shown = np.zeros(problem.n_arms, row.x.dtype) if policy.sees_means else row.x
+    programs = {
+        "init": states.init,
+        "choose": states.trace("choose", choose, shown, key),
+        "update": changing("update"),
+        "refit": changing("refit"),
+        "accepts": states.trace("accepts", policy.accepts, row.reward),
+        "health": states.trace("health", health),
+        "closing": states.trace("health", policy._closing_health, key),
+        "evidence": states.trace("init", lambda state: evidence(policy, state)),
+    }
+    return TracedPolicy(programs), [each.target for each in bayes_states(states.first)]
+
+
+@pytree("start", "advance")
+@dataclass(frozen=True)
+class TracedEnvironment(Environment):
+    start: Program
+    advance: Program
+
+    def init(self, key: Array) -> State:
+        return self.start(key)
+
+    def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
+        return self.advance(state, t, key)
+
+
+def traced_environment(env: Environment) -> TracedEnvironment:
+    name, arguments = type(env).__name__, (np.int32(0), key_shape())
+
+    def step(state: State, t: Array, key: Array) -> tuple[State, Round]:
+        result = env.step(state, t, key)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Round)):
+            raise ValueError(f"{name}.step must return (state, pb.Round(...))")
+        now = result[1]
+        for part, size in (("x", env.n_features), ("rewards", env.n_arms), ("means", env.n_arms)):
+            has_shape(f"{name}.step's {part}", getattr(now, part), (size,))
+        for part, value in now.info.items():
+            has_shape(f"{name}.step's info {part!r}", value, ())
+        return result[0], jax.tree.map(jnp.asarray, now)
+
+    states = _States(name, env.init, {"step": (lambda *args: step(*args)[0], *arguments)})
+
+    def advance(state: State, t: Array, key: Array) -> tuple[State, Round]:
+        after, now = step(state, t, key)
+        return states.checked("step", state, after), now
+
+    return TracedEnvironment(states.init, states.trace("step", advance, *arguments))

@@ -1,0 +1,149 @@
+"""One learner behind `simulate`, `replay` and `Agent`: act, observe, and refit on schedule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pp_bandits.core import validate
+from pp_bandits.core.contracts import Policy, State
+from pp_bandits.core.records import Choice, Context, Observation, Problem
+from pp_bandits.core.settings import is_builtin, is_data, pytree, snapshot
+from pp_bandits.decide.bayes import Bayes
+from pp_bandits.kernels.lockstep import when
+from pp_bandits.kernels.random import fork, seed_key
+from pp_bandits.model.audit import audit
+from pp_bandits.model.target import Target
+from pp_bandits.run.foreign import traced_policy
+
+
+class Streams(NamedTuple):
+    """A seed's keys. They do not depend on the policy, so policies meet the same rounds."""
+
+    env_init: Array
+    rounds: Array
+    policy_init: Array
+    choices: Array
+    refits: Array
+
+    @classmethod
+    def of(cls, seed: Any, *, replaying: bool = False) -> "Streams":
+        """A replay has streams of its own, or it would repeat the luck of a simulated logger."""
+        root = fork(seed_key(seed), len(cls._fields)) if replaying else seed_key(seed)
+        return cls(*(fork(root, index) for index in range(len(cls._fields))))
+
+
+class Learning(NamedTuple):
+    policy: State
+    n_rows: Array
+    until_refit: Array
+    """How many more rows may arrive before the next refit."""
+
+
+@pytree("policy", "refit_every")
+@dataclass(frozen=True, eq=False)
+class Learner:
+    """A policy as data, with its schedule."""
+
+    policy: Policy
+    refit_every: Any
+    problem: Problem
+    sees_means: bool
+
+    def start(self, keys: Streams) -> Learning:
+        """A first refit is due, so that `run` makes it before any choice."""
+        none = jnp.zeros((), jnp.int32)
+        return Learning(self.policy.init(self.problem, keys.policy_init), none, none)
+
+    def act(self, state: Learning, context: Context, key: Array, draws: int = 0) -> Choice:
+        """The policy's choice. Where it gives no probabilities, `draws` repeats of it supply them.
+
+        The arm is one of those repeats, so its share of them is its true chance given the set.
+        """
+
+        def choose(key: Array) -> Choice:
+            return self.policy.choose(state.policy, context.x, key)
+
+        choice = choose(key)
+        arm = jnp.asarray(choice.arm, jnp.int32)
+        if choice.probs is not None or not draws:
+            return Choice(arm=arm, probs=choice.probs)
+        others = jax.vmap(lambda i: choose(fork(fork(key, 2**31 - 1), i)).arm.astype(jnp.int32))
+        arms = jnp.append(arm, others(jnp.arange(draws - 1)))
+        each_arm = jnp.arange(self.problem.n_arms, dtype=jnp.int32)[:, None]
+        return Choice(arm=arm, probs=(arms[None] == each_arm).sum(1, float) / draws)
+
+    def observe(self, state: Learning, observation: Observation) -> Learning:
+        after = self.policy.update(state.policy, observation)
+        return Learning(after, state.n_rows + 1, state.until_refit - 1)
+
+    def closing_health(self, state: Learning, keys: Streams) -> dict[str, Array]:
+        closing = self.policy._closing_health(state.policy, fork(keys.refits, 2**31 - 1))
+        return self.policy.health(state.policy) | closing
+
+    def run(
+        self,
+        state: Learning,
+        carry: Any,
+        turn: Callable[[Learning, Any], tuple[Learning, Any]],
+        unfinished: Callable[[Any], Array],
+        keys: Streams,
+        *,
+        ends: bool = True,
+    ) -> tuple[Learning, Any]:
+        """Take turns, each observing at most one row, and refit whenever one is due.
+
+        A run that `ends` here digests its last rows too; one that will go on keeps the schedule.
+        """
+
+        def refit(now: Learning) -> Learning:
+            fitted = self.policy.refit(now.policy, fork(keys.refits, now.n_rows))
+            return Learning(fitted, now.n_rows, jnp.asarray(self.refit_every))
+
+        def block(both: tuple[Learning, Any]) -> tuple[Learning, Any]:
+            now, carried = lax.while_loop(
+                lambda b: unfinished(b[1]) & (b[0].until_refit > 0), lambda b: turn(*b), both
+            )
+            return refit(now) if ends else when(now.until_refit <= 0, refit, now), carried
+
+        return lax.while_loop(
+            lambda b: unfinished(b[1]) | (b[0].until_refit <= 0), block, (state, carry)
+        )
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A learner, and what stays outside its compiled programs."""
+
+    learner: Learner
+    described: Policy
+    """Answers `path` and `lanes`."""
+    targets: list[Target]
+
+    def audit_before(self, n_rows: int) -> None:
+        for target in self.targets:
+            audit(target, target.density.probe[1:], real=False, at_least=min(n_rows, 2**16))
+
+    def audit_after(self, evidence: list[Any]) -> None:
+        """Hold the user's models to NumPyro on the rows that one run met, where it ended."""
+        for target, (*columns, count, theta) in zip(self.targets, evidence, strict=True):
+            audit(target, [np.asarray(column)[:count] for column in columns], fitted=theta)
+
+
+def prepare(policy: Policy, problem: Problem) -> Prepared:
+    """The policy as it is at this moment. Raises ValueError if it does not suit the problem."""
+    validate.instance("a policy", policy, Policy)
+    every = validate.whole(f"{type(policy).__name__}.refit_every", policy.refit_every)
+    settled = policy._for_problem(problem) if is_builtin(policy) else policy
+    if is_data(settled):
+        parts = jax.tree.leaves(settled, is_leaf=lambda node: isinstance(node, Target))
+        targets = [part for part in parts if isinstance(part, Target) and part.is_users]
+        data = snapshot(settled)
+    else:
+        data, targets = traced_policy(settled if isinstance(policy, Bayes) else policy, problem)
+    learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
+    return Prepared(learner, settled, targets)

@@ -1,0 +1,227 @@
+"""Run every policy at every point of a grid, in batches of seeds, on every core and process."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from tqdm.auto import tqdm
+
+from pp_bandits.core import validate
+from pp_bandits.core.contracts import Environment, Policy
+from pp_bandits.core.describe import describe
+from pp_bandits.core.fingerprint import fingerprint
+from pp_bandits.core.health import warn_of_health
+from pp_bandits.core.runtime import precision, provenance
+from pp_bandits.core.settings import is_data, numbers_digest
+from pp_bandits.execute import batches
+from pp_bandits.execute.cluster import Cluster
+from pp_bandits.execute.compiled import call
+from pp_bandits.execute.resources import free_bytes, local_workers
+from pp_bandits.execute.threads import in_parallel
+from pp_bandits.io.checkpoints import BatchFolder
+from pp_bandits.io.files import PathLike
+from pp_bandits.io.runs import Batch, Layout, Results, check_names
+from pp_bandits.run.check import check_rounds, fault
+from pp_bandits.run.learner import Prepared, Streams, prepare
+from pp_bandits.run.loop import Loop, prepare_environment
+
+FIELDS_A_POLICY = 7
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One policy at one point, with all that was read of the user's objects at that moment."""
+
+    label: str
+    loop: Loop
+    prepared: Prepared
+    env_name: str
+    lanes: int
+    path: str
+    settings: str
+
+
+class Study:
+    """Add each point of the grid in order, then run."""
+
+    def __init__(
+        self,
+        grid: dict[str, list[Any]],
+        *,
+        steps: int,
+        seeds: int | Iterable[int],
+        record_every: int,
+        propensity_draws: int,
+        batch_size: int | None,
+    ) -> None:
+        self.grid, self.steps = grid, validate.whole("steps", steps, high=2**30)
+        self.record_every = min(validate.whole("record_every", record_every), self.steps)
+        self.draws = validate.whole("propensity_draws", propensity_draws, low=0, high=10**6)
+        self.batch_size = None if batch_size is None else validate.whole("batch_size", batch_size)
+        self.seeds = validate.seed_list(seeds)
+        self.cells: list[_Cell] = []
+        self.environments: list[str] = []
+        self.policies: list[str] = []
+        self.names: dict[str, list[str]] = {"arm_names": [], "feature_names": []}
+
+    def add(self, env: Environment, policies: Mapping[str, Policy], where: str = "") -> None:
+        policies = validate.named_policies(policies)
+        self.policies = self.policies or list(policies)
+        if set(policies) != set(self.policies):
+            raise ValueError(f"every point needs the policies {validate.listing(self.policies)}")
+        data, problem = prepare_environment(env, self.steps)
+        for kind, count, prefix in (
+            ("arm_names", problem.n_arms, ""),
+            ("feature_names", problem.n_features, "x"),
+        ):
+            own = validate.names(kind, getattr(env, kind), count, prefix)
+            fewer, self.names[kind] = sorted((own, self.names[kind]), key=len)
+            if fewer != self.names[kind][: len(fewer)]:
+                raise ValueError(f"{kind} may grow from point to point, but not change")
+        self.environments.append(describe(env))
+        for name in self.policies:
+            prepared = prepare(policies[name], problem)
+            loop = Loop(data, prepared.learner, self.steps, self.record_every, self.draws)
+            if not is_data(env):
+                check_rounds(loop, type(env).__name__)
+            prepared.audit_before(self.steps)
+            about = prepared.described.lanes(problem), prepared.described.path(problem)
+            label, settings = f"{name}{where}", describe(policies[name])
+            self.cells.append(_Cell(label, loop, prepared, type(env).__name__, *about, settings))
+
+    def run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
+        programs, results = self._programs(), Results(self._layout())
+        check_names(self.grid, [program.results for program in programs])
+        cluster = Cluster() if jax.process_count() > 1 else None
+        settings = self._settings() if cluster or checkpoint is not None else {}
+        folder = None
+        if checkpoint is not None:
+            folder = BatchFolder.for_study(checkpoint, settings, results.layout)
+            for stored in folder.batches():
+                results.add(*stored)
+
+        jobs = [
+            (cell, *span)
+            for cell, program in enumerate(programs)
+            for span in batches.spans(~results.done[cell], self.batch_size or program.lanes)
+        ]
+        # Interleaved, so that threads compile different policies at the same time.
+        jobs.sort(key=lambda job: job[1])
+        if cluster:
+            cluster.agree(repr((settings, jobs)))
+
+        total, initial = results.done.size, results.done.sum()
+        with tqdm(
+            total=total, initial=initial, unit="run", disable=not progress, leave=False
+        ) as bar:
+            for number, batch in self._finished(programs, jobs, folder, cluster):
+                cell, start, stop = jobs[number]
+                results.add(cell, start, batch)
+                bar.update(stop - start)
+        if folder:
+            folder.remove_leftovers()
+        for index, each in enumerate(self.cells):
+            counts = {kind: n[index] for kind, n in results.arrays["health"].items()}
+            warn_of_health(each.label, counts)
+        return results.dataset()
+
+    def _finished(
+        self,
+        programs: list[batches.Batches],
+        jobs: list[tuple[int, int, int]],
+        folder: BatchFolder | None,
+        cluster: Cluster | None,
+    ) -> Iterator[tuple[int, Batch]]:
+        def job(number: int, device: Any) -> tuple[int, Batch, Any]:
+            cell, start, stop = jobs[number]
+            return number, *programs[cell](self.seeds[start:stop], device)
+
+        audited = set()
+        mine = range(jax.process_index(), len(jobs), jax.process_count())
+        for number, batch, evidence in in_parallel([functools.partial(job, n) for n in mine]):
+            index, start, _ = jobs[number]
+            cell, first_faults = self.cells[index], batch.pop("fault")
+            if first_faults[at := first_faults.argmin()] < self.steps:
+                check_rounds(cell.loop, cell.env_name)
+                raise fault(repr(cell.label), cell.loop, self.seeds[start + at], first_faults[at])
+            if index not in audited:
+                cell.prepared.audit_after(evidence)
+                audited.add(index)
+            if folder:
+                folder.write(index, start, batch)
+            if cluster:
+                cluster.publish(number, batch)
+            yield number, batch
+        if cluster:
+            yield from cluster.collect(len(jobs))
+
+    def _programs(self) -> list[batches.Batches]:
+        """Trace each loop, having refused a request that cannot fit in memory."""
+        n_seeds, workers = len(self.seeds), local_workers()
+        bytes_a_field = -(-self.steps // self.record_every) * np.dtype(precision()).itemsize
+        shared_fields = len(self.names["feature_names"]) + 2
+        fields = FIELDS_A_POLICY * len(self.cells) + shared_fields * len(self.environments)
+        kept, free = n_seeds * bytes_a_field * fields, free_bytes()
+        if kept > 0.8 * free:
+            enough = -(-self.record_every * kept * 2 // free)
+            spacing = f"record_every={enough:,}, or " if enough < self.steps else ""
+            raise ValueError(
+                f"the results would need {kept / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free; "
+                f"use {spacing}fewer seeds"
+            )
+        programs, room = [], free_bytes(workers[0])
+        a_worker = -(-n_seeds // (len(workers) * jax.process_count()))
+        for cell in self.cells:
+            state = batches.size_in_bytes(_states.eval_shape(cell.loop))
+            a_run = state + bytes_a_field * (FIELDS_A_POLICY + shared_fields)
+            lanes = batches.choose_lanes(cell.lanes, a_worker, state, a_run, self.batch_size)
+            at_once = min(workers.count(workers[0]), -(-n_seeds // lanes) * len(self.cells))
+            if (working := batches.WORKING_COPIES * a_run * lanes * at_once) > room:
+                raise ValueError(
+                    f"runs of {self.steps:,} steps would need {working / 1e9:,.1f} GB of working "
+                    "memory, which is not free; use fewer steps, or a larger record_every"
+                )
+            programs.append(batches.Batches(cell.loop, lanes, workers))
+        return programs
+
+    def _layout(self) -> Layout:
+        return Layout(
+            grid=self.grid,
+            policies=self.policies,
+            seeds=self.seeds,
+            steps=self.steps,
+            record_every=self.record_every,
+            **self.names,
+            environments=self.environments,
+            paths=[cell.path for cell in self.cells],
+            settings=[cell.settings for cell in self.cells],
+            provenance=provenance(),
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        """All that decides the runs. The descriptions only make for a clearer refusal."""
+        traces = (call.trace(cell.loop, self.seeds[:1]).jaxpr for cell in self.cells)
+        code = (fingerprint(t.jaxpr).digest + numbers_digest(list(t.consts)) for t in traces)
+        return {
+            "grid": repr(self.grid),
+            "environment": "; ".join(dict.fromkeys(self.environments)),
+            "policies": [f"{cell.label}: {cell.settings}" for cell in self.cells],
+            "steps": self.steps,
+            "seeds": describe(self.seeds),
+            "record_every": self.record_every,
+            "propensity_draws": self.draws,
+            "dtype": precision(),
+            "the traced code": hashlib.sha256("".join(code).encode()).hexdigest(),
+            "a number that the code reads": numbers_digest([cell.loop for cell in self.cells]),
+        }
+
+
+@jax.jit
+def _states(loop: Loop) -> Any:
+    keys = Streams.of(0)
+    return loop.env.init(keys.env_init), loop.learner.start(keys)
