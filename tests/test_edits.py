@@ -173,7 +173,7 @@ def test_a_checkpoint_folder_is_refused_after_an_edit(tmp_path):
     run = functools.partial(pb.simulate, ARMS, {"p": cell.Policy()}, steps=3, seeds=1)
     run(checkpoint=tmp_path / "old")
     edit()
-    with pytest.raises(ValueError, match="a number that the code reads differs"):
+    with pytest.raises(ValueError, match="other settings"):
         run(checkpoint=tmp_path / "old")
     run(checkpoint=tmp_path / "new")
     assert (pb.load(tmp_path / "new")["arm"] == 2).all()

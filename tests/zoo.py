@@ -26,7 +26,10 @@ ZOO = {}
 
 def animal(kind):
     def add(model):
-        ZOO[model.__name__] = model, pb.as_log(x=X, arm=ARM, reward=REWARDS[kind], n_arms=3)
+        ZOO[getattr(model, "fn", model).__name__] = (
+            model,
+            pb.as_log(x=X, arm=ARM, reward=REWARDS[kind], n_arms=3),
+        )
         return model
 
     return add

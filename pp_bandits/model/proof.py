@@ -13,11 +13,12 @@ from scipy import special
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.programs import Program, run_now, traced
 from pp_bandits.core.runtime import precision
+from pp_bandits.core.settings import is_data, snapshot
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.kernels.random import seed_key
 from pp_bandits.model import sites
 from pp_bandits.model.analysis import degree
-from pp_bandits.model.density import Density
+from pp_bandits.model.density import Density, probe
 from pp_bandits.model.structure import GLM, BetaArms, Structure
 
 MAX_PARAMETERS = 4000
@@ -126,20 +127,38 @@ def _beta_shapes(model: Model, density: Density) -> NDArray[Any] | None:
     if density.program.results["terms"] or any(jax.tree.leaves(density.entry("beta").reads[1:])):
         return None
 
+    numbers, kind = jax.tree.flatten(snapshot(model)) if is_data(model) else ([], None)
+    shapes = tuple(each.shape for each in numbers)
+    sizes = density.outline, density.n_arms, density.n_features, precision()
+    program = _builtin_chance(kind, shapes, *sizes) if kind else _chance(model, *sizes)
+    if program is None:
+        return None
+    theta = density.probe[0]
+    # An affine map that is the identity at two unrelated points is the identity.
+    points = np.random.RandomState(1).uniform(size=(2, density.n_arms)).astype(theta.dtype)
+    prior, found = _beta_numbers(density, program, points)
+    return np.array(prior) if np.allclose(found, points[..., None], 1e-6, 0) else None
+
+
+def _chance(model: Model, *sizes: Any) -> Program | None:
+    """A row's chance and value, if they are affine in the site and read only the arm."""
+
     def chance_and_value(p: Array, x: Array, arm: Array, reward: Array) -> Array:
         trace = sites.run(model, (x[None], arm[None], reward[None]), lambda _: p)
         return jnp.hstack([sites.base(trace["reward"]["fn"]).probs, sites.value(trace)])
 
-    theta, *rows = density.probe
+    theta, *rows = probe(*sizes)
     row = [column[0] for column in rows]
     with sites.as_numpyro_expects():
         program = traced(chance_and_value, theta, *row)
-    if program.reads[1] or program.reads[3] or degree(program, theta, *row) > 1:
-        return None
-    # An affine map that is the identity at two unrelated points is the identity.
-    points = np.random.RandomState(1).uniform(size=(2, density.n_arms)).astype(theta.dtype)
-    shapes, found = _beta_numbers(density, program, points)
-    return np.array(shapes) if np.allclose(found, points[..., None], 1e-6, 0) else None
+    proved = not (program.reads[1] or program.reads[3]) and degree(program, theta, *row) <= 1
+    return program if proved else None
+
+
+@functools.lru_cache(maxsize=64)
+def _builtin_chance(kind: Any, shapes: Any, *sizes: Any) -> Program | None:
+    """A built-in's numbers are only its prior's, so one proof serves them all."""
+    return _chance(kind.unflatten(map(np.ones, shapes)), *sizes)
 
 
 @run_now
