@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 # A public name has a line here, and one below for type checkers.
 _HOMES = {
     "compare": "analyse.compare",
+    "estimate": "analyse.estimate",
     "fit": "analyse.fit",
     "Belief": "core.contracts",
     "Choice": "core.records",
+    "Context": "core.records",
     "Environment": "core.contracts",
     "Observation": "core.records",
     "Policy": "core.contracts",
@@ -18,6 +20,7 @@ _HOMES = {
     "Rule": "core.contracts",
     "HealthWarning": "core.errors",
     "Bayes": "decide.bayes",
+    "Trial": "decide.trial",
     "Inference": "inference.base",
     "Sample": "inference.base",
     "Conjugate": "inference.conjugate",
@@ -46,6 +49,7 @@ if TYPE_CHECKING:
     from pp_bandits import rules as rules
     from pp_bandits import tables as tables
     from pp_bandits.analyse.compare import compare as compare
+    from pp_bandits.analyse.estimate import estimate as estimate
     from pp_bandits.analyse.fit import fit as fit
     from pp_bandits.core.contracts import Belief as Belief
     from pp_bandits.core.contracts import Environment as Environment
@@ -53,10 +57,12 @@ if TYPE_CHECKING:
     from pp_bandits.core.contracts import Rule as Rule
     from pp_bandits.core.errors import HealthWarning as HealthWarning
     from pp_bandits.core.records import Choice as Choice
+    from pp_bandits.core.records import Context as Context
     from pp_bandits.core.records import Observation as Observation
     from pp_bandits.core.records import Problem as Problem
     from pp_bandits.core.records import Round as Round
     from pp_bandits.decide.bayes import Bayes as Bayes
+    from pp_bandits.decide.trial import Trial as Trial
     from pp_bandits.inference.base import Inference as Inference
     from pp_bandits.inference.base import Sample as Sample
     from pp_bandits.inference.conjugate import Conjugate as Conjugate

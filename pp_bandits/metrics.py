@@ -8,6 +8,7 @@ from pp_bandits.analyse.metrics import (
     regret,
     reward,
     stuck,
+    trial,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "regret",
     "reward",
     "stuck",
+    "trial",
 ]

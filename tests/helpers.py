@@ -15,6 +15,15 @@ import pytest
 import pp_bandits as pb
 from pp_bandits.model.reading import target_for
 
+RULES = {
+    "EpsilonGreedy": pb.rules.EpsilonGreedy(),
+    "Floored": pb.rules.Floored(pb.rules.Thompson(), floor=0.05),
+    "Greedy": pb.rules.Greedy(),
+    "Thompson": pb.rules.Thompson(),
+    "TopTwo": pb.rules.TopTwo(),
+    "UCB": pb.rules.UCB(),
+}
+
 
 def data_file(name):
     folder = os.environ.get("PP_BANDITS_DATA")

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import slow, thompson
+from helpers import compilations, slow, thompson
 
 import pp_bandits as pb
 
@@ -24,7 +24,7 @@ MODELS = {
 # One environment a model, so that its rules share compiled loops.
 ENVS = {name: pb.envs.FromPrior(model, n_arms=3, n_features=2) for name, model in MODELS.items()}
 METHODS = {"conjugate": pb.Conjugate(), "laplace": pb.Laplace(), "nuts": pb.NUTS()}
-RULES = {name: getattr(pb.rules, name)() for name in pb.rules.__all__}
+RULES = {name: getattr(pb.rules, name)() for name in ("UCB", "EpsilonGreedy", "Greedy", "Thompson")}
 QUICK_PAIRS = {("beta", "conjugate"), ("logistic", "laplace")}
 
 
@@ -65,45 +65,33 @@ def test_each_combination_learns_or_gives_its_refusal(model, method, rule):
 @pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
 @pytest.mark.parametrize("method", ["laplace", *slow("conjugate", "nuts")])
 def test_nothing_recompiles_as_data_grows(method):
-    compilations = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, *_, **__: compilations.append(event) if "backend_compile" in event else None
-    )
     model, env = pb.models.Linear(2, 1, prior_scale=3), pb.envs.Gaussian([[0.0], [1.0]])
     policies = {"p": thompson(model, METHODS[method])}
     agent, counts = pb.Agent(policies["p"], n_arms=2, n_features=1, propensity_draws=1), []
     for seed, rows in enumerate([5, 900]):
-        log = (
-            pb.simulate(env, policies, steps=900, seeds=[seed])
-            .squeeze(["policy", "seed"])
-            .isel(step=slice(rows))
-        )
-        pb.fit(model, METHODS[method], log, at=[1, rows // 2, rows])
-        agent.update(log["x"], log["arm"], log["reward"])
-        agent.choose(log["x"])
-        counts.append(len(compilations))
-    assert 0 < counts[0] == counts[1]
+        with compilations() as names:
+            runs = pb.simulate(env, policies, steps=900, seeds=[seed])
+            log = runs.squeeze(["policy", "seed"]).isel(step=slice(rows))
+            pb.fit(model, METHODS[method], log, at=[1, rows // 2, rows])
+            agent.update(log["x"], log["arm"], log["reward"])
+            agent.choose(log["x"])
+        counts.append(len(names))
+    assert counts[0] > 0 == counts[1]
 
 
 def test_a_sweep_of_a_rule_compiles_once_and_runs_each_setting():
     class Inlined(pb.rules.UCB):
         pass
 
-    env = pb.envs.Bernoulli([0.4, 0.5, 0.6])
-
     def run(rule):
-        policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), rule)
+        env, model = pb.envs.Bernoulli([0.4, 0.5, 0.6]), pb.models.BetaBernoulli(3)
+        policy = pb.Bayes(model, pb.Conjugate(), rule)
         return pb.simulate(env, {"p": policy}, steps=60, seeds=4)["arm"].values
 
-    narrow, inlined, compilations = run(pb.rules.UCB(c=0.25)), run(Inlined(c=4)), []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, *_, fun_name="", **__: compilations.append((event, fun_name))
-    )
-    wide = run(pb.rules.UCB(c=4))
-    assert (wide == inlined).all() and (wide != narrow).any()
-    assert not [
-        name for event, name in compilations if "backend_compile" in event and "run" in name
-    ]
+    narrow, inlined = run(pb.rules.UCB(c=0.25)), run(Inlined(c=4))
+    with compilations(traces=True) as names:
+        wide = run(pb.rules.UCB(c=4))
+    assert (wide == inlined).all() and (wide != narrow).any() and not names
 
 
 def test_laplace_refuses_a_centred_hierarchy_too():

@@ -2,13 +2,14 @@
 
 import ast
 import graphlib
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import thompson
+from helpers import RULES, thompson
 
 import pp_bandits as pb
 from pp_bandits.core.settings import is_data
@@ -96,8 +97,8 @@ POLICIES = {
     "Greedy": pb.policies.Greedy(),
     "Oracle": pb.policies.Oracle(),
     "Uniform": pb.policies.Uniform(),
+    "Wrapper": pb.policies.Wrapper(pb.policies.UCB1()),
 }
-RULES = {name: getattr(pb.rules, name)() for name in pb.rules.__all__}
 METHODS = {
     "Conjugate": thompson(LINEAR, pb.Conjugate()),
     "Laplace": thompson(LOGISTIC),
@@ -109,12 +110,17 @@ CASES = {
     **{f"policies.{name}": (policy, TABLE) for name, policy in POLICIES.items()},
     **{f"rules.{n}": (pb.Bayes(BETA, pb.Conjugate(), rule), TABLE) for n, rule in RULES.items()},
     **{name: (policy, TABLE) for name, policy in METHODS.items()},
+    "Trial": (pb.Trial(thompson(BETA, pb.Conjugate()), looks=[20, 40]), ENVS["Bernoulli"]),
+    "Trial, covariates": (pb.Trial(METHODS["Laplace"], looks=[20, 40]), TABLE),
+    "discount": (replace(METHODS["Laplace"], discount=0.9), TABLE),
+    "window": (replace(thompson(BETA, pb.Conjugate()), window=9), TABLE),
 }
 
 
 def test_the_suite_has_every_built_in():
     # IWPC is Labelled with a reader, and needs its file.
     assert set(ENVS) == set(pb.envs.__all__) - {"IWPC"}
+    assert set(RULES) == set(pb.rules.__all__)
     assert set(POLICIES) == set(pb.policies.__all__)
     classes = (getattr(pb, name) for name in pb.__all__)
     methods = {c.__name__ for c in classes if isinstance(c, type) and issubclass(c, pb.Inference)}
@@ -126,7 +132,7 @@ def test_no_built_in_leans_on_a_silent_promotion(name):
     policy, env = CASES[name]
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         data, problem = prepare_environment(env, 64)
-        loop = Loop(data, prepare(policy, problem).learner, 64, 1, 4)
+        loop = Loop(data, prepare(policy, problem).learner, 64, 1, 4, delay=3, as_trial=True)
         runs, _ = jax.eval_shape(loop, np.arange(2, dtype=np.uint32))
     assert is_data(loop) and runs["policy"]["regret"].dtype == np.float32
 

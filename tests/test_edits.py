@@ -234,7 +234,7 @@ def test_new_numbers_in_built_ins_are_neither_traced_nor_compiled():
         return pb.fit(model, pb.Laplace(), log, at=[0])["posterior"]["w"], runs
 
     with compilations() as first:
-        work(1, 0)
+        work(3, 0)
     with compilations(traces=True) as second:
         draws, runs = work(0.4, 1)
     assert first and not second

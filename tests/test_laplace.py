@@ -185,7 +185,7 @@ def test_a_failed_fit_keeps_the_last_posterior_and_is_told():
     assert np.allclose(mode, 0) and np.allclose(covariance, np.eye(18))
     with pytest.warns(pb.HealthWarning, match="failed fits in 2 of 2 runs"):
         runs = pb.simulate(pb.envs.Dose(), {"ts": thompson(model, hurried)}, steps=50, seeds=2)
-    assert (runs["failed_fits"] == 4).all()
+    assert (runs["failed_fits"] == 5).all()
 
 
 def test_no_curvature_gives_a_usable_width_and_is_told():

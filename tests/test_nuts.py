@@ -104,11 +104,11 @@ def test_sblrc():
         assert_posterior(found[name], truth["mean"], truth["sd"], case["n_draws"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_draws_inside_the_loop_agree_with_a_long_offline_run():
-    model, at = pb.models.Logistic(3, 6), [20, 200, 2000]
+    model, at = pb.models.Logistic(3, 6), [20, 200, 3000]
     policy = thompson(model, pb.NUTS())
-    log = pb.simulate(pb.envs.Dose(), {"ts": policy}, steps=2000, seeds=1).squeeze(
+    log = pb.simulate(pb.envs.Dose(), {"ts": policy}, steps=3000, seeds=1).squeeze(
         ["policy", "seed"]
     )
     assert (log["arm"] == 2).mean() < 0.1

@@ -1,16 +1,18 @@
 """What releases promise: the public surface, and that stored files keep opening.
 
-A line may be added to public_surface.txt, or gain an option with a default. No file in formats/ is
-ever rewritten: a new format version gets a new folder.
+Lines are only ever added to public_surface.txt; a call that gains an option gets a second line. No
+file in formats/ is ever rewritten: a new format version gets a new folder.
 """
 
 import dataclasses
 import inspect
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 from helpers import assert_posterior
 
 import pp_bandits as pb
@@ -55,7 +57,24 @@ def surface():
 
 
 def test_the_public_surface_is_pinned():
-    assert surface() == (HERE / "public_surface.txt").read_text().splitlines()
+    pinned, now = (HERE / "public_surface.txt").read_text().splitlines(), surface()
+    assert not set(now) - set(pinned)
+    assert not [old for old in pinned if not any(extends(new, old) for new in now)]
+
+
+def extends(new, old):
+    """Whether all that the old line allowed, the new one does."""
+    if old.startswith("pp-bandits"):
+        was, now = set(old.split()), set(new.split())
+        required = {flag for flag in now if flag.endswith("!")}
+        return required <= was and {w.rstrip("!") for w in was} <= {w.rstrip("!") for w in now}
+    added = new.removeprefix(old.removesuffix(")"))
+    return new == old or (old.endswith(")") and bool(re.fullmatch(r"(, (\*|\w+=.*?))+\)", added)))
+
+
+def test_a_broken_promise_would_be_noticed():
+    assert extends("f(a, *, b=1)", "f(a)") and not extends("f(a, b)", "f(a)")
+    assert not extends("f(a=2)", "f(a=1)") and not extends("pp-bandits x --a!", "pp-bandits x --a")
 
 
 def test_the_reference_names_everything_public():
@@ -91,3 +110,41 @@ def test_a_format_1_agent_with_features_carries_on():
     policy = pb.Bayes(pb.models.Linear(2, 2), pb.Laplace(), pb.rules.Greedy())
     agent = pb.Agent.load(FORMAT_1 / "linear_agent.nc", policy)
     assert agent.choose([[1, 2], [1, -2]]).arm.tolist() == [0, 1]
+
+
+def test_format_1_agents_of_built_in_policies_load_without_a_warning():
+    with warnings.catch_warnings(action="error", category=pb.HealthWarning):
+        policy = pb.Bayes(pb.models.Linear(2, 2), pb.Laplace(), pb.rules.Greedy())
+        assert pb.Agent.load(FORMAT_1 / "linear_agent.nc", policy).log.sizes["step"]
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_checkpoint_folder_opens_as_the_runs_that_it_gave(version):
+    folder = HERE / "formats" / version
+    opened, given = pb.load(folder / "checkpoint"), pb.load(folder / "checkpoint_runs.nc")
+    xr.testing.assert_equal(opened.drop_vars("path"), given.drop_vars("path"))
+
+
+def test_the_defaults_give_the_runs_of_the_first_release():
+    given = pb.load(FORMAT_1 / "checkpoint_runs.nc").sel(policy=["ts"])
+    env = pb.envs.Labelled(
+        np.arange(12.0)[:, None], ["a: b", "it's", "ü"] * 4, feature_names=["size"]
+    )
+    policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Thompson())
+    runs = pb.simulate(env, {"ts": policy}, steps=12, seeds=range(7, 31))
+    xr.testing.assert_equal(runs.drop_vars("settings"), given.drop_vars("settings"))
+
+
+def test_format_2_files_open_and_carry_on():
+    folder = HERE / "formats" / "2"
+    trials = pb.metrics.trial(pb.load(folder / "checkpoint_runs.nc"))["mean"]
+    assert trials.sel(quantity="size").values.ravel().tolist() == [22, 30]
+    policy = pb.Bayes(
+        pb.models.Linear(3, 2, pooled=True), pb.Conjugate(), pb.rules.Greedy(), window=4
+    )
+    with warnings.catch_warnings(action="error", category=pb.HealthWarning):
+        agent = pb.Agent.load(folder / "agent.nc", policy)
+    assert agent.log.sizes["step"] == 5
+    assert agent.choose([1], available=[1, 1, 0], arm_x=[[0], [1], [2]]).arm == 1
+    report = pb.compare(pb.load(folder / "fit.nc"), reference=agent.posterior())
+    assert (abs(report["mean_shift"]) < 4 * report["mean_shift_se"]).all()

@@ -146,8 +146,8 @@ def test_learners_on_real_patients(name, right):
     assert name != "ordinal" or found["mean"] >= 0.677
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ordinal_thompson_beats_the_published_bandits():
-    runs = warfarin_published.run(data_file("warfarin_bbk2021_features.csv"), seeds=20)
+    runs = warfarin_published.run(data_file("warfarin_bbk2021_features.csv"), seeds=32)
     ordinal, medium = 1 - pb.metrics.reward(runs)["mean"].values
     assert ordinal <= 0.335 and medium == pytest.approx(0.4587, abs=2e-4)

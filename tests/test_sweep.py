@@ -23,7 +23,7 @@ def runs():
 def test_each_point_is_the_simulation_of_its_settings(runs):
     assert runs["regret"].dims == ("alpha", "c", "policy", "seed", "step")
     for alpha, c in ((0.5, 2), (30, 0)):
-        point = runs.sel(alpha=alpha, c=c, drop=True).drop_vars("environment")
+        point = runs.sel(alpha=alpha, c=c, drop=True)
         xr.testing.assert_equal(point, pb.simulate(*study(alpha, c), **SIZE))
     pulls = (runs["arm"].sel(policy="bayes", c=0) == 1).sum(["seed", "step"])
     assert pulls.sel(alpha=30) > 10 * pulls.sel(alpha=0.5)

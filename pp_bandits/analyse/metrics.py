@@ -53,19 +53,19 @@ def reward(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> xr.Datase
     `edges=[0, 200, 1000]` gives the windows of steps 1-200 and 201-1000; each edge must be a
     recorded step. Without edges it covers the whole run.
     """
-    return over_seeds(_rates(runs["total_reward"], edges))
+    return over_seeds(_rates(runs, "total_reward", edges))
 
 
 def best_arm_share(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> xr.Dataset:
     """The share of steps in which the arm chosen had the highest mean; `edges` as in `reward`."""
-    return over_seeds(_rates(runs["best_pulls"], edges))
+    return over_seeds(_rates(runs, "best_pulls", edges))
 
 
 def stuck(runs: xr.Dataset, *, last: int = 100) -> xr.Dataset:
     """The share of runs that chose the best arm in fewer than half of their `last` steps."""
     steps = runs["step"].values
     start = steps[steps <= steps[-1] - validate.whole("last", last)].max(initial=0)
-    share = _rates(runs["best_pulls"], [start, steps[-1]]).squeeze("window", drop=True)
+    share = _rates(runs, "best_pulls", [start, steps[-1]]).squeeze("window", drop=True)
     return over_seeds((share < 0.5).where(share.notnull()))
 
 
@@ -82,9 +82,34 @@ def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dat
     )
 
 
-def _rates(total: xr.DataArray, edges: Sequence[int] | None) -> xr.DataArray:
+def trial(runs: xr.Dataset) -> xr.Dataset:
+    """A trial design's operating characteristics, along the dimension `quantity`.
+
+    `winner` and `right winner` are the shares of trials that declared one, and that declared the
+    arm whose mean is higher than every other's. Then come `size`, and each arm's `share of` it.
+    """
+    if "winner" not in runs:
+        raise ValueError("these runs have no pb.Trial among their policies")
+    found = {
+        "winner": (runs["winner"] >= 0).where(runs["winner"].notnull()),
+        "right winner": runs["right_winner"],
+        "size": runs["size"],
+    }
+    for arm in runs["arm_name"].values:
+        found[f"share of {arm}"] = runs["pulls"].sel(arm_name=arm, drop=True) / runs["size"]
+    return over_seeds(xr.Dataset(found).to_dataarray("quantity")).transpose(..., "quantity")
+
+
+def _rates(runs: xr.Dataset, total: str, edges: Sequence[int] | None) -> xr.DataArray:
+    """The rise of a running total for each round played; a trial that has stopped plays none."""
+    steps = runs["step"].copy(data=runs["step"].values).rename("played")
+    played = _rises(np.minimum(steps, runs["size"]) if "winner" in runs else steps, edges)
+    return _rises(runs[total], edges) / played.where(played > 0)
+
+
+def _rises(total: Any, edges: Sequence[int] | None) -> xr.DataArray:
     if edges is None:
-        return total.isel(step=-1, drop=True) / int(total["step"][-1])
+        return total.isel(step=-1, drop=True).astype(np.float64)
     if len(edges) < 2 or (np.diff(edges) <= 0).any():
         raise ValueError(f"edges must be two or more increasing steps, not {list(edges)}")
     if missing := sorted(set(edges) - {0} - set(total["step"].values.tolist())):
@@ -93,5 +118,4 @@ def _rates(total: xr.DataArray, edges: Sequence[int] | None) -> xr.DataArray:
         )
     at = total.reindex(step=list(edges), fill_value=0).astype(np.float64).drop_vars("step")
     labels = [f"{start + 1}-{stop}" for start, stop in pairwise(edges)]
-    rises = at.diff("step").rename(step="window").assign_coords(window=labels)
-    return rises / xr.DataArray(np.diff(edges), dims="window")
+    return at.diff("step").rename(step="window").assign_coords(window=labels)

@@ -16,7 +16,7 @@ def pareto_k(log_weights: NDArray[Any]) -> float:
         return np.inf
     values = np.maximum(values - values.max(), -700)
     # An exact proposal leaves only rounding error, which has no tail to fit.
-    if values.min() > -0.1:
+    if values.min() > -0.1 or np.quantile(values, 0.97) == 0:
         return 0.0
     # psislw expects log likelihoods, which it negates.
     return float(array_stats.psislw(-values)[1])

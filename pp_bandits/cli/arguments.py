@@ -39,6 +39,15 @@ def _list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return split
 
 
+def _looks(text: str) -> list[int]:
+    if text.count(":") != 2:
+        return _list_of(_whole(1))(text)
+    first, last, every = map(_whole(1), text.split(":"))
+    if not 0 <= last - first <= 10**5 * every:
+        raise argparse.ArgumentTypeError(f"needs from 1 to 100,000 looks, not {text!r}")
+    return list(range(first, last + 1, every))
+
+
 def _flag(help: str, metavar: str | None = None, **options: Any) -> dict[str, Any]:
     return {"help": help, **({"metavar": metavar} if metavar else {}), **options}
 
@@ -56,13 +65,39 @@ _FLAGS = {
     "--log": _flag("your own log of decisions", "FILE", type=Path),
     "--at": _flag("numbers of rows at which to compare", "LIST", type=_list_of(_whole(0))),
     "--label": _flag("the label's column: a name, or a position from 1 (-1 is the last)", "COL"),
+    "--rewards": _flag(
+        "in place of --label: a reward column for each arm, or all", "LIST", type=_NAMES
+    ),
+    "--looks": _flag(
+        "outcomes known at each look: 300,600,900 or FIRST:LAST:EVERY (default: ten even looks)",
+        "LIST",
+        type=_looks,
+    ),
+    "--delay": _flag(
+        "patients enrolled before an outcome is known", "N", type=_whole(0), default=0
+    ),
+    "--floor": _flag("each open arm's least share (default: 0)", "P", type=float, default=0.0),
+    "--superiority": _flag(
+        "an arm wins above this chance of being best (default: 0.99)", "P", type=float, default=0.99
+    ),
+    "--inferiority": _flag(
+        "an arm is dropped below this chance (default: 0.01)", "P", type=float, default=0.01
+    ),
+    "--bounds": _flag(
+        "the least and greatest possible reward (default: 0,1)",
+        "LIST",
+        type=_list_of(float),
+        default=[0, 1],
+    ),
     "--by": _flag("also report by the groups in this column", "COL"),
     "--arm": _flag("the column of the arm chosen", "COL"),
     "--reward": _flag("the column of the reward", "COL"),
     "--propensity": _flag("the column of the chosen arm's probability", "COL"),
     "--uniform": _flag("declare that arms were chosen uniformly", action="store_true"),
     "--features": _flag(
-        "the columns to learn from (default: all others; for replay, none)", "LIST", type=_NAMES
+        "the columns to learn from (default: all others; for replay and estimate, none)",
+        "LIST",
+        type=_NAMES,
     ),
     "--drop": _flag("learn from all other columns but these", "LIST", type=_NAMES),
     "--categorical": _flag(
@@ -107,12 +142,21 @@ _COMMANDS = {
         f"--data --boundary --log --arm --reward --model --at --steps {_COLUMNS}",
     ),
     "table": (
-        "turn a labelled table into a bandit problem",
-        f"file --label! --by --model --inference --policies --steps --checkpoint {_COLUMNS}",
+        "turn a table of labels or of rewards into a bandit problem",
+        f"file --label --by --model --inference --policies --steps --checkpoint {_COLUMNS} "
+        "--rewards",
     ),
     "replay": (
         "what policies would have earned on a log",
         f"file --arm! --reward! --propensity --uniform --model --inference --policies {_COLUMNS}",
+    ),
+    "trial": (
+        "the operating characteristics of an adaptive trial",
+        "--means! --looks --delay --floor --superiority --inferiority --steps --checkpoint",
+    ),
+    "estimate": (
+        "each arm's value from a log, with intervals that hold under adaptive allocation",
+        f"file --arm! --reward! --propensity --bounds {_COLUMNS}",
     ),
 }
 
@@ -146,5 +190,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         raise ValueError(
             "replay needs either --propensity COL, the probability of each logged arm, or "
             "--uniform if the arms were chosen uniformly at random"
+        )
+    if args.command == "table" and (
+        bool(args.label) == bool(args.rewards) or (args.rewards and args.arms)
+    ):
+        raise ValueError(
+            "table needs either --label COL, with any --arms, or --rewards with a column for each "
+            "arm (--rewards all takes every column)"
         )
     return args

@@ -16,7 +16,7 @@ import jax
 import matplotlib as mpl
 
 import pp_bandits as pb
-from pp_bandits.cli import arguments, bernoulli, cache, dose, own_data, trust
+from pp_bandits.cli import arguments, bernoulli, cache, dose, own_data, trials, trust
 from pp_bandits.cli.options import Options, announce
 from pp_bandits.cli.report import Report, plain_json
 from pp_bandits.cli.wording import with_flags
@@ -122,13 +122,21 @@ def _studies(args: argparse.Namespace) -> dict[str, Callable[[], Report]]:
     }
 
     if args.command == "table":
-        return {"table": lambda: own_data.table(options, args.file, args.label, args.by, reading)}
-    if args.command == "replay":
+        return {
+            "table": lambda: own_data.table(
+                options, args.file, args.label, args.rewards, args.by, reading
+            )
+        }
+    if args.command == "trial":
+        return {"trial": lambda: trials.design(options, args)}
+    if args.command in ("replay", "estimate"):
         if not (args.features or args.drop):
             reading["features"] = ()
         log = pb.tables.read_log(
             args.file, arm=args.arm, reward=args.reward, propensity=args.propensity, **reading
         )
+        if args.command == "estimate":
+            return {"estimate": lambda: trials.estimates(log, args.file.name, args.bounds)}
         return {
             "replay": lambda: own_data.replay(
                 options, log, args.file.name, uniform=args.uniform, order=args.arms

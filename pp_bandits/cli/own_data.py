@@ -15,7 +15,7 @@ from pp_bandits.cli.options import RULES, Options, announce, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Model
-from pp_bandits.envs.readers import labelled_from
+from pp_bandits.envs.readers import labelled_from, rewards_from
 from pp_bandits.io.tables.features import MAX_CATEGORIES
 from pp_bandits.io.tables.numbers import looks_numeric
 from pp_bandits.io.tables.table import Table
@@ -26,20 +26,45 @@ MOST_STEPS, TABLE_SEEDS, REPLAY_SEEDS = 50_000, 16, 20
 
 
 def table(
-    options: Options, file: Path, label: str, by: str | None, reading: dict[str, Any]
+    options: Options,
+    file: Path,
+    label: str | None,
+    rewards: list[str] | None,
+    by: str | None,
+    reading: dict[str, Any],
 ) -> Report:
-    source = Table(file, [label], reading.pop("format"))
-    env = labelled_from(source, label, **reading)
-    _require_order(options, env.arm_names or (), reading["arms"])
+    """With a `label`, the reward is 1 for naming it. Else each arm has a column of `rewards`."""
+    rewards = None if [name.casefold() for name in rewards or ()] == ["all"] else rewards
+    source, order = (
+        Table(file, [label] if label else rewards or [], reading.pop("format")),
+        reading["arms"],
+    )
+    env: Any
+    if label:
+        env = labelled_from(source, label, **reading)
+        payouts, best = np.bincount(env.labels), "the commonest label"
+        about, earned = f"the label in {source.find(label)!r}", "Share right"
+        lost = "Wrong choices"
+        _require_order(options, env.arm_names, order)
+        model = options.named_model(env.n_arms, env.n_features)
+    else:
+        env = rewards_from(
+            source, rewards, *(reading[n] for n in ("features", "drop", "categorical"))
+        )
+        payouts, best = env.rewards.sum(0), "the arm with the highest total"
+        about, earned = "a reward column for each arm", "Mean reward"
+        lost = "Reward short of each row's best"
+        model = _model_for(options, env.rewards, env.n_arms, env.n_features)
     if by is not None:
         codes, groups = source.labels(
             source.find(by), MAX_CATEGORIES, "--by needs a column of categories"
         )
-    commonest = int(np.bincount(env.labels).argmax())
-    known = {"fixed": pb.policies.Fixed(commonest)} | options.learners(
-        options.named_model(env.n_arms, env.n_features)
+    learners = (
+        options.learners(model)
+        if label
+        else _learners(options, model, env.rewards, env.n_arms, env.n_features)
     )
-    chosen = options.chosen(known)
+    chosen = options.chosen({"fixed": pb.policies.Fixed(int(payouts.argmax()))} | learners)
     runs = options.simulate(env, chosen, min(len(env.x), MOST_STEPS), TABLE_SEEDS)
     steps = runs.attrs["steps"]
 
@@ -48,13 +73,13 @@ def table(
         columns(pb.metrics.reward(runs), "all")
     )
     report = Report(
-        f"{file.name}: {len(env.x):,} rows, with the label in {source.find(label)!r}. Arms: "
+        f"{file.name}: {len(env.x):,} rows, with {about}. Arms: "
         f"{validate.listing(runs['arm_name'].values.tolist())}. Features: "
         f"{validate.listing(runs['feature'].values.tolist())}. {runs.sizes['seed']:,} shuffles of "
-        f"{steps:,} rows; fixed always chooses the commonest label. ± is a standard error.",
+        f"{steps:,} rows; fixed always chooses {best}. ± is a standard error.",
         tables={
-            "table_share_right": ("Share right, by rows seen", right),
-            "table_regret": ("Regret: the number of wrong choices", regret_table(runs)),
+            "table_share_right": (f"{earned}, by rows seen", right),
+            "table_regret": (f"Regret: {lost.lower()}", regret_table(runs)),
             "table_arms": (
                 "Share of choices, by arm",
                 _long(pb.metrics.arm_shares(runs).rename(arm_name="arm")),
@@ -62,9 +87,9 @@ def table(
         },
         figures={
             "table_learning_curves": pb.plots.reward(
-                runs, window=max(20, steps // 25), title=f"Share right on {file.name}"
+                runs, window=max(20, steps // 25), title=f"{earned} on {file.name}"
             ),
-            "table_regret": pb.plots.regret(runs, title=f"Wrong choices on {file.name}"),
+            "table_regret": pb.plots.regret(runs, title=f"{lost} on {file.name}"),
             "table_arms": pb.plots.arm_shares(runs, title=f"Arms chosen on {file.name}"),
         },
         findings=ranking(runs, list(chosen)),
@@ -77,7 +102,7 @@ def table(
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             shares = [runs["reward"].where(group_of == code).mean("step") for code in named]
         by_group = pb.metrics.over_seeds(xr.concat(shares, pd.Index(named.values(), name="group")))
-        report.tables["table_groups"] = f"Share right, by {source.find(by)}", _long(by_group)
+        report.tables["table_groups"] = f"{earned}, by {source.find(by)}", _long(by_group)
     return report
 
 
@@ -100,23 +125,37 @@ def _require_order(options: Options, names: Any, order: list[str] | None) -> Non
 
 
 def model_for_log(options: Options, log: xr.Dataset, order: list[str] | None) -> Model:
-    """Logistic for 0/1 rewards; else linear, with a prior on the scale of the rewards."""
     _require_order(options, log["arm_name"].values.tolist(), order)
-    reward = log["reward"].values
+    return _model_for(options, log["reward"].values, log.sizes["arm_name"], log.sizes["feature"])
+
+
+def _model_for(options: Options, reward: Any, n_arms: int, n_features: int) -> Model:
+    """Logistic for 0/1 rewards; else linear, with a prior on the scale of the rewards."""
     default = "logistic" if np.isin(reward, (0, 1)).all() else "linear"
     linear = {"prior_scale": float(np.sqrt((reward**2).mean())) or 1.0, "noise": None}
-    return options.named_model(log.sizes["arm_name"], log.sizes["feature"], default, linear=linear)
+    return options.named_model(n_arms, n_features, default, linear=linear)
+
+
+def _learners(
+    options: Options, model: Model, reward: Any, n_arms: int, n_features: int
+) -> dict[str, pb.Policy]:
+    """With 0/1 rewards and only an intercept, the exact Beta posterior is the default."""
+    if (
+        np.isin(reward, (0, 1)).all()
+        and n_features == 1
+        and not (options.model or options.inference)
+    ):
+        beta = pb.models.BetaBernoulli(n_arms)
+        return {name: pb.Bayes(beta, pb.Conjugate(), rule) for name, rule in RULES.items()}
+    return options.learners(model)
 
 
 def replay(
     options: Options, log: xr.Dataset, source: str, *, uniform: bool, order: list[str] | None
 ) -> Report:
     arms, reward = log["arm_name"].values.tolist(), log["reward"].values
-    binary = bool(np.isin(reward, (0, 1)).all())
-    known = options.learners(model_for_log(options, log, order))
-    if binary and log.sizes["feature"] == 1 and not (options.model or options.inference):
-        beta = pb.models.BetaBernoulli(len(arms))
-        known = {name: pb.Bayes(beta, pb.Conjugate(), rule) for name, rule in RULES.items()}
+    model = model_for_log(options, log, order)
+    known = _learners(options, model, reward, len(arms), log.sizes["feature"])
     known["uniform"] = pb.policies.Uniform()
     chosen = options.chosen(
         known | {f"fixed:{name}": pb.policies.Fixed(at) for at, name in enumerate(arms)}, known

@@ -69,7 +69,11 @@ def regret_table(runs: xr.Dataset) -> pd.DataFrame:
 
 def policy_data(runs: xr.Dataset) -> dict[str, Any]:
     summaries = {"regret": metrics.regret(runs), "reward": metrics.reward(runs)}
-    health = [name for name, values in runs.data_vars.items() if values.dims == ("policy", "seed")]
+    health = [
+        name
+        for name, values in runs.data_vars.items()
+        if values.dims == ("policy", "seed") and name not in ("size", "winner", "right_winner")
+    ]
     policies = {}
     for name in runs["policy"].values.tolist():
         run = runs.sel(policy=name)

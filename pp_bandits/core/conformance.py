@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pp_bandits.core.contracts import State
-from pp_bandits.core.records import Choice
+from pp_bandits.core.contracts import Policy, State
+from pp_bandits.core.records import Choice, Context
 
 
 def has_shape(what: str, value: Any, shape: tuple[int, ...]) -> None:
@@ -42,3 +42,16 @@ def same_structure(method: str, before: State, after: State) -> None:
                 f"{list(old.shape)} to {new.dtype}{list(new.shape)}; shapes and types must stay "
                 "as init made them"
             )
+
+
+def choice_of(policy: Policy, state: State, context: Context, key: jax.Array) -> Choice:
+    """A policy whose own `choose` would be passed over is refused, since it sees only `x`."""
+    if context.available is None and context.arm_x is None:
+        return policy.choose(state, context.x, key)
+    nearest = next(vars(k) for k in type(policy).__mro__ if {"choose", "choose_in"} & set(vars(k)))
+    if "choose_in" not in nearest:
+        raise ValueError(
+            f"{type(policy).__name__} cannot honour `available` or `arm_x`, since its choose sees "
+            "only x; give it choose_in(state, context, key)"
+        )
+    return policy.choose_in(state, context, key)

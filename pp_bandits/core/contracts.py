@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.records import Choice, Observation, Problem, Round
+from pp_bandits.core.records import Choice, Context, Observation, Problem, Round
 
 State = Any
 Model = Callable[..., Any]
@@ -23,6 +23,7 @@ class Environment(ABC):
 
     n_arms: int
     n_features: int = 0
+    n_arm_features: int = 0
     max_steps: int | None = None
     arm_names: Sequence[str] | None = None
     feature_names: Sequence[str] | None = None
@@ -53,9 +54,13 @@ class Policy(ABC):
     def init(self, problem: Problem, key: Array) -> State:
         """One run's starting state. Raises ValueError if the policy does not suit the problem."""
 
-    @abstractmethod
     def choose(self, state: State, x: Array, key: Array) -> Choice:
         """The arm for context `x`."""
+        return self.choose_in(state, Context(x=x), key)
+
+    def choose_in(self, state: State, context: Context, key: Array) -> Choice:
+        """Write this in place of `choose` to honour `context.available` and `context.arm_x`."""
+        raise ValueError(f"{type(self).__name__} needs a method choose(state, x, key)")
 
     def update(self, state: State, observation: Observation) -> State:
         """Take note of an outcome. Keep this cheap, and leave dear work to `refit`."""
@@ -73,6 +78,10 @@ class Policy(ABC):
         """Counts of things gone wrong, by name. Runners record them, and warn of any above 0."""
         return {}
 
+    def quantities(self, state: State) -> dict[str, Array]:
+        """Numbers for runs to record at each choice, by name: scalars, or one for each arm."""
+        return {}
+
     def path(self, problem: Problem) -> str:
         """The name of the computation used on this problem, for the record."""
         return "none"
@@ -85,13 +94,20 @@ class Policy(ABC):
         """Counts from checks too dear to make more than once, when a run ends."""
         return {}
 
+    def _winner(self, state: State) -> Array | None:
+        """For a trial: the arm that has won and so ended it, or -1."""
+        return None
+
     def _for_problem(self, problem: Problem) -> "Policy":
         """A built-in with all settled that needs its actual numbers, before they are traced."""
         return self
 
 
 class Belief(Protocol):
-    """The posterior of every arm's value in one context, as a rule sees it."""
+    """The posterior of every arm's value in one context, as a rule sees it.
+
+    An arm that is not on offer has the value -inf in `mean` and in draws.
+    """
 
     @property
     def n_arms(self) -> int:
@@ -109,6 +125,14 @@ class Belief(Protocol):
     def sd(self) -> Array:
         """Each arm's posterior standard deviation, `[n_arms]`."""
 
+    @property
+    def available(self) -> Array:
+        """Which arms are on offer, `[n_arms]`."""
+
+    @property
+    def p_best(self) -> Array:
+        """Each arm's chance of being the best on offer, `[n_arms]`."""
+
     def draw(self, key: Array) -> Array:
         """One joint draw of the values, `[n_arms]`."""
 
@@ -123,6 +147,6 @@ class Rule(ABC):
     def choose(self, belief: Belief, key: Array) -> Choice:
         """The arm to pull under this belief."""
 
-    def _canonical(self) -> "Rule":
+    def _canonical(self, n_arms: int) -> "Rule":
         """The same rule in the form that it shares, with its compiled loop, with others."""
         return self

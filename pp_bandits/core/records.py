@@ -12,11 +12,15 @@ from jax import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """What a policy knows before its first round. It is given at most `capacity` observations."""
+    """What a policy knows before its first round. It is given at most `capacity` observations.
+
+    A row has `n_features` numbers, of which the last `n_arm_features` describe its arm.
+    """
 
     n_arms: int
     n_features: int
     capacity: int
+    n_arm_features: int = 0
 
 
 @jax.tree_util.register_dataclass
@@ -24,13 +28,17 @@ class Problem:
 class Round:
     """The context `x: [n_features]`, and every arm's reward and expected reward, `[n_arms]`.
 
-    `info` holds any scalars that runs should record, by name. Policies never see it.
+    `info` holds any scalars that runs should record, by name. Policies never see it. Where they
+    apply, `available: [n_arms]` marks the arms on offer, and `arm_x: [n_arms, n_arm_features]`
+    describes each arm.
     """
 
     x: Array
     rewards: Array
     means: Array
     info: dict[str, Array] = field(default_factory=dict)
+    available: Any = None
+    arm_x: Any = None
 
 
 @jax.tree_util.register_dataclass
@@ -55,9 +63,26 @@ class Choice:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What a policy sees of a round before it chooses."""
+    """What a policy sees of a round before it chooses. The fields are those of `Round`."""
 
     x: Any
+    available: Any = None
+    arm_x: Any = None
+
+    @property
+    def rows(self) -> Array:
+        """What a model sees of each arm: `x`, then the arm's own features. Without those, `x`."""
+        if self.arm_x is None:
+            return self.x
+        return jnp.hstack([jnp.broadcast_to(self.x, (len(self.arm_x), len(self.x))), self.arm_x])
+
+    def row(self, arm: Array) -> Array:
+        """The row that a log keeps if this arm is chosen."""
+        return self.x if self.arm_x is None else jnp.concatenate([self.x, self.arm_x[arm]])
+
+    def offered(self, n_arms: int) -> Array:
+        """`available`, or all the arms."""
+        return jnp.ones(n_arms, bool) if self.available is None else self.available
 
 
 @jax.tree_util.register_dataclass

@@ -5,7 +5,9 @@ anything, and is known by the program that it traces to (see `programs`).
 """
 
 import dataclasses
+import functools
 import hashlib
+import inspect
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
@@ -46,11 +48,35 @@ def pytree(*data: str, static: Sequence[str] | None = None) -> Callable[[type[T]
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
         members = {name: getattr(cls, name, None) for name in dir(cls) if name != "__class__"}
-        methods = {name: member for name, member in members.items() if hasattr(member, "__code__")}
+        methods = {name: member for name, member in members.items() if inspect.isfunction(member)}
         _REGISTERED[cls] = _Registration(data, methods)
         return cls
 
     return register
+
+
+@pytree("leaves")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packed:
+    """A deep pytree as a flat one, which a jitted function takes in a fraction of the time."""
+
+    leaves: list[Any]
+    layout: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Packed":
+        leaves, structure = jax.tree.flatten(value)
+        return cls(leaves, _interned(structure))
+
+    @property
+    def value(self) -> Any:
+        return self.layout(self.leaves)
+
+
+@functools.lru_cache(maxsize=256)
+def _interned(structure: Any) -> Any:
+    """One object for equal structures, so that comparing them is comparing identities."""
+    return functools.partial(jax.tree.unflatten, structure)
 
 
 def changed(value: T, **attributes: Any) -> T:

@@ -110,10 +110,26 @@ def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> li
     return texts
 
 
+def row_names(
+    name: str, given: Iterable[Any] | None, n_features: int, n_arm_features: int
+) -> list[str]:
+    """Names for a whole row, from those of the whole row or of its context alone."""
+    numbered = names(name, None, n_features + n_arm_features, "x")
+    given = numbered if given is None else list(given)
+    return names(
+        name, given + numbered[n_features:] * (len(given) == n_features), len(numbered), ""
+    )
+
+
+def are_positions(given: list[str]) -> bool:
+    """Whether these are the default names, which no one chose."""
+    return given in (names("", None, len(given), prefix) for prefix in ("", "x"))
+
+
 def same_order(what: str, agents: list[str], given: list[str]) -> None:
     """Arms and features go by position, so a name that both lists hold must not have moved."""
-    if agents in (names(what, None, len(agents), prefix) for prefix in ("", "x")):
-        return  # These are only positions, which no one chose as names.
+    if are_positions(agents):
+        return
     if any(name in agents and agents.index(name) != at for at, name in enumerate(given)):
         raise ValueError(f"the agent's {what} are {listing(agents)}, not {listing(given)}")
 

@@ -10,8 +10,9 @@ from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy
-from pp_bandits.core.records import Choice, Observation, Problem
+from pp_bandits.core.records import Choice, Context, Observation, Problem
 from pp_bandits.core.settings import changed, pytree
+from pp_bandits.gaussian.newton import where
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
@@ -45,12 +46,13 @@ class Greedy(Policy):
     def _scores(self, state: Tally) -> Array:
         return state.rewards.value / state.pulls.astype(float)
 
-    def choose(self, state: Tally, x: Array, key: Array) -> Choice:
+    def choose_in(self, state: Tally, context: Context, key: Array) -> Choice:
         scores = jnp.where(state.pulls > 0, self._scores(state), jnp.inf)
+        offered = context.offered(len(scores))
         if self.random_ties:
-            best, untried = select.is_best(scores), state.pulls == 0
+            best, untried = select.is_best(scores, among=offered), (state.pulls == 0) & offered
             return select.among(best & (jnp.cumsum(untried, dtype=jnp.int32) <= 1), key)
-        return select.certain(scores.argmax(), len(scores))
+        return select.certain(jnp.where(offered, scores, -jnp.inf).argmax(), len(scores))
 
 
 @pytree("epsilon")
@@ -67,11 +69,12 @@ class EpsilonGreedy(Greedy):
     def __post_init__(self) -> None:
         validate.between("epsilon", self.epsilon, 0, 1)
 
-    def choose(self, state: Tally, x: Array, key: Array) -> Choice:
+    def choose_in(self, state: Tally, context: Context, key: Array) -> Choice:
         decayed = jnp.maximum(self.epsilon, 1 / (state.t.astype(float) + 1))
         epsilon = decayed if self.decay else self.epsilon
         epsilon = jnp.where(state.t < len(state.pulls), 0, epsilon)
-        return select.explore(super().choose(state, x, fork(key, 0)), epsilon, fork(key, 1))
+        greedy = super().choose_in(state, context, fork(key, 0))
+        return select.explore(greedy, epsilon, fork(key, 1), context.offered(len(state.pulls)))
 
 
 @pytree("c")
@@ -104,7 +107,7 @@ class _Stateless(Policy):
 @pytree("arm")
 @dataclass(frozen=True)
 class Fixed(_Stateless):
-    """Always the same arm."""
+    """Always the same arm; when it is not on offer, any that is."""
 
     arm: int
 
@@ -114,11 +117,16 @@ class Fixed(_Stateless):
         return super().init(problem, key)
 
     def _for_problem(self, problem: Problem) -> Policy:
-        arm = validate.whole("the fixed arm", self.arm, low=0, high=problem.n_arms - 1)
+        arm = validate.whole(
+            "the fixed arm", np.asarray(self.arm).tolist(), low=0, high=problem.n_arms - 1
+        )
         return changed(self, arm=np.array(arm, np.int32))
 
-    def choose(self, state: Array, x: Array, key: Array) -> Choice:
-        return select.certain(jnp.asarray(self.arm), len(state))
+    def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
+        own = select.certain(jnp.asarray(self.arm, jnp.int32), len(state))
+        if context.available is None:
+            return own
+        return where(context.available[self.arm], own, select.among(context.available, key))
 
 
 @pytree()
@@ -126,8 +134,8 @@ class Fixed(_Stateless):
 class Uniform(_Stateless):
     """Every arm with the same probability."""
 
-    def choose(self, state: Array, x: Array, key: Array) -> Choice:
-        return select.among(state, key)
+    def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
+        return select.among(context.offered(len(state)), key)
 
 
 @pytree()
@@ -137,5 +145,7 @@ class Oracle(_Stateless):
 
     sees_means: ClassVar[bool] = True
 
-    def choose(self, state: Array, x: Array, key: Array) -> Choice:
-        return select.certain(x.argmax(), len(state))
+    def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
+        return select.certain(
+            jnp.where(context.offered(len(state)), context.x, -jnp.inf).argmax(), len(state)
+        )

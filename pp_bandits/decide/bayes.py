@@ -1,6 +1,5 @@
 """The policy made of a model, an inference method and a rule."""
 
-import functools
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
@@ -11,10 +10,13 @@ from jax import Array
 from pp_bandits.core import validate
 from pp_bandits.core.conformance import is_choice, same_structure
 from pp_bandits.core.contracts import Model, Policy, Rule, State
+from pp_bandits.core.describe import option
 from pp_bandits.core.errors import explained
-from pp_bandits.core.records import Choice, Observation, Problem
+from pp_bandits.core.records import Choice, Context, Observation, Problem
 from pp_bandits.core.settings import changed, is_data, pytree
+from pp_bandits.decide.belief import PosteriorBelief
 from pp_bandits.inference.base import Inference, checked_start
+from pp_bandits.inference.forgetting import forgetful
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.conflict import can_conflict, conflicts
 from pp_bandits.model.reading import target_for
@@ -41,18 +43,30 @@ class BayesState:
 @pytree("model", "inference", "rule")
 @dataclass(frozen=True)
 class Bayes(Policy):
-    """Choose by `rule` from the posterior of `model`, refitted every `refit_every` updates."""
+    """Choose by `rule` from the posterior of `model`, refitted every `refit_every` updates.
+
+    To forget, give `discount`, by which each new row multiplies the weight of all earlier rows but
+    not the prior's; or `window`, the number of latest rows to keep.
+    """
 
     model: Model
     inference: Inference
     rule: Rule
     _: KW_ONLY
     refit_every: int = 1
+    discount: float | None = option(None)
+    window: int | None = option(None)
 
     def __post_init__(self) -> None:
         validate.instance("inference", self.inference, Inference)
         validate.instance("rule", self.rule, Rule)
         validate.whole("refit_every", self.refit_every)
+        if self.discount is not None:
+            validate.between("discount", self.discount, 1e-6, 1)
+        if self.window is not None:
+            validate.whole("window", self.window)
+            if self.discount is not None:
+                raise ValueError("give discount or window, not both")
 
     def init(self, problem: Problem, key: Array) -> BayesState:
         target, method = self._target_and_method(problem)
@@ -62,8 +76,8 @@ class Bayes(Policy):
             watch = Watch(jnp.zeros(target.size), jnp.zeros((), jnp.int32))
         return BayesState(target, rows, checked_start(method, target, key), watch)
 
-    def choose(self, state: BayesState, x: Array, key: Array) -> Choice:
-        belief = _Belief(self._method(state), state, x, fork(key, 0))
+    def choose_in(self, state: BayesState, context: Context, key: Array) -> Choice:
+        belief = self._belief(state, context, fork(key, 0))
         name = f"{type(self.rule).__name__}.choose"
         with explained(name):
             choice = self.rule.choose(belief, fork(key, 1))
@@ -119,50 +133,38 @@ class Bayes(Policy):
 
     def _for_problem(self, problem: Problem) -> Policy:
         target, method = self._target_and_method(problem)
-        rule = self.rule._canonical() if is_data(self.rule) else self.rule
+        rule = self.rule._canonical(problem.n_arms) if is_data(self.rule) else self.rule
         # The schedule is the learner's, so it need not shape this policy's program.
-        return changed(self, model=target, inference=method, rule=rule, refit_every=1)
+        return changed(
+            self,
+            model=target,
+            inference=method,
+            rule=rule,
+            refit_every=1,
+            discount=None,
+            window=None,
+        )
 
     def _target_and_method(self, problem: Problem) -> tuple[Target, Inference]:
         target = target_for(self.model, problem.n_arms, problem.n_features)
-        method = self.inference.specialise(target)
+        method = self._remembering.specialise(target)
         if reason := method.unsuitable(target):
             raise ValueError(reason)
         return target, method
 
+    @property
+    def _remembering(self) -> Inference:
+        return forgetful(self.inference, self.discount, self.window)
+
+    def _belief(self, state: BayesState, context: Context, key: Array) -> PosteriorBelief:
+        method, t = self._method(state), state.rows.count
+        return PosteriorBelief(method, state.target, state.posterior, t, context, key)
+
     def _method(self, state: BayesState) -> Inference:
-        return self.inference.specialise(state.target)
+        return self._remembering.specialise(state.target)
 
 
 def bayes_states(state: State) -> list[BayesState]:
     """Those of users' models in any policy's state, however it wraps them."""
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, BayesState))
     return [leaf for leaf in leaves if isinstance(leaf, BayesState) and leaf.target.is_users]
-
-
-class _Belief:
-    """Computes only what the rule asks for."""
-
-    def __init__(self, method: Inference, state: BayesState, x: Array, key: Array) -> None:
-        self._method, self._x, self._key = method, x, key
-        self._target, self._posterior = state.target, state.posterior
-        self.n_arms, self.t = state.target.n_arms, state.rows.count
-
-    @functools.cached_property
-    def _moments(self) -> tuple[Array, Array]:
-        return self._method.moments(self._target, self._posterior, self._x, self._key)
-
-    @property
-    def mean(self) -> Array:
-        return self._moments[0]
-
-    @property
-    def sd(self) -> Array:
-        return self._moments[1]
-
-    def draw(self, key: Array) -> Array:
-        return self._target.values(self._method.draw(self._target, self._posterior, key), self._x)
-
-    def draw_best(self, key: Array) -> Array:
-        best = self._method.draw_best(self._target, self._posterior, self._x, key)
-        return best.astype(jnp.int32)

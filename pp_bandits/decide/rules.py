@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pp_bandits.core import validate
+from pp_bandits.core.conformance import is_choice
 from pp_bandits.core.contracts import Belief, Rule
 from pp_bandits.core.records import Choice
-from pp_bandits.core.settings import pytree
-from pp_bandits.kernels import select
+from pp_bandits.core.settings import changed, is_builtin, pytree
+from pp_bandits.kernels import random, select
 from pp_bandits.kernels.random import fork
+
+ALLOCATION_DRAWS = 1024
 
 
 @pytree("sds", "epsilon")
@@ -25,8 +29,10 @@ class Scored(Rule):
     def choose(self, belief: Belief, key: Array) -> Choice:
         # Arms with the same posterior differ by the fit's rounding error, and must still tie.
         tolerance = 1e-4 * jnp.nan_to_num(belief.sd, posinf=0).min()
-        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance)
-        return select.explore(select.among(best, fork(key, 0)), self.epsilon, fork(key, 1))
+        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance, belief.available)
+        return select.explore(
+            select.among(best, fork(key, 0)), self.epsilon, fork(key, 1), belief.available
+        )
 
 
 @pytree()
@@ -40,7 +46,7 @@ class Thompson(Rule):
 
 class _Scoring(Rule):
     def choose(self, belief: Belief, key: Array) -> Choice:
-        return self._canonical().choose(belief, key)
+        return self._canonical(belief.n_arms).choose(belief, key)
 
 
 @pytree()
@@ -48,7 +54,7 @@ class _Scoring(Rule):
 class Greedy(_Scoring):
     """The arm with the highest posterior mean."""
 
-    def _canonical(self) -> Rule:
+    def _canonical(self, n_arms: int) -> Rule:
         return Scored(0.0, 0.0)
 
 
@@ -62,7 +68,7 @@ class EpsilonGreedy(_Scoring):
     def __post_init__(self) -> None:
         validate.between("epsilon", self.epsilon, 0, 1)
 
-    def _canonical(self) -> Rule:
+    def _canonical(self, n_arms: int) -> Rule:
         return Scored(0.0, self.epsilon)
 
 
@@ -76,5 +82,83 @@ class UCB(_Scoring):
     def __post_init__(self) -> None:
         validate.between("c", self.c, 0)
 
-    def _canonical(self) -> Rule:
+    def _canonical(self, n_arms: int) -> Rule:
         return Scored(self.c, 0.0)
+
+
+@pytree("beta")
+@dataclass(frozen=True, kw_only=True)
+class TopTwo(Rule):
+    """Top-two Thompson (Russo 2016), for finding the best arm rather than for earning.
+
+    With probability `beta` it is Thompson's arm, else the best of the others in a second draw.
+    """
+
+    beta: float = 0.5
+
+    def __post_init__(self) -> None:
+        validate.between("beta", self.beta, 0, 1)
+
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        leader = belief.draw_best(fork(key, 0))
+        others = belief.available & (jnp.arange(belief.n_arms, dtype=jnp.int32) != leader)
+        challenger = select.any_best(belief.draw(fork(key, 1)), fork(key, 2), others)
+        leads = (random.uniforms(fork(key, 3), 1)[0] < self.beta) | ~others.any()
+        return Choice(arm=jnp.where(leads, leader, challenger))
+
+
+@pytree("rule", "floor")
+@dataclass(frozen=True)
+class Floored(Rule):
+    """`rule`, but each arm on offer has a chance of at least `floor`.
+
+    Arms under the floor are raised to it, and the others share the rest in proportion.
+    """
+
+    rule: Rule
+    floor: float
+
+    def __post_init__(self) -> None:
+        validate.instance("rule", self.rule, Rule)
+        validate.between("floor", self.floor, 0, 1)
+
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        if not isinstance(self.floor, jax.core.Tracer):
+            self._check(belief.n_arms)
+        chances, offered = allocation(self.rule, belief, fork(key, 0)), belief.available
+
+        def shares(raised: Array) -> Array:
+            rest = jnp.where(raised | ~offered, 0, chances)
+            room = 1 - self.floor * raised.sum(dtype=float)
+            return jnp.where(raised, self.floor, rest * room / jnp.maximum(rest.sum(), 1e-30))
+
+        def under(raised: Array) -> Array:
+            return offered & ~raised & (shares(raised) < self.floor)
+
+        # Raising some arms can push others under.
+        none = jnp.zeros_like(offered)
+        raised = lax.while_loop(lambda r: under(r).any(), lambda r: r | under(r), none)
+        return select.by_chances(shares(raised), fork(key, 1))
+
+    def _canonical(self, n_arms: int) -> Rule:
+        self._check(n_arms)
+        return changed(self, rule=self.rule._canonical(n_arms))
+
+    def _check(self, n_arms: int) -> None:
+        if self.floor * n_arms > 1 + 1e-6:
+            raise ValueError(
+                f"floor= is {self.floor:g}, but {n_arms} arms allow {1 / n_arms:.3g} at most"
+            )
+
+
+def allocation(rule: Rule, belief: Belief, key: Array) -> Array:
+    """Each arm's chance under a rule: as it states them, or else from repeating its choice."""
+    if type(rule) is Thompson and is_builtin(rule):
+        return belief.p_best
+    choice = rule.choose(belief, key)
+    is_choice(f"{type(rule).__name__}.choose", choice, belief.n_arms)
+    if choice.probs is not None:
+        return jnp.asarray(choice.probs, float)
+    arms = jax.vmap(lambda i: rule.choose(belief, fork(key, i)).arm)(jnp.arange(ALLOCATION_DRAWS))
+    each_arm = jnp.arange(belief.n_arms, dtype=arms.dtype)[:, None]
+    return (arms[None] == each_arm).sum(1, float) / ALLOCATION_DRAWS

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.envs.labelled import Labelled
+from pp_bandits.envs.rewards import RewardTable
 from pp_bandits.io.logs import as_log
 from pp_bandits.io.tables import totals
 from pp_bandits.io.tables.features import encode
@@ -78,13 +79,7 @@ def read_log(
         raise ValueError("the arm, the reward and the propensity must be different columns")
     table.categorical.update(_find(table, categorical))
     chosen, arm_names = _arms(table, roles[0], "arm", arms)
-    values = [table.numbers(column) for column in roles[1:]]
-    for column, found in zip(roles[1:], values, strict=True):
-        # Dropping these rows would bias every estimate, since gaps are rarely random.
-        if found.isna().any():
-            raise ValueError(
-                f"{table.where(column, found.isna())}; fill that gap or remove the row"
-            )
+    values = [_complete(table, column) for column in roles[1:]]
     if propensity is not None and (bad := (values[1] <= 0) | (values[1] > 1)).any():
         raise ValueError(f"{table.where(roles[2], bad)}; a propensity is above 0 and at most 1")
     x, feature_names = _features(table, roles, features, drop)
@@ -97,6 +92,50 @@ def read_log(
         arm_names=arm_names,
         feature_names=feature_names,
     )
+
+
+def read_rewards(
+    source: Source,
+    *,
+    rewards: Sequence[Column] | None = None,
+    features: Sequence[Column] | None = None,
+    drop: Sequence[Column] = (),
+    categorical: Sequence[Column] = (),
+    format: Format | None = None,
+) -> RewardTable:
+    """A table with one reward column for each arm, as a bandit problem.
+
+    `rewards` lists those columns; by default they are all but `features` and `drop`. The other
+    options are those of `read_labelled`.
+    """
+    table = Table(source, [str(column) for column in rewards or ()], format)
+    return rewards_from(table, rewards, features, drop, categorical)
+
+
+def rewards_from(
+    table: Table,
+    rewards: Sequence[Column] | None,
+    features: Sequence[Column] | None,
+    drop: Sequence[Column],
+    categorical: Sequence[Column],
+) -> RewardTable:
+    table.categorical.update(_find(table, categorical))
+    spoken_for = _find(table, features or ()) + _find(table, drop)
+    columns = _find(table, rewards or ()) or [c for c in table.cells if c not in spoken_for]
+    if not 2 <= len(set(columns)) == len(columns) <= MAX_ARMS:
+        raise ValueError(f"rewards= must name from 2 to {MAX_ARMS} different columns")
+    values = np.column_stack([_complete(table, column) for column in columns])
+    totals.refuse_among_rewards(table, columns, values, declared=bool(rewards))
+    x, feature_names = _features(table, columns, features, drop)
+    return RewardTable(x, values, columns, feature_names)
+
+
+def _complete(table: Table, column: str) -> Any:
+    found = table.numbers(column)
+    # Dropping these rows would bias every estimate, since gaps are rarely random.
+    if found.isna().any():
+        raise ValueError(f"{table.where(column, found.isna())}; fill that gap or remove the row")
+    return found
 
 
 def _find(table: Table, columns: Sequence[Column]) -> list[str]:

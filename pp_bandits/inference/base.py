@@ -1,6 +1,7 @@
 """The contract of an inference method."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,6 +37,8 @@ class Inference(ABC):
 
     needs_rows: ClassVar[bool] = True
     """False if `update` keeps all that `refit` needs; `rows` then holds only its count."""
+    forgets: ClassVar[bool] = False
+    """True if `refit` can start afresh from any rows, and honours `rows.weight`."""
 
     @abstractmethod
     def init(self, target: Target, key: Array) -> State:
@@ -97,6 +100,24 @@ class Inference(ABC):
     ) -> dict[str, Array]:
         """Counts from checks too dear to make more than once, when a run ends."""
         return {}
+
+    def _draw_best_among(
+        self, arms: Array, target: Target, state: State, x: Array, key: Array
+    ) -> Array:
+        values = target.values(self.draw(target, state, fork(key, 0)), x)
+        return select.any_best(values, fork(key, 1), arms)
+
+    def _curves(self, target: Target, state: State, x: Array) -> Any:
+        """Each arm's posterior, for `kernels.best`, where arms are known to be independent."""
+        return None
+
+    def _distinct_draws(self) -> float:
+        """How many different draws a state can give."""
+        return math.inf
+
+    def _forgetting(self, discount: Any, kept: Any, room: int) -> "Inference | None":
+        """A method that forgets faster than by refitting on weighted rows, if there is one."""
+        return None
 
     def draws(self, target: Target, state: State, key: Array, n: int) -> Array:
         """`n` draws, `[n, size]`."""

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +13,7 @@ from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian import families
 from pp_bandits.inference.base import Inference
 from pp_bandits.inference.laplace import Laplace
+from pp_bandits.kernels import best
 from pp_bandits.kernels.beta import beta_logits
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import GLM, BetaArms
@@ -64,6 +65,7 @@ class _Counts(NamedTuple):
     losses: Array
     alpha: Array
     beta: Array
+    recent: Any = None
 
 
 @pytree()
@@ -81,14 +83,7 @@ class _BetaCounts(Inference):
         return _Counts(none, none, *jnp.asarray(_shapes(target)))
 
     def update(self, target: Target, state: _Counts, observation: Observation) -> _Counts:
-        pulled, won = (
-            jnp.arange(target.n_arms, dtype=jnp.int32) == observation.arm,
-            observation.reward > 0,
-        )
-        return state._replace(
-            wins=state.wins + (pulled & won).astype(jnp.int32),
-            losses=state.losses + (pulled & ~won).astype(jnp.int32),
-        )
+        return _counted(state, observation.arm, observation.reward > 0, 1)
 
     def refit(self, target: Target, state: _Counts, rows: Rows, key: Array) -> _Counts:
         alpha, beta = _shapes(target)
@@ -107,9 +102,62 @@ class _BetaCounts(Inference):
     def draw_best(self, target: Target, state: _Counts, x: Array, key: Array) -> Array:
         return self.draw(target, state, key).argmax()
 
+    def _draw_best_among(
+        self, arms: Array, target: Target, state: _Counts, x: Array, key: Array
+    ) -> Array:
+        return jnp.where(arms, self.draw(target, state, key), -jnp.inf).argmax()
+
+    def _curves(self, target: Target, state: _Counts, x: Array) -> best.Curves:
+        return best.beta_curves(state.alpha, state.beta)
+
+    def _forgetting(self, discount: Any, kept: Any, room: int) -> Inference:
+        return _WindowCounts(kept, room) if discount is None else _FadingCounts(discount)
+
     def moments(self, target: Target, state: _Counts, x: Array, key: Array) -> tuple[Array, Array]:
         total = state.alpha + state.beta
         return state.alpha / total, jnp.sqrt(state.alpha / total * state.beta / total / (total + 1))
+
+
+@pytree("discount")
+@dataclass(frozen=True)
+class _FadingCounts(_BetaCounts):
+    discount: Any
+
+    def init(self, target: Target, key: Array) -> _Counts:
+        none = jnp.zeros(target.n_arms)
+        return super().init(target, key)._replace(wins=none, losses=none)
+
+    def update(self, target: Target, state: _Counts, observation: Observation) -> _Counts:
+        faded = state._replace(wins=self.discount * state.wins, losses=self.discount * state.losses)
+        return super().update(target, faded, observation)
+
+
+@pytree("window")
+@dataclass(frozen=True)
+class _WindowCounts(_BetaCounts):
+    """`recent` is the next slot in a ring of the latest rows, and that ring of `2 * arm + won`."""
+
+    window: Any
+    room: int
+
+    def init(self, target: Target, key: Array) -> _Counts:
+        recent = jnp.zeros((), jnp.int32), jnp.full(self.room, -1, jnp.int32)
+        return super().init(target, key)._replace(recent=recent)
+
+    def update(self, target: Target, state: _Counts, observation: Observation) -> _Counts:
+        slot, ring = state.recent
+        state = _counted(state, ring[slot] // 2, ring[slot] % 2 == 1, -1)
+        code = 2 * observation.arm.astype(jnp.int32) + (observation.reward > 0).astype(jnp.int32)
+        recent = (slot + 1) % self.window, lax.dynamic_update_index_in_dim(ring, code, slot, 0)
+        return super().update(target, state._replace(recent=recent), observation)
+
+
+def _counted(state: _Counts, arm: Array, won: Array, times: int) -> _Counts:
+    pulled, dtype = jnp.arange(len(state.wins), dtype=jnp.int32) == arm, state.wins.dtype
+    return state._replace(
+        wins=state.wins + times * (pulled & won).astype(dtype),
+        losses=state.losses + times * (pulled & ~won).astype(dtype),
+    )
 
 
 def _shapes(target: Target) -> Array:

@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core import validate
-from pp_bandits.core.settings import changed, pytree
+from pp_bandits.core.settings import changed, is_data, pytree
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import where
 from pp_bandits.inference import modes
 from pp_bandits.inference.base import Inference, Sample, traced_once
+from pp_bandits.kernels import best, random
 from pp_bandits.kernels.linalg import SMALL
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.proof import MAX_PARAMETERS
@@ -51,6 +52,7 @@ class Laplace(Inference):
     exact: bool = False
     restarts: int = 4
     max_steps: int = 60
+    forgets: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         validate.whole("restarts", self.restarts, low=0, high=256)
@@ -153,6 +155,12 @@ class Laplace(Inference):
         mean, pullback = jax.vjp(values, jnp.zeros(target.size))
         slopes = jax.vmap(pullback)(jnp.eye(target.n_arms))[0]
         return mean, jnp.sqrt((slopes**2).sum(-1))
+
+    def _curves(self, target: Target, state: LaplaceState, x: Array) -> Any:
+        # With a block for each arm, a built-in model's values are linear, each in its own block.
+        if len(state.gaussian.mean) < target.n_arms or target.is_users or not is_data(self):
+            return None
+        return best.normal_curves(*self.moments(target, state, x, random.seed_key(0)))
 
     def health(self, state: LaplaceState) -> dict[str, Array]:
         gaussian = state.gaussian

@@ -1,7 +1,7 @@
 """NumPyro's No-U-Turn sampler, run in the coordinates that a Laplace fit whitens."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,7 @@ class NUTS(Inference):
     draws_per_refit: int = 12
     target_accept: float = 0.9
     max_tree_depth: int = 10
+    forgets: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         # A shorter warm-up can end on a step size that freezes the chain.
@@ -107,6 +108,9 @@ class NUTS(Inference):
     ) -> tuple[Array, Array]:
         values = jax.vmap(target.values, (0, None))(state.pool, x)
         return values.mean(0), values.std(0, ddof=1)
+
+    def _distinct_draws(self) -> float:
+        return self.draws_per_refit
 
     def health(self, state: NUTSState) -> dict[str, Array]:
         return {"divergences": state.divergences, "stuck_refits": state.stuck_refits}

@@ -13,7 +13,7 @@ import xarray as xr
 
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike, atomic, check_format, writable_folder
-from pp_bandits.io.runs import AXES, Batch, Layout
+from pp_bandits.io.runs import AXES, Batch, Layout, axes_of
 
 _BATCH = re.compile(r"batch-([0-9]+)-([0-9]+)-([0-9]+)\.nc")
 _LEFT_OVER = (".*batch-*.part", ".settings.json.*.part")
@@ -83,8 +83,13 @@ class BatchFolder:
                 file.unlink(missing_ok=True)
 
     def write(self, cell: int, start: int, batch: Batch) -> None:
-        axes = ("seed", "step", "feature")
-        variables = {name: (axes[: array.ndim], array) for name, array in flatten(batch).items()}
+        variables = {
+            label: (
+                [a for a in axes_of(*label.split(".", 1)) if a != "policy"][: array.ndim],
+                array,
+            )
+            for label, array in flatten(batch).items()
+        }
         file = self.folder / f"batch-{cell}-{start}-{start + len(batch['policy']['regret'])}.nc"
         # The checksum lands first, so a batch that has its name has its checksum.
         with atomic(file) as scratch:

@@ -67,12 +67,24 @@ def checked_log(log: Any) -> xr.Dataset:
         raise ValueError("a log is one run; select it with runs.sel(policy=..., seed=...)")
     if log.attrs.get("record_every", 1) != 1:
         raise ValueError("this run kept only some of its steps; simulate it with record_every=1")
+    if "winner" in log:
+        log = log.isel(step=(log["arm"] != -1).values)  # A trial that stopped played no more.
+    # Arms that vary from round to round limit what a log can be used for.
+    marks = {name: log.attrs[name] for name in ("n_arm_features", "masked") if name in log.attrs}
     return as_log(
         **{name: log[name].transpose("step", ...).values for name in COLUMNS},
         n_arms=log.sizes["arm_name"],
         arm_names=log["arm_name"].values.tolist(),
         feature_names=log["feature"].values.tolist(),
-    )
+    ).assign_attrs(marks)
+
+
+def require_fixed_arms(log: xr.Dataset, use: str, *, available_too: bool = True) -> None:
+    if log.attrs.get("n_arm_features") or (available_too and log.attrs.get("masked")):
+        raise ValueError(
+            f"{use} needs the same arms in every round, but this log was made with `available` or "
+            "`arm_x`; fit a model to it, and compare policies in a simulation"
+        )
 
 
 def bucket(n_rows: int) -> int:

@@ -14,8 +14,9 @@ Batch = dict[str, Any]
 
 AXES = {
     "policy": ("policy", "seed", "step"),
-    "round": ("seed", "step", "feature"),
+    "round": ("seed", "step"),
     "health": ("policy", "seed"),
+    "outcome": ("policy", "seed"),
 }
 _COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settings", "finished")
 
@@ -34,11 +35,16 @@ class Layout:
     environments: list[str]
     paths: list[str]
     settings: list[str]
-    provenance: dict[str, str]
+    attrs: dict[str, Any]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.grid.values()))
+
+
+def axes_of(group: str, name: str) -> tuple[str, ...]:
+    """The last is there only for a variable that has several numbers in each entry."""
+    return *AXES[group], "feature" if name == "x" else "arm_name"
 
 
 def check_names(swept: Iterable[str], batches: Iterable[Batch]) -> None:
@@ -61,12 +67,18 @@ class Results:
 
     def add(self, cell: int, start: int, batch: Mapping[str, Any]) -> None:
         span = slice(start, start + len(batch["policy"]["regret"]))
+        layout = self.layout
+        sizes = {"feature": len(layout.feature_names), "arm_name": len(layout.arm_names)}
+        sizes["seed"] = len(layout.seeds)
         for group, arrays in self.arrays.items():
             shared = "policy" not in AXES[group]
             for name, values in batch[group].items():
                 if name not in arrays:
-                    shape = [self.n_points if shared else len(self.done), self.done.shape[1]]
-                    shape += [*values.shape[1:2], len(self.layout.feature_names)][: values.ndim - 1]
+                    axes = [axis for axis in axes_of(group, name) if axis != "policy"]
+                    shape = [
+                        sizes.get(axis, n) for axis, n in zip(axes, values.shape, strict=False)
+                    ]
+                    shape.insert(0, self.n_points if shared else len(self.done))
                     gap = np.nan if values.dtype.kind == "f" and group != "health" else 0
                     arrays[name] = np.full(shape, gap, values.dtype)
                 # A count in one cell may be a fraction in another.
@@ -87,7 +99,7 @@ class Results:
             return (*swept, *axes)[: values.ndim], values
 
         variables = {
-            name: by_cell(values, *AXES[group])
+            name: by_cell(values, *axes_of(group, name))
             for group, arrays in self.arrays.items()
             for name, values in arrays.items()
         }
@@ -106,7 +118,7 @@ class Results:
             coords["environment"] = by_cell(layout.environments)
         else:
             attrs = {"environment": layout.environments[0], **attrs}
-        runs = xr.Dataset(variables, coords, attrs | layout.provenance)
+        runs = xr.Dataset(variables, coords, attrs | layout.attrs)
         if self.done.all():
             return runs
         finished = xr.Variable(*by_cell(self.done, "policy", "seed"))

@@ -7,9 +7,11 @@ from pp_bandits.core.records import Choice
 from pp_bandits.kernels import random
 
 
-def is_best(scores: Array, tolerance: Array | float = 0.0) -> Array:
-    scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
-    return scores >= scores.max() - tolerance
+def is_best(scores: Array, tolerance: Array | float = 0.0, among: Array | None = None) -> Array:
+    counted = ~jnp.isnan(scores) if among is None else ~jnp.isnan(scores) & among
+    scores = jnp.where(counted, scores, -jnp.inf)
+    best = scores >= scores.max() - tolerance
+    return best if among is None else best & among
 
 
 def one_of(candidates: Array, uniform: Array) -> Array:
@@ -18,8 +20,8 @@ def one_of(candidates: Array, uniform: Array) -> Array:
     return (rank <= (uniform * rank[-1].astype(float)).astype(jnp.int32)).sum(dtype=jnp.int32)
 
 
-def any_best(scores: Array, key: Array) -> Array:
-    return one_of(is_best(scores), random.uniforms(key, 1)[0])
+def any_best(scores: Array, key: Array, among: Array | None = None) -> Array:
+    return one_of(is_best(scores, among=among), random.uniforms(key, 1)[0])
 
 
 def certain(arm: Array, n_arms: int) -> Choice:
@@ -31,9 +33,16 @@ def among(candidates: Array, key: Array) -> Choice:
     return Choice(arm=arm, probs=candidates.astype(float) / candidates.sum(dtype=float))
 
 
-def explore(choice: Choice, epsilon: Array | float, key: Array) -> Choice:
-    """`choice`, or with probability `epsilon` a uniform arm."""
-    n_arms = len(choice.probs)
+def by_chances(probs: Array, key: Array) -> Choice:
+    total = jnp.cumsum(probs)
+    return Choice(
+        arm=(total <= random.uniforms(key, 1)[0] * total[-1]).sum(dtype=jnp.int32), probs=probs
+    )
+
+
+def explore(choice: Choice, epsilon: Array | float, key: Array, offered: Array) -> Choice:
+    """`choice`, or with probability `epsilon` any of the arms on offer."""
     coin, which = random.uniforms(key, 2)
-    arm = jnp.where(coin < epsilon, (which * n_arms).astype(jnp.int32), choice.arm)
-    return Choice(arm=arm, probs=(1 - epsilon) * choice.probs + epsilon / n_arms)
+    arm = jnp.where(coin < epsilon, one_of(offered, which), choice.arm)
+    spread = jnp.where(offered, epsilon / offered.sum(dtype=float), 0)
+    return Choice(arm=arm, probs=(1 - epsilon) * choice.probs + spread)

@@ -14,6 +14,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from pp_bandits.core import validate
+from pp_bandits.core.describe import option
 from pp_bandits.core.settings import pytree
 
 
@@ -61,29 +62,47 @@ class _Regression:
         _check_prior(self, "prior_scale", *self._weights_shape())
 
     def _weights_shape(self) -> tuple[int, ...]:
-        return self.n_arms, self.n_features
+        return (self.n_features,)
+
+
+class _OwnWeights(_Regression):
+    pooled: bool
+
+    def _weights_shape(self) -> tuple[int, ...]:
+        return (self.n_features,) if self.pooled else (self.n_arms, self.n_features)
+
+    def _predictor(self, x: Array, arm: Array) -> Array:
+        if self.pooled:
+            return (_weights("w", self.prior_scale, feature=self.n_features) * x).sum(-1)
+        w = _weights("w", self.prior_scale, arm=self.n_arms, feature=self.n_features)
+        return (w[arm] * x).sum(-1)
 
 
 @pytree("prior_scale")
-@dataclass(frozen=True)
-class Logistic(_Regression):
-    """A logistic regression for each arm, with `w ~ Normal(0, prior_scale)`."""
+@dataclass(frozen=True, kw_only=True)
+class Logistic(_OwnWeights):
+    """A logistic regression for each arm, with `w ~ Normal(0, prior_scale)`.
+
+    With `pooled`, one weight vector serves all arms, which then differ only by their `arm_x`.
+    """
+
+    pooled: bool = option(False)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
-        w = _weights("w", self.prior_scale, arm=self.n_arms, feature=self.n_features)
-        logit = numpyro.deterministic("value", (w[arm] * x).sum(-1))
+        logit = numpyro.deterministic("value", self._predictor(x, arm))
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
 
 
 @pytree("prior_scale", "noise")
 @dataclass(frozen=True, kw_only=True)
-class Linear(_Regression):
-    """A linear regression for each arm.
+class Linear(_OwnWeights):
+    """A linear regression for each arm, or with `pooled` one for all, as in `Logistic`.
 
     `noise` is one sd, or one for each arm. `noise=None` learns `noise ~ LogNormal(0, 1)`.
     """
 
     noise: Any = 1.0
+    pooled: bool = option(False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,13 +110,12 @@ class Linear(_Regression):
             _check_prior(self, "noise", self.n_arms)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
-        w = _weights("w", self.prior_scale, arm=self.n_arms, feature=self.n_features)
-        noise = self.noise
+        mean, noise = self._predictor(x, arm), self.noise
         if noise is None:
             noise = numpyro.sample("noise", dist.LogNormal(0.0, 1.0))
         elif jnp.ndim(noise):
             noise = jnp.broadcast_to(noise, (self.n_arms,))[arm]
-        numpyro.sample("reward", dist.Normal((w[arm] * x).sum(-1), noise), obs=reward)
+        numpyro.sample("reward", dist.Normal(mean, noise), obs=reward)
 
 
 @pytree("prior_scale", "scale")
@@ -114,9 +132,6 @@ class Hierarchical(_Regression):
         super().__post_init__()
         if self.scale is not None:
             _check_prior(self, "scale", self.n_arms, self.n_features)
-
-    def _weights_shape(self) -> tuple[int, ...]:
-        return (self.n_features,)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         shared = _weights("shared", self.prior_scale, feature=self.n_features)
@@ -144,9 +159,6 @@ class Ordinal(_Regression):
         validate.whole("n_arms", self.n_arms, low=2)
         _check_prior(self, "log_h_loc", self.n_arms - 2, above_zero=False)
         _check_prior(self, "log_h_scale", self.n_arms - 2)
-
-    def _weights_shape(self) -> tuple[int, ...]:
-        return (self.n_features,)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         w = _weights("w", self.prior_scale, feature=self.n_features)

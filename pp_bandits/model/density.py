@@ -17,7 +17,7 @@ from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
 from pp_bandits.core.programs import Program, traced
 from pp_bandits.core.runtime import precision
-from pp_bandits.core.settings import is_data, pytree, snapshot
+from pp_bandits.core.settings import identity, is_data, pytree, snapshot
 from pp_bandits.kernels.random import key_shape
 from pp_bandits.model import sites
 from pp_bandits.model.sites import Outline
@@ -138,9 +138,6 @@ def _trace(
     theta, *rows = probe(outline, n_arms, n_features, precision())
     row = [column[0] for column in rows]
 
-    def read(settings: Any, free: dict[str, Array], *data: Array) -> dict[str, Any]:
-        return _read(build(settings), outline, free, [part[None] for part in data])
-
     def read_wide(settings: Any, free: dict[str, Array], *data: Array) -> Array:
         return sites.log_prob(sites.run_at(build(settings), free, data)[0]["reward"]).reshape(
             WIDE_ROWS
@@ -150,13 +147,32 @@ def _trace(
         return draw_forward(build(settings), outline, key, [jnp.asarray(p)[None] for p in row])
 
     key = key_shape()
-    with explained("the model, given one row,"), sites.as_numpyro_expects():
-        density = traced(read, numbers, outline.split(theta), *row, **options)
+    density = _trace_row(build, numbers, outline, theta, row, **options)
     with explained(f"the model, given {WIDE_ROWS} rows,"), sites.as_numpyro_expects():
         many = (np.repeat(part[None], WIDE_ROWS, 0) for part in row)
         wide = traced(read_wide, numbers, outline.split(theta), *many, **options)
     with explained("drawing from the model's prior"), sites.as_numpyro_expects():
         return density, wide, traced(draw, numbers, key, **options), outline
+
+
+def _trace_row(
+    build: Any, numbers: list[Any], outline: Outline, theta: Any, row: Any, **options: Any
+) -> Program:
+    def read(settings: Any, free: dict[str, Array], *data: Array) -> dict[str, Any]:
+        return _read(build(settings), outline, free, [part[None] for part in data])
+
+    with explained("the model, given one row,"), sites.as_numpyro_expects():
+        return traced(read, numbers, outline.split(theta), *row, **options)
+
+
+def is_unedited(model: Model, density: Density) -> bool:
+    """Whether a user's model still gives this density. One trace tells; reading takes four."""
+    theta, *rows = density.probe
+    try:
+        now = _trace_row(lambda _: model, [], density.outline, theta, [each[0] for each in rows])
+    except ValueError:
+        return False
+    return identity(now) == identity(density.program)
 
 
 def _read(model: Model, outline: Outline, free: dict[str, Array], data: Any) -> dict[str, Any]:

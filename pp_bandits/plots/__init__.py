@@ -4,6 +4,7 @@ from pp_bandits.plots.curves import arm_shares, best_arm_share, regret, reward
 from pp_bandits.plots.posteriors import errors, evolution, forest, pair
 from pp_bandits.plots.style import save
 from pp_bandits.plots.sweeps import sweep
+from pp_bandits.plots.trials import trial
 
 __all__ = [
     "arm_shares",
@@ -16,4 +17,5 @@ __all__ = [
     "reward",
     "save",
     "sweep",
+    "trial",
 ]

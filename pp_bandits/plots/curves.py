@@ -18,7 +18,7 @@ def heading(runs: xr.Dataset, title: str) -> str:
     return f"{title}\n{sizes['arm_name']} arms, {sizes['seed']:,} runs of {steps:,} steps"
 
 
-def _whole(runs: xr.Dataset) -> xr.Dataset:
+def one_point(runs: xr.Dataset) -> xr.Dataset:
     if swept := [dim for dim in runs["regret"].dims if dim not in ("policy", "seed", "step")]:
         raise ValueError(
             f"these runs sweep {swept[0]!r}; select one value with runs.sel, or use pb.plots.sweep"
@@ -34,7 +34,7 @@ def _shown(runs: xr.Dataset) -> Any:
 @styled
 def regret(runs: xr.Dataset, *, title: str = "Cumulative regret") -> Figure:
     """Mean expected regret, with a band of one standard deviation over runs."""
-    runs = _whole(runs)
+    runs = one_point(runs)
     figure = new_figure(heading(runs, title))
     axes, handles, shown = figure.subplots(), {}, _shown(runs)
     steps = runs["step"].values[shown]
@@ -53,7 +53,7 @@ def regret(runs: xr.Dataset, *, title: str = "Cumulative regret") -> Figure:
 
 
 def _sliding(runs: xr.Dataset, total: str, window: int, title: str, label: str) -> Figure:
-    runs = _whole(runs)
+    runs = one_point(runs)
     figure = new_figure(heading(runs, title))
     axes, handles = figure.subplots(), {}
     steps = np.append(0, runs["step"].values)
@@ -63,7 +63,10 @@ def _sliding(runs: xr.Dataset, total: str, window: int, title: str, label: str) 
     starts = np.searchsorted(steps, steps[ends] - window, side="right").clip(1) - 1
     for name, look in looks(runs["policy"].values).items():
         mean = np.append(0, np.nanmean(runs[total].sel(policy=name).values, 0, float))
-        rate = (mean[ends] - mean[starts]) / (steps[ends] - steps[starts])
+        # A trial that has stopped plays no more rounds.
+        sizes = runs["size"].sel(policy=name).values if "winner" in runs else steps[-1:]
+        before, after = (np.nanmean(np.minimum(steps[at, None], sizes), 1) for at in (starts, ends))
+        rate = (mean[ends] - mean[starts]) / np.where(after > before, after - before, np.nan)
         (handles[name],) = axes.plot(steps[ends], rate, **look)
     width = int(steps[ends[-1]] - steps[starts[-1]])
     axes.set(xlabel="Step", ylabel=f"{label}, last {width:,} steps", xlim=(0, steps[-1]))
@@ -90,7 +93,7 @@ def arm_shares(
     runs: xr.Dataset, *, where: xr.DataArray | None = None, title: str = "Arms chosen"
 ) -> Figure:
     """Each policy's share of each arm, with 95% intervals; `where` as in `metrics.arm_shares`."""
-    runs = _whole(runs)
+    runs = one_point(runs)
     shares = metrics.arm_shares(runs, where=where)
     figure = new_figure(heading(runs, title), height=3.4)
     axes, handles = figure.subplots(), {}

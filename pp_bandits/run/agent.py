@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
@@ -14,13 +13,14 @@ from pp_bandits.analyse.fit import fit
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.records import COLUMNS, Choice, Problem, blank_rows, padded_rows
-from pp_bandits.core.runtime import precision
-from pp_bandits.core.settings import identity, is_data
-from pp_bandits.decide.bayes import Bayes
+from pp_bandits.core.settings import identity
+from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike
-from pp_bandits.io.logs import as_log, checked_columns
-from pp_bandits.run.learner import prepare
+from pp_bandits.io.logs import as_log, checked_log
+from pp_bandits.run.history import history_columns
+from pp_bandits.run.learner import Prepared, prepare
+from pp_bandits.run.requests import Form
 from pp_bandits.run.saved_policy import compare_records, policy_record
 from pp_bandits.run.stepwise import Stepwise
 
@@ -33,6 +33,10 @@ class Agent:
     The state is a pure function of the policy, the seed and the log. That is how the agent outgrows
     its buffers and follows an edit to the policy's code, and why a saved or copied agent is only
     its log. Threads may share an agent.
+
+    Args:
+        n_features, n_arm_features: the lengths of `x` and of each arm's `arm_x`.
+        history: an earlier log to start from. It may know fewer arms.
     """
 
     def __init__(
@@ -45,28 +49,44 @@ class Agent:
         propensity_draws: int = 2000,
         arm_names: Sequence[str] | None = None,
         feature_names: Sequence[str] | None = None,
+        n_arm_features: int = 0,
+        history: xr.Dataset | None = None,
     ) -> None:
         self._policy = policy
-        self._n_arms = validate.whole("n_arms", n_arms)
-        self._n_features = validate.whole("n_features", n_features, low=0)
         self._seed = validate.whole("seed", seed, low=0, high=2**32 - 1)
         self._draws = validate.whole("propensity_draws", propensity_draws, high=10**6)
-        self._arm_names = validate.names("arm_names", arm_names, n_arms, "")
-        self._feature_names = validate.names("feature_names", feature_names, n_features, "x")
+        n_features = validate.whole("n_features", n_features, low=0)
+        of_arms = validate.whole("n_arm_features", n_arm_features, low=0)
+        arms = validate.names("arm_names", arm_names, validate.whole("n_arms", n_arms), "")
+        features = validate.row_names("feature_names", feature_names, n_features, of_arms)
+        self._form, self._masked = Form(arms, features, of_arms), False
         self._n_rows = self._n_choices = 0
-        self._columns = vars(blank_rows(n_features, FIRST_CAPACITY, dtype=np.float64))
+        self._columns = vars(blank_rows(len(features), FIRST_CAPACITY, dtype=np.float64))
+        if earlier := history_columns(history, arms, features):
+            self._append(earlier)
+        self._n_history = self._n_rows
         self._health: dict[str, int] = {}
         self._lock = threading.RLock()
         self._steps: Stepwise | None = None
-        Stepwise(prepare(policy, self._problem).learner, self._seed)
+        self._prepared = self._prepare()
+        Stepwise(self._prepared.learner, self._seed)
 
-    def choose(self, x: ArrayLike | None = None) -> Choice:
-        """The `.arm` and its `.prob` for one context, or arrays of them for `[n, n_features]`."""
-        single = np.ndim(x) < 2  # type: ignore[arg-type]
-        contexts = self._contexts(x, 1)
+    def choose(
+        self,
+        x: ArrayLike | None = None,
+        *,
+        available: ArrayLike | None = None,
+        arm_x: ArrayLike | None = None,
+    ) -> Choice:
+        """The `.arm` and its `.prob` for one context, or arrays of them for `[n, n_features]`.
+
+        `available` is `[n_arms]` and `arm_x` is `[n_arms, n_arm_features]`, or one for each row.
+        """
+        contexts, single = self._form.contexts(x, available, arm_x)
         with self._lock:
-            arms, probs = self._current().choose(contexts, self._n_choices, self._draws)
-            self._n_choices += len(arms)
+            masked = self._masked or available is not None
+            arms, probs = self._current(masked).choose(contexts, self._n_choices, self._draws)
+            self._n_choices, self._masked = self._n_choices + len(arms), masked
         return Choice(arm=int(arms[0]), probs=probs[0]) if single else Choice(arm=arms, probs=probs)
 
     def update(
@@ -76,14 +96,13 @@ class Agent:
         reward: ArrayLike,
         *,
         prob: ArrayLike | None = None,
+        arm_x: ArrayLike | None = None,
     ) -> None:
         """Learn from one outcome or a batch. If any row is refused, none is taken.
 
-        An arm is its position, or its name as text.
+        An arm is its position, or its name as text. `arm_x` is the chosen arm's alone.
         """
-        arm = np.atleast_1d(validate.arm_positions(arm, self._arm_names))
-        contexts = self._contexts(x, len(arm))
-        new = checked_columns(contexts, arm, np.atleast_1d(reward), prob, self._arm_names)
+        new = self._form.rows(x, arm, reward, prob, arm_x)
         with self._lock:
             # Whatever next reads the state looks for an edit, so only a refusal needs to here.
             try:
@@ -93,14 +112,23 @@ class Agent:
 
     @property
     def log(self) -> xr.Dataset:
-        """Every update so far, for `pb.fit` or `pb.replay`."""
+        """The history and every update so far, for `pb.fit`, `pb.estimate` or `pb.replay`."""
+        form = self._form
         with self._lock:
-            return as_log(
+            log = as_log(
                 **self._rows(),
-                n_arms=self._n_arms,
-                arm_names=self._arm_names,
-                feature_names=self._feature_names,
+                n_arms=len(form.arm_names),
+                arm_names=form.arm_names,
+                feature_names=form.feature_names,
             )
+            marks = {"n_arm_features": form.n_arm_features, "masked": int(self._masked)}
+        return log.assign_attrs({name: mark for name, mark in marks.items() if mark})
+
+    @property
+    def winner(self) -> int:
+        """The arm that has won a `pb.Trial`, and is chosen from then on; else -1."""
+        with self._lock:
+            return self._current().winner()
 
     @property
     def health(self) -> dict[str, int]:
@@ -111,9 +139,12 @@ class Agent:
 
     def posterior(self) -> xr.DataTree:
         """`pb.fit` of the policy's model to the whole log, rows since the last refit included."""
-        if not isinstance(self._policy, Bayes):
-            raise ValueError(f"{type(self._policy).__name__} has no model, and so no posterior")
-        return fit(self._policy.model, self._policy.inference, self.log, seed=self._seed)
+        if not (bayes := bayes_within(self._policy)):
+            raise ValueError(
+                f"{type(self._policy).__name__} has no model of its log, and so no posterior; "
+                "to wrap a pb.Bayes, subclass pb.policies.Wrapper"
+            )
+        return fit(bayes.model, bayes._remembering, self.log, seed=self._seed)
 
     def save(self, path: PathLike) -> None:
         """Write the agent atomically, as netCDF."""
@@ -122,6 +153,7 @@ class Agent:
                 "seed": self._seed,
                 "propensity_draws": self._draws,
                 "choices_made": self._n_choices,
+                "history_rows": self._n_history,
             }
             netcdf.save(self.log.assign_attrs(attrs), path)
 
@@ -131,26 +163,32 @@ class Agent:
         log = netcdf.load(path)
         if not isinstance(log, xr.Dataset) or "agent_policy" not in log.attrs:
             raise ValueError(f"{path} is not a saved agent")
+        of_arms, first = (int(log.attrs.get(n, 0)) for n in ("n_arm_features", "history_rows"))
+        n_features = log["x"].shape[1] - of_arms
+        # Only where they are used, for a subclass whose constructor does not take them.
+        extras: dict[str, Any] = {"n_arm_features": of_arms} if of_arms else {}
+        extras |= {"history": log.isel(step=slice(first))} if first else {}
         agent = cls(
             policy,
             n_arms=log.sizes["arm_name"],
-            n_features=log["x"].shape[1],
+            n_features=n_features,
             seed=log.attrs["seed"],
             propensity_draws=log.attrs["propensity_draws"],
             arm_names=log["arm_name"].values.tolist(),
             feature_names=log["feature"].values.tolist(),
+            **extras,
         )
         compare_records(path, log.attrs, agent._record())
-        agent.update(**{name: log[name].values for name in COLUMNS})
-        agent._n_choices = int(log.attrs["choices_made"])
+        rows = checked_log(log.isel(step=slice(first, None)))
+        agent._append({name: rows[name].values for name in COLUMNS})
+        agent._n_choices, agent._masked = int(log.attrs["choices_made"]), "masked" in log.attrs
+        agent._current()
         return agent
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             columns = {name: column.copy() for name, column in self._columns.items()}
-            kept = {
-                k: v for k, v in vars(self).items() if k not in ("_lock", "_prepared", "_known_as")
-            }
+            kept = {k: v for k, v in vars(self).items() if k not in ("_lock", "_prepared")}
             return kept | {"_columns": columns, "_steps": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -158,11 +196,16 @@ class Agent:
 
     @property
     def _problem(self) -> Problem:
-        capacity = len(self._columns["arm"])
-        return Problem(n_arms=self._n_arms, n_features=self._n_features, capacity=capacity)
+        return Problem(
+            n_arms=len(self._form.arm_names),
+            n_features=len(self._form.feature_names),
+            capacity=len(self._columns["arm"]),
+            n_arm_features=self._form.n_arm_features,
+        )
 
-    def _rows(self) -> dict[str, Any]:
-        return {name: column[: self._n_rows] for name, column in self._columns.items()}
+    def _rows(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
+        span = slice(start, self._n_rows if stop is None else stop)
+        return {name: column[span] for name, column in self._columns.items()}
 
     def _record(self) -> dict[str, Any]:
         problem = replace(self._problem, capacity=FIRST_CAPACITY)
@@ -170,56 +213,48 @@ class Agent:
 
     def _probabilities_on(self, log: xr.Dataset, draws: int) -> NDArray[Any]:
         """Each arm's chance in each row of a log, which leaves the agent as it is."""
-        arms = log["arm_name"].values.tolist()
-        if len(arms) != self._n_arms:
-            raise ValueError(f"the agent's arms are {self._arm_names}, but the log's are {arms}")
-        validate.same_order("arms", self._arm_names, arms)
-        validate.same_order("features", self._feature_names, log["feature"].values.tolist())
-        contexts = self._contexts(log["x"].values, 0)
+        own, arms = self._form.arm_names, log["arm_name"].values.tolist()
+        if len(arms) != len(own):
+            raise ValueError(f"the agent's arms are {own}, but the log's are {arms}")
+        validate.same_order("arms", own, arms)
+        validate.same_order("features", self._form.feature_names, log["feature"].values.tolist())
+        contexts = self._form.contexts(log["x"].values, None, None)[0]
         with self._lock:
             return self._current().choose(contexts, 0, draws, replaying=True)[1]
 
-    def _contexts(self, x: ArrayLike | None, n_rows: int) -> NDArray[np.float64]:
-        if x is None or (np.ndim(x) == 1 and np.size(x) == 0):
-            x = np.zeros((n_rows, 0))
-        # A pandas table or row has names, which must not contradict the positions.
-        names = getattr(x, "columns", None) if np.ndim(x) == 2 else getattr(x, "index", None)
-        if isinstance(names, pd.Index):
-            validate.same_order("features", self._feature_names, list(map(str, names)))
-        contexts = validate.numbers("x", np.atleast_2d(x), 2)
-        if contexts.shape[1] != self._n_features:
-            raise ValueError(
-                f"x has {contexts.shape[1]} features, but the agent has {self._n_features}"
-            )
-        return contexts
+    def _prepare(self, masked: bool = False) -> Prepared:
+        history = self._rows(0, self._n_history) if self._n_history else None
+        return prepare(self._policy, self._problem, masked=masked or self._masked, history=history)
 
-    def _current(self) -> Stepwise:
+    def _current(self, masked: bool = False) -> Stepwise:
         """The state under the policy as it is now. A user's code is traced to see if it changed."""
-        prepared = None if is_data(self._policy) else prepare(self._policy, self._problem)
-        known_as = identity(prepared.learner if prepared else self._policy), precision()
-        if self._steps is None or known_as != self._known_as:
-            self._steps, self._prepared = None, prepared or prepare(self._policy, self._problem)
-            self._known_as: Any = known_as
-            steps = Stepwise(self._prepared.learner, self._seed)
-            steps.require_support(self._rows()["reward"])
-            self._feed(steps, self._rows(), 0)
-            return steps
-        self._prepared = prepared or self._prepared
-        return self._steps
+        if self._steps and masked <= self._masked and self._prepared.is_current(self._policy):
+            return self._steps
+        prepared = self._prepare(masked)
+        if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
+            self._prepared = prepared
+            return self._steps
+        self._steps, self._prepared = None, prepared
+        steps = Stepwise(prepared.learner, self._seed)
+        steps.require_support(self._rows()["reward"])
+        self._feed(steps, self._rows(self._n_history), 0)
+        return steps
 
-    def _take(self, steps: Stepwise, new: dict[str, Any]) -> None:
-        steps.require_support(new["reward"])
+    def _append(self, new: dict[str, Any]) -> None:
         first, end = self._n_rows, self._n_rows + len(new["arm"])
-        # Cleared first, so that after an interruption the state is rebuilt from the log.
-        self._steps, outgrown = None, end > self._problem.capacity
-        while end > self._problem.capacity:
-            room = GROWTH * self._problem.capacity
-            self._columns = vars(padded_rows(self._rows(), room, np.float64))
+        while end > (room := len(self._columns["arm"])):
+            self._columns = vars(padded_rows(self._rows(), GROWTH * room, np.float64))
         for name, column in self._columns.items():
             column[first:end] = new[name]
         self._n_rows = end
+
+    def _take(self, steps: Stepwise, new: dict[str, Any]) -> None:
+        steps.require_support(new["reward"])
+        # Cleared first, so that after an interruption the state is rebuilt from the log.
+        self._steps, first = None, self._n_rows
+        self._append(new)
         try:
-            self._current() if outgrown else self._feed(steps, new, first)
+            self._feed(steps, new, first) if steps.problem == self._problem else self._current()
         except ValueError:
             self._n_rows = first
             raise

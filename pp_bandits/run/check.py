@@ -12,9 +12,11 @@ from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Choice, Context, Round
+from pp_bandits.core.runtime import precision
 from pp_bandits.io.runs import check_names
 from pp_bandits.kernels.random import fork
-from pp_bandits.run.learner import Learner, Streams, prepare
+from pp_bandits.run.foreign import offers_vary
+from pp_bandits.run.learner import Learner, Streams, accepted, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
 TRIAL_STEPS, TRIAL_DRAWS = 64, 4000
@@ -30,7 +32,7 @@ def check(policy: Policy, env: Environment) -> None:
     # Two separate traces: Python's or NumPy's randomness is frozen into each.
     for _ in range(2):
         data, problem = prepare_environment(env, steps)
-        prepared = prepare(policy, problem)
+        prepared = prepare(policy, problem, masked=offers_vary(data))
         loop = Loop(data, prepared.learner, steps, record_every=1, propensity_draws=0)
         rounds.append(check_rounds(loop, env_name))
         run, evidence = _run(loop)
@@ -47,7 +49,11 @@ def check(policy: Policy, env: Environment) -> None:
             )
     prepared.audit_after(evidence)
     if not policy.sees_means:
-        _check_probabilities(name, _first_choices(loop.learner, Context(x=rounds[0].x[0])))
+        first = jax.tree.map(lambda each: each[0], rounds[0])
+        context = Context(
+            x=first.x.astype(precision()), available=first.available, arm_x=first.arm_x
+        )
+        _check_probabilities(name, _first_choices(loop.learner, context))
     warn_of_health(name, run["health"])
 
 
@@ -56,10 +62,14 @@ def check_rounds(loop: Loop, name: str) -> Round:
     sample: Round = _rounds(loop.env, np.arange(min(TRIAL_STEPS, loop.steps), dtype=np.int32))
     for part in ("x", "rewards", "means"):
         validate.numbers(f"{name}'s {part}", getattr(sample, part), 2)
-    rewards = sample.rewards.ravel()
-    if not (accepted := _accepted(loop.learner, rewards)).all():
+    rewards: Any = sample.rewards.ravel()
+    if sample.available is not None:
+        if not (some := sample.available.any(1)).all():
+            raise ValueError(f"{name} has no arm available at step {some.argmin() + 1}")
+        rewards = np.resize(sample.rewards[sample.available], len(rewards))
+    if not (taken := accepted(loop.learner, rewards)).all():
         raise ValueError(
-            f"{name} gives the reward {rewards[~accepted].min():g}, which is outside the support "
+            f"{name} gives the reward {rewards[~taken].min():g}, which is outside the support "
             "of the policy's model"
         )
     return sample
@@ -73,6 +83,8 @@ def fault(name: str, loop: Loop, seed: int, step: int, arm: Any = None) -> Value
         else "met a feature or mean that is not finite, a reward outside its model's support, or "
         f"chose an arm outside 0 to {last}"
     )
+    if offers_vary(loop.env):
+        cause += "; or no arm was available, or it chose one that was not"
     return ValueError(f"at step {step + 1} of seed {seed}, {name} {cause}")
 
 
@@ -89,13 +101,8 @@ def _rounds(env: Environment, steps: Array) -> Round:
 
 
 @run_now
-def _accepted(learner: Learner, rewards: Array) -> Array:
-    return learner.policy.accepts(learner.start(Streams.of(0)).policy, rewards.astype(float))
-
-
-@run_now
 def _first_choices(learner: Learner, context: Context) -> Choice:
-    keys, context = Streams.of(0), Context(x=context.x.astype(float))
+    keys = Streams.of(0)
     state = learner.start(keys)
     state = state._replace(policy=learner.policy.refit(state.policy, keys.refits))
     choose = jax.vmap(lambda i: learner.act(state, context, fork(keys.choices, i)))

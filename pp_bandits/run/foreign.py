@@ -1,7 +1,7 @@
 """A user's policy or environment as data: each method checked, and traced to a program."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pp_bandits.core.conformance import has_shape, is_choice, same_structure
+from pp_bandits.core.conformance import choice_of, has_shape, is_choice, same_structure
 from pp_bandits.core.contracts import Environment, Policy, State
 from pp_bandits.core.errors import explained
 from pp_bandits.core.programs import Program, traced
-from pp_bandits.core.records import Choice, Observation, Problem, Round, blank_rows
+from pp_bandits.core.records import Choice, Context, Observation, Problem, Round, blank_rows
 from pp_bandits.core.settings import pytree
 from pp_bandits.decide.bayes import bayes_states
 from pp_bandits.kernels.random import key_shape
@@ -77,8 +77,16 @@ class TracedPolicy(Policy):
     def init(self, problem: Problem, key: Array) -> State:
         return self.programs["init"](key)
 
-    def choose(self, state: State, x: Array, key: Array) -> Choice:
-        return self.programs["choose"](state, x, key)
+    def choose_in(self, state: State, context: Context, key: Array) -> Choice:
+        return self.programs["choose" if context.available is None else "masked"](
+            state, context, key
+        )
+
+    def quantities(self, state: State) -> dict[str, Array]:
+        return self.programs["quantities"](state)
+
+    def _winner(self, state: State) -> Array | None:
+        return self.programs["winner"](state)
 
     def update(self, state: State, observation: Observation) -> State:
         return self.programs["update"](state, observation)
@@ -107,14 +115,16 @@ def evidence(policy: Policy, state: State) -> list[Any]:
     ]
 
 
-def traced_policy(policy: Policy, problem: Problem) -> tuple[TracedPolicy, list[Target]]:
+def traced_policy(
+    policy: Policy, problem: Problem, masked: bool
+) -> tuple[TracedPolicy, list[Target]]:
     """The policy as it is now, and the targets that its `evidence` is about."""
     name, row, key = type(policy).__name__, blank_rows(problem.n_features), key_shape()
     changes: dict[str, Any] = {"update": (policy.update, row), "refit": (policy.refit, key)}
     states = _States(name, lambda key: policy.init(problem, key), changes)
 
-    def choose(state: State, x: Array, key: Array) -> Choice:
-        choice = policy.choose(state, x, key)
+    def choose(state: State, context: Context, key: Array) -> Choice:
+        choice = choice_of(policy, state, context, key)
         is_choice(f"{name}.choose", choice, problem.n_arms)
         probs = None if choice.probs is None else jnp.asarray(choice.probs, float)
         return Choice(arm=jnp.asarray(choice.arm, jnp.int32), probs=probs)
@@ -125,11 +135,19 @@ def traced_policy(policy: Policy, problem: Problem) -> tuple[TracedPolicy, list[
             has_shape(f"{name}.health's {kind!r}", count, ())
         return {kind: jnp.asarray(count) for kind, count in counts.items()}
 
+    def quantities(state: State) -> dict[str, Array]:
+        found = {kind: jnp.asarray(each, float) for kind, each in policy.quantities(state).items()}
+        for kind, each in found.items():
+            has_shape(f"{name}.quantities' {kind!r}", each, (problem.n_arms,)[: each.ndim])
+        return found
+
     def changing(method: str) -> Program:
         change, argument = changes[method]
         return states.trace(method, lambda s, a: states.checked(method, s, change(s, a)), argument)
 
-    shown = np.zeros(problem.n_arms, row.x.dtype) if policy.sees_means else row.x
+    of_arms, zeros = problem.n_arm_features, np.zeros(problem.n_arms, row.x.dtype)
+    shown = Context(x=row.x[of_arms:], arm_x=np.outer(zeros, row.x[:of_arms]) if of_arms else None)
+    shown = Context(x=zeros) if policy.sees_means else shown
     programs = {
         "init": states.init,
         "choose": states.trace("choose", choose, shown, key),
@@ -138,8 +156,14 @@ def traced_policy(policy: Policy, problem: Problem) -> tuple[TracedPolicy, list[
         "accepts": states.trace("accepts", policy.accepts, row.reward),
         "health": states.trace("health", health),
         "closing": states.trace("health", policy._closing_health, key),
+        "quantities": states.trace("quantities", quantities),
+        "winner": states.trace("init", policy._winner),
         "evidence": states.trace("init", lambda state: evidence(policy, state)),
     }
+    if masked:
+        programs["masked"] = states.trace(
+            "choose", choose, replace(shown, available=zeros == 0), key
+        )
     return TracedPolicy(programs), [each.target for each in bayes_states(states.first)]
 
 
@@ -156,6 +180,10 @@ class TracedEnvironment(Environment):
         return self.advance(state, t, key)
 
 
+def offers_vary(env: Environment) -> bool:
+    return isinstance(env, TracedEnvironment) and env.advance.results[1].available is not None
+
+
 def traced_environment(env: Environment) -> TracedEnvironment:
     name, arguments = type(env).__name__, (np.int32(0), key_shape())
 
@@ -168,6 +196,13 @@ def traced_environment(env: Environment) -> TracedEnvironment:
             has_shape(f"{name}.step's {part}", getattr(now, part), (size,))
         for part, value in now.info.items():
             has_shape(f"{name}.step's info {part!r}", value, ())
+        if now.available is not None:
+            has_shape(f"{name}.step's available", now.available, (env.n_arms,))
+            now = replace(now, available=jnp.asarray(now.available, bool))
+        if now.arm_x is not None or env.n_arm_features:
+            what = f"{name}.step's arm_x, given n_arm_features = {env.n_arm_features},"
+            has_shape(what, now.arm_x, (env.n_arms, env.n_arm_features))
+            now = replace(now, arm_x=jnp.asarray(now.arm_x, float) if env.n_arm_features else None)
         return result[0], jax.tree.map(jnp.asarray, now)
 
     states = _States(name, env.init, {"step": (lambda *args: step(*args)[0], *arguments)})

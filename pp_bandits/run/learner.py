@@ -1,7 +1,7 @@
 """One learner behind `simulate`, `replay` and `Agent`: act, observe, and refit on schedule."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +10,18 @@ import numpy as np
 from jax import Array, lax
 
 from pp_bandits.core import validate
+from pp_bandits.core.conformance import choice_of
 from pp_bandits.core.contracts import Policy, State
-from pp_bandits.core.records import Choice, Context, Observation, Problem
-from pp_bandits.core.settings import is_builtin, is_data, pytree, snapshot
-from pp_bandits.decide.bayes import Bayes
+from pp_bandits.core.programs import run_now
+from pp_bandits.core.records import Choice, Context, Observation, Problem, padded_rows, row_at
+from pp_bandits.core.runtime import precision
+from pp_bandits.core.settings import changed, identity, is_builtin, is_data, pytree, snapshot
+from pp_bandits.decide.wrapper import bayes_within
+from pp_bandits.io.logs import bucket
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.audit import audit
+from pp_bandits.model.density import is_unedited
 from pp_bandits.model.target import Target
 from pp_bandits.run.foreign import traced_policy
 
@@ -44,7 +49,7 @@ class Learning(NamedTuple):
     """How many more rows may arrive before the next refit."""
 
 
-@pytree("policy", "refit_every")
+@pytree("policy", "refit_every", "history")
 @dataclass(frozen=True, eq=False)
 class Learner:
     """A policy as data, with its schedule."""
@@ -53,11 +58,19 @@ class Learner:
     refit_every: Any
     problem: Problem
     sees_means: bool
+    history: tuple[Observation, Any] | None = None
+    """Earlier rows, padded, and their number."""
 
     def start(self, keys: Streams) -> Learning:
         """A first refit is due, so that `run` makes it before any choice."""
         none = jnp.zeros((), jnp.int32)
-        return Learning(self.policy.init(self.problem, keys.policy_init), none, none)
+        state = Learning(self.policy.init(self.problem, keys.policy_init), none, none)
+        if self.history is None:
+            return state
+        rows, count = jax.tree.map(jnp.asarray, self.history)
+        return lax.fori_loop(
+            none, count, lambda at, now: self.observe(now, row_at(rows, at)), state
+        )
 
     def act(self, state: Learning, context: Context, key: Array, draws: int = 0) -> Choice:
         """The policy's choice. Where it gives no probabilities, `draws` repeats of it supply them.
@@ -66,7 +79,7 @@ class Learner:
         """
 
         def choose(key: Array) -> Choice:
-            return self.policy.choose(state.policy, context.x, key)
+            return choice_of(self.policy, state.policy, context, key)
 
         choice = choose(key)
         arm = jnp.asarray(choice.arm, jnp.int32)
@@ -102,7 +115,7 @@ class Learner:
 
         def refit(now: Learning) -> Learning:
             fitted = self.policy.refit(now.policy, fork(keys.refits, now.n_rows))
-            return Learning(fitted, now.n_rows, jnp.asarray(self.refit_every))
+            return Learning(fitted, now.n_rows, self.refit_every - now.n_rows % self.refit_every)
 
         def block(both: tuple[Learning, Any]) -> tuple[Learning, Any]:
             now, carried = lax.while_loop(
@@ -123,6 +136,13 @@ class Prepared:
     described: Policy
     """Answers `path` and `lanes`."""
     targets: list[Target]
+    settings: Any
+
+    def is_current(self, policy: Policy) -> bool:
+        """Whether the policy is surely as it was. False means only that it may not be."""
+        if self.settings is None or _settings(policy) != self.settings:
+            return False
+        return all(is_unedited(target.model, target.density) for target in self.targets)
 
     def audit_before(self, n_rows: int) -> None:
         for target in self.targets:
@@ -134,7 +154,9 @@ class Prepared:
             audit(target, [np.asarray(column)[:count] for column in columns], fitted=theta)
 
 
-def prepare(policy: Policy, problem: Problem) -> Prepared:
+def prepare(
+    policy: Policy, problem: Problem, *, masked: bool = False, history: dict[str, Any] | None = None
+) -> Prepared:
     """The policy as it is at this moment. Raises ValueError if it does not suit the problem."""
     validate.instance("a policy", policy, Policy)
     every = validate.whole(f"{type(policy).__name__}.refit_every", policy.refit_every)
@@ -144,6 +166,25 @@ def prepare(policy: Policy, problem: Problem) -> Prepared:
         targets = [part for part in parts if isinstance(part, Target) and part.is_users]
         data = snapshot(settled)
     else:
-        data, targets = traced_policy(settled if isinstance(policy, Bayes) else policy, problem)
+        data, targets = traced_policy(settled, problem, masked)
     learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
-    return Prepared(learner, settled, targets)
+    if history is not None:
+        count = len(history["arm"])
+        rows = padded_rows(history, bucket(count))
+        validate.supported(history["reward"], accepted(learner, rows.reward)[:count])
+        learner = replace(learner, history=(rows, np.array(count, np.int32)))
+    return Prepared(learner, settled, targets, _settings(policy))
+
+
+def _settings(policy: Policy) -> Any:
+    """All that decides a policy that is built in, but for a user's model; else None."""
+    if is_builtin(policy) and (bayes := bayes_within(policy)) and not is_data(bayes.model):
+        bare = changed(bayes, model=np.array(id(bayes.model)))
+        policy = bare if policy is bayes else changed(policy, policy=bare)
+    return (identity(policy), precision()) if is_data(policy) else None
+
+
+@run_now
+def accepted(learner: Learner, rewards: Array) -> Array:
+    """Which of these rewards the policy can learn from."""
+    return learner.policy.accepts(learner.start(Streams.of(0)).policy, rewards.astype(float))

@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
-from pp_bandits.core.records import Context, Observation, Problem
+from pp_bandits.core.records import Context, Observation, Problem, blank_rows, row_at
 from pp_bandits.core.settings import is_data, pytree, snapshot
+from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
 from pp_bandits.run.foreign import evidence, traced_environment
@@ -23,21 +24,30 @@ def prepare_environment(env: Environment, steps: int) -> tuple[Environment, Prob
     name = type(env).__name__
     n_arms = validate.whole(f"{name}.n_arms", getattr(env, "n_arms", None))
     n_features = validate.whole(f"{name}.n_features", env.n_features, low=0)
+    of_arms = validate.whole(f"{name}.n_arm_features", env.n_arm_features, low=0)
     validate.names(f"{name}.arm_names", env.arm_names, n_arms, "")
-    validate.names(f"{name}.feature_names", env.feature_names, n_features, "")
+    validate.row_names(f"{name}.feature_names", env.feature_names, n_features, of_arms)
     if env.max_steps is not None and steps > env.max_steps:
         raise ValueError(f"steps is {steps:,}, but the environment has {env.max_steps:,} rows")
-    problem = Problem(n_arms=n_arms, n_features=n_features, capacity=steps)
+    problem = Problem(
+        n_arms=n_arms, n_features=n_features + of_arms, capacity=steps, n_arm_features=of_arms
+    )
     return snapshot(env) if is_data(env) else traced_environment(env), problem
 
 
+class _Trial(NamedTuple):
+    """What a trial's summary needs, however sparsely its steps are recorded."""
+
+    pulls: Array
+    means: Sum
+
+
 class _Carry(NamedTuple):
-    t: Array
     env: State
     totals: dict[str, Sum]
     best_pulls: Array
     first_fault: Array
-    records: Any
+    trial: _Trial | None
 
 
 @pytree("env", "learner")
@@ -48,6 +58,8 @@ class Loop:
     steps: int
     record_every: int
     propensity_draws: int
+    delay: int = 0
+    as_trial: bool = False
 
     def __call__(self, seeds: Array) -> tuple[dict[str, Any], list[Any]]:
         """The runs of these seeds, and the evidence for an audit of the first."""
@@ -55,57 +67,121 @@ class Loop:
         return runs, jax.tree.map(lambda each: each[0], found)
 
     def run(self, seed: Array) -> tuple[dict[str, Any], list[Any]]:
-        """What was recorded of the policy and of the rounds, its health, and its first bad step."""
+        """The records of the policy and of the rounds, how it ended, and its first bad step."""
         keys, learner, zero = Streams.of(seed), self.learner, jnp.zeros((), jnp.int32)
+        n_arms, delay = learner.problem.n_arms, min(self.delay, self.steps)
         totals = {name: Sum.zeros() for name in ("regret", "realised_regret", "total_reward")}
-        carry = _Carry(zero, self.env.init(keys.env_init), totals, zero, zero + self.steps, None)
+        trial = (
+            _Trial(jnp.zeros(n_arms, jnp.int32), Sum.zeros((n_arms,))) if self.as_trial else None
+        )
+        carry = _Carry(self.env.init(keys.env_init), totals, zero, zero + self.steps, trial)
         state, play = learner.start(keys), jax.jit(self._play)
         n_records = -(-self.steps // self.record_every)
-        shapes = jax.eval_shape(play, state, carry, keys)[2]
-        empty = jax.tree.map(lambda s: jnp.zeros((n_records, *s.shape), s.dtype), shapes)
+        shapes = jax.eval_shape(play, state, carry, zero, keys)[2]
+        records = jax.tree.map(lambda s: jnp.zeros((n_records, *s.shape), s.dtype), shapes)
+        pending = blank_rows(learner.problem.n_features, delay + 1) if delay else None
 
-        def turn(now: Learning, before: _Carry) -> tuple[Learning, _Carry]:
-            now, after, record = play(now, before._replace(records=None), keys)
+        def turn(now: Learning, before: Any) -> tuple[Learning, Any]:
+            t = before[0]
 
-            # Each slot is overwritten until its last step, so any spacing needs no branch.
-            def put(series: Array, value: Array) -> Array:
-                slot = before.t // self.record_every
-                return lax.dynamic_update_index_in_dim(series, value, slot, 0)
+            def act(so_far: Any) -> tuple[Any, Observation]:
+                after, row, record = play(now, so_far[0], t, keys)
+                # Each slot is overwritten until its last step, so any spacing needs no branch.
+                kept = _put(so_far[1], record, t // self.record_every)
+                return (after, kept, so_far[2] and _put(so_far[2], row, t % (delay + 1))), row
 
-            return now, after._replace(records=jax.tree.map(put, before.records, record))
+            if not delay:
+                after, row = act(before[1])
+                return learner.observe(now, row), (t + 1, after)
+            # The last turns play no round, and only deliver the rewards that are still due.
+            after = when(t < self.steps, lambda so_far: act(so_far)[0], before[1])
+            due = row_at(after[2], (t + 1) % (delay + 1))
+            return when(t >= delay, lambda s: learner.observe(s, due), now), (t + 1, after)
 
-        state, end = learner.run(
-            state, carry._replace(records=empty), turn, lambda now: now.t < self.steps, keys
+        state, (_, (end, records, _)) = learner.run(
+            state,
+            (zero, (carry, records, pending)),
+            turn,
+            lambda c: c[0] < self.steps + delay,
+            keys,
         )
-        ending = {"health": learner.closing_health(state, keys), "fault": end.first_fault}
-        return end.records | ending, evidence(learner.policy, state.policy)
+        ending = {
+            "health": learner.closing_health(state, keys),
+            "outcome": self._outcome(state, end.trial) if end.trial else {},
+            "fault": end.first_fault,
+        }
+        return records | ending, evidence(learner.policy, state.policy)
 
     def _play(
-        self, state: Learning, carry: _Carry, keys: Streams
-    ) -> tuple[Learning, _Carry, dict[str, Any]]:
-        learner, t = self.learner, carry.t
+        self, state: Learning, carry: _Carry, t: Array, keys: Streams
+    ) -> tuple[_Carry, Observation, dict[str, Any]]:
+        learner, policy = self.learner, self.learner.policy
         env_state, now = self.env.step(carry.env, t, fork(keys.rounds, t))
         x, rewards, means = (jnp.asarray(part, float) for part in (now.x, now.rewards, now.means))
-        context = Context(x=means if learner.sees_means else x)
-        choice = learner.act(state, context, fork(keys.choices, t), self.propensity_draws)
-        arm, best_arm = choice.arm, means.argmax().astype(jnp.int32)
-        reward, gap, prob = rewards[arm], means[best_arm] - means[arm], choice.prob.astype(float)
-        state = learner.observe(state, Observation(x=x, arm=arm, reward=reward, prob=prob))
+        context = Context(x=x, available=now.available, arm_x=now.arm_x)
+        shown = Context(x=means, available=now.available) if learner.sees_means else context
+        choice = learner.act(state, shown, fork(keys.choices, t), self.propensity_draws)
+        offered = means if now.available is None else jnp.where(now.available, means, -jnp.inf)
+        arm, best_arm = choice.arm, offered.argmax().astype(jnp.int32)
+        reward, gap, prob = (
+            rewards[arm],
+            offered[best_arm] - offered[arm],
+            choice.prob.astype(float),
+        )
+        row = Observation(x=context.row(arm), arm=arm, reward=reward, prob=prob)
+        # An arm that is not on offer leaves a gap that is not finite.
+        valid = (arm >= 0) & (arm < len(means)) & policy.accepts(state.policy, reward)
+        valid &= jnp.isfinite(row.x).all() & jnp.isfinite(gap)
+        first_fault = jnp.minimum(carry.first_fault, jnp.where(valid, self.steps, t))
 
         terms = {
             "regret": gap,
             "realised_regret": rewards[best_arm] - reward,
             "total_reward": reward,
         }
+        own, was_best, trial = {"arm": arm, "reward": reward, "prob": prob}, gap == 0, carry.trial
+        if trial:
+            # Runs in lockstep all go on, so one that has stopped is only left out of the record.
+            played = self._winner(state) < 0
+            terms = {name: jnp.where(played, term, 0) for name, term in terms.items()}
+            own = {n: jnp.where(played, v, -1 if n == "arm" else jnp.nan) for n, v in own.items()}
+            pulled = jnp.arange(len(means), dtype=jnp.int32) == own["arm"]
+            trial = _Trial(trial.pulls + pulled.astype(jnp.int32), trial.means.add(means))
+            was_best &= played
         totals = {name: total.add(terms[name]) for name, total in carry.totals.items()}
-        best_pulls = carry.best_pulls + (gap == 0).astype(jnp.int32)
-        valid = (arm >= 0) & (arm < len(means)) & learner.policy.accepts(state.policy, reward)
-        valid &= jnp.isfinite(x).all() & jnp.isfinite(gap)
-        first_fault = jnp.minimum(carry.first_fault, jnp.where(valid, self.steps, t))
-        own = {name: total.value for name, total in totals.items()}
-        own |= {"best_pulls": best_pulls, "arm": arm, "reward": reward, "prob": prob}
-        shared = {"x": x, "best_arm": best_arm}
-        if taken := sorted(set(now.info) & set(shared)):
-            raise ValueError(f"runs already record {taken[0]!r}; give that entry another name")
-        record = {"policy": own, "round": shared | now.info}
-        return state, _Carry(t + 1, env_state, totals, best_pulls, first_fault, None), record
+        best_pulls = carry.best_pulls + was_best.astype(jnp.int32)
+        own |= {name: total.value for name, total in totals.items()} | {"best_pulls": best_pulls}
+        shared = {"best_arm": best_arm}
+        (shared if now.arm_x is None else own)["x"] = row.x
+        if now.available is not None:
+            shared["available"] = now.available
+        record = {
+            "policy": _joined(own, policy.quantities(state.policy)),
+            "round": _joined(shared, now.info),
+        }
+        return _Carry(env_state, totals, best_pulls, first_fault, trial), row, record
+
+    def _winner(self, state: Learning) -> Array:
+        winner = self.learner.policy._winner(state.policy)
+        return jnp.full((), -1, jnp.int32) if winner is None else winner
+
+    def _outcome(self, state: Learning, trial: _Trial) -> dict[str, Array]:
+        winner, means = self._winner(state), trial.means.value
+        right = (winner >= 0) & ((means >= means[winner]).sum() == 1)
+        size = trial.pulls.sum(dtype=jnp.int32)
+        return {
+            "size": size,
+            "winner": winner,
+            "right_winner": right.astype(jnp.int32),
+            "pulls": trial.pulls,
+        }
+
+
+def _put(series: Any, values: Any, slot: Array) -> Any:
+    return jax.tree.map(lambda a, v: lax.dynamic_update_index_in_dim(a, v, slot, 0), series, values)
+
+
+def _joined(ours: dict[str, Array], theirs: dict[str, Array]) -> dict[str, Array]:
+    if taken := sorted(set(ours) & set(theirs)):
+        raise ValueError(f"runs already record {taken[0]!r}; give that entry another name")
+    return ours | theirs

@@ -15,6 +15,7 @@ from pp_bandits.core.contracts import Policy
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.records import COLUMNS, Context, Observation, Problem, padded_rows, row_at
 from pp_bandits.core.settings import changed, pytree
+from pp_bandits.decide.trial import Trial
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.threads import in_parallel
 from pp_bandits.kernels.lockstep import when
@@ -34,12 +35,14 @@ def probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) -> 
     """Check the policy; then each arm's chance in each row, or None if the policy learns."""
     if isinstance(policy, Agent):
         return policy._probabilities_on(log, WEIGHT_DRAWS)
+    if isinstance(policy, Trial):
+        raise ValueError("a trial that stops has no mean reward a step to replay; simulate it")
     steps = Stepwise(prepare(policy, problem).learner, 0)
     steps.require_support(log["reward"].values)
     if policy.learns:
         return None
     steps.feed({name: log[name].values[:0] for name in COLUMNS})
-    return steps.choose(log["x"].values, 0, WEIGHT_DRAWS, replaying=True)[1]
+    return steps.choose(Context(x=log["x"].values), 0, WEIGHT_DRAWS, replaying=True)[1]
 
 
 def replays(

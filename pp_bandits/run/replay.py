@@ -18,7 +18,7 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.records import Problem
 from pp_bandits.core.runtime import provenance
-from pp_bandits.io.logs import bucket, checked_log
+from pp_bandits.io.logs import bucket, checked_log, require_fixed_arms
 from pp_bandits.run.agent import Agent
 from pp_bandits.run.rejection import probabilities, replays
 
@@ -48,6 +48,7 @@ def replay(
         Values and intervals stay inside the rewards' range; docs/replay.md gives their coverage.
     """
     log, seed_list = checked_log(log), validate.seed_list(seeds)
+    require_fixed_arms(log, "replay")
     policies = validate.named_policies(policies)
     n_rows, n_arms = validate.whole("the number of rows", log.sizes["step"]), log.sizes["arm_name"]
     x, arm, reward = (log[name].values for name in ("x", "arm", "reward"))

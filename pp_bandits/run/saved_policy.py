@@ -13,7 +13,7 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.runtime import provenance
 from pp_bandits.core.settings import identity, is_data
-from pp_bandits.decide.bayes import Bayes
+from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.io.files import PathLike
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.target import same_signature, signature
@@ -22,8 +22,8 @@ from pp_bandits.run.learner import Learner
 
 def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
     problem, model = learner.problem, np.zeros(1)
-    if isinstance(policy, Bayes):
-        model = signature(target_for(policy.model, problem.n_arms, problem.n_features))
+    if bayes := bayes_within(policy):
+        model = signature(target_for(bayes.model, problem.n_arms, problem.n_features))
     program = (
         "" if is_data(policy) else hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
     )

@@ -20,6 +20,8 @@ def simulate(
     batch_size: int | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = False,
+    delay: int = 0,
+    history: xr.Dataset | None = None,
 ) -> xr.Dataset:
     """Run every policy on the same rounds, once for each seed.
 
@@ -30,6 +32,8 @@ def simulate(
             `prob` from this many repeats of each choice. With 0 it is NaN.
         batch_size: the seeds in one unit of work. It does not change the runs.
         checkpoint: a folder for finished batches. The same call then resumes from it.
+        delay: round t's reward is first known at round t + 1 + delay.
+        history: an earlier log, which every policy learns from before its first round.
 
     Returns:
         Over (policy, seed, step): `arm`, `reward` and `prob` at that step, and the running totals
@@ -43,6 +47,8 @@ def simulate(
         record_every=record_every,
         propensity_draws=propensity_draws,
         batch_size=batch_size,
+        delay=delay,
+        history=history,
     )
     study.add(env, policies)
     return study.run(checkpoint, progress)

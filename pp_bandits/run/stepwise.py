@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pp_bandits.core import validate
 from pp_bandits.core.records import COLUMNS, Context, Observation, padded_rows, row_at
 from pp_bandits.core.runtime import precision
+from pp_bandits.core.settings import Packed
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.foreign import evidence
 from pp_bandits.run.learner import Learner, Learning, Streams
@@ -26,7 +27,7 @@ class Stepwise:
         if learner.sees_means:
             raise ValueError("an oracle needs the true means, so it runs only in pb.simulate")
         self.problem = learner.problem
-        self._learner, self._seed = jax.device_put((learner, np.uint32(seed)))
+        self._learner, self._seed = jax.device_put((Packed.of(learner), np.uint32(seed)))
         self._state = _start(self._learner, self._seed)
 
     def feed(self, columns: dict[str, Any]) -> dict[str, int]:
@@ -46,19 +47,19 @@ class Stepwise:
         validate.supported(rewards, accepted[: len(rewards)])
 
     def choose(
-        self, contexts: NDArray[Any], first: int, draws: int, *, replaying: bool = False
+        self, contexts: Context, first: int, draws: int, *, replaying: bool = False
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         """An arm and all arms' probabilities for each context, as choices `first` and on."""
         n_arms = self.problem.n_arms
-        arms, probs = np.zeros(len(contexts), int), np.zeros((len(contexts), n_arms))
-        for start in range(0, len(contexts), CHUNK):
+        arms, probs = np.zeros(len(contexts.x), int), np.zeros((len(contexts.x), n_arms))
+        for start in range(0, len(contexts.x), CHUNK):
             span, number = slice(start, start + CHUNK), np.uint32((first + start) % 2**32)
             count = len(arms[span])
-            chunk = np.resize(contexts[span].astype(precision()), (CHUNK, self.problem.n_features))
+            chunk = jax.tree.map(functools.partial(_chunk, start), contexts)
             found = _choose(
                 self._learner,
                 self._state,
-                Context(x=chunk),
+                chunk,
                 number,
                 np.int32(count),
                 self._seed,
@@ -68,6 +69,11 @@ class Stepwise:
             arms[span], probs[span] = (np.asarray(part)[:count] for part in found)
         if ((arms < 0) | (arms >= n_arms)).any():
             raise ValueError(f"the policy chose an arm outside 0 to {n_arms - 1}")
+        if (
+            contexts.available is not None
+            and not contexts.available[np.arange(len(arms)), arms].all()
+        ):
+            raise ValueError("the policy chose an arm that is not available")
         # NumPy's samplers want a sum of 1 to more digits than float32 has.
         total = probs.sum(1, keepdims=True)
         return arms, probs / np.where(np.abs(total - 1) < 1e-4, total, 1)
@@ -75,39 +81,52 @@ class Stepwise:
     def evidence(self) -> list[Any]:
         return jax.device_get(_evidence(self._learner, self._state))
 
+    def winner(self) -> int:
+        found = self._learner.value.policy._winner(self._state.value.policy)
+        return -1 if found is None else int(found)
+
+
+def _chunk(start: int, column: NDArray[Any]) -> NDArray[Any]:
+    part = column[start : start + CHUNK]
+    chunk = np.zeros((CHUNK, *part.shape[1:]), bool if part.dtype == bool else precision())
+    chunk[: len(part)] = part
+    return chunk
+
 
 @jax.jit
-def _start(learner: Learner, seed: Array) -> Learning:
-    return learner.start(Streams.of(seed))
+def _start(learner: Packed, seed: Array) -> Packed:
+    return Packed.of(learner.value.start(Streams.of(seed)))
 
 
 @functools.partial(jax.jit, donate_argnums=1)
 def _feed(
-    learner: Learner, state: Learning, rows: Observation, count: Array, seed: Array
-) -> tuple[Learning, dict[str, Array]]:
+    packed: Packed, before: Packed, rows: Observation, count: Array, seed: Array
+) -> tuple[Packed, dict[str, Array]]:
+    learner, state = packed.value, before.value
+
     def turn(now: Learning, index: Array) -> tuple[Learning, Array]:
         return learner.observe(now, row_at(rows, index)), index + 1
 
     state, _ = learner.run(
         state, jnp.int32(0), turn, lambda index: index < count, Streams.of(seed), ends=False
     )
-    return state, learner.policy.health(state.policy)
+    return Packed.of(state), learner.policy.health(state.policy)
 
 
 @jax.jit
-def _accepts(learner: Learner, state: Learning, rewards: Array) -> Array:
-    return learner.policy.accepts(state.policy, rewards)
+def _accepts(learner: Packed, state: Packed, rewards: Array) -> Array:
+    return learner.value.policy.accepts(state.value.policy, rewards)
 
 
 @jax.jit
-def _evidence(learner: Learner, state: Learning) -> list[Any]:
-    return evidence(learner.policy, state.policy)
+def _evidence(learner: Packed, state: Packed) -> list[Any]:
+    return evidence(learner.value.policy, state.value.policy)
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7))
 def _choose(
-    learner: Learner,
-    state: Learning,
+    packed: Packed,
+    now: Packed,
     contexts: Context,
     first: Array,
     count: Array,
@@ -115,6 +134,7 @@ def _choose(
     draws: int,
     replaying: bool,
 ) -> tuple[Array, Array]:
+    learner, state = packed.value, now.value
     choices = Streams.of(seed, replaying=replaying).choices
 
     def one(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -69,7 +69,7 @@ def _format_1(settings: dict[str, Any], batches: list[tuple[int, int, Batch]]) -
         environments=[about],
         paths=["unknown"] * len(named),
         settings=[text for _, text in named],
-        provenance={"dtype": settings["dtype"]},
+        attrs={"dtype": settings["dtype"]},
     )
 
 

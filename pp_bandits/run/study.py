@@ -3,10 +3,11 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
@@ -18,6 +19,7 @@ from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.runtime import precision, provenance
 from pp_bandits.core.settings import is_data, numbers_digest
+from pp_bandits.decide.trial import require_a_look
 from pp_bandits.execute import batches
 from pp_bandits.execute.cluster import Cluster
 from pp_bandits.execute.compiled import call
@@ -27,6 +29,8 @@ from pp_bandits.io.checkpoints import BatchFolder
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.runs import Batch, Layout, Results, check_names
 from pp_bandits.run.check import check_rounds, fault
+from pp_bandits.run.foreign import offers_vary
+from pp_bandits.run.history import history_columns
 from pp_bandits.run.learner import Prepared, Streams, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
@@ -58,7 +62,11 @@ class Study:
         record_every: int,
         propensity_draws: int,
         batch_size: int | None,
+        delay: int,
+        history: xr.Dataset | None,
     ) -> None:
+        self.delay, self.history = validate.whole("delay", delay, low=0), history
+        self.attrs: dict[str, Any] = {"delay": self.delay} if self.delay else {}
         self.grid, self.steps = grid, validate.whole("steps", steps, high=2**30)
         self.record_every = min(validate.whole("record_every", record_every), self.steps)
         self.draws = validate.whole("propensity_draws", propensity_draws, low=0, high=10**6)
@@ -75,18 +83,27 @@ class Study:
         if set(policies) != set(self.policies):
             raise ValueError(f"every point needs the policies {validate.listing(self.policies)}")
         data, problem = prepare_environment(env, self.steps)
-        for kind, count, prefix in (
-            ("arm_names", problem.n_arms, ""),
-            ("feature_names", problem.n_features, "x"),
-        ):
-            own = validate.names(kind, getattr(env, kind), count, prefix)
+        of_arms, masked = problem.n_arm_features, offers_vary(data)
+        self.attrs |= {k: int(n) for k, n in (("n_arm_features", of_arms), ("masked", masked)) if n}
+        names = {
+            "arm_names": validate.names("", env.arm_names, problem.n_arms, ""),
+            "feature_names": validate.row_names("", env.feature_names, env.n_features, of_arms),
+        }
+        history = history_columns(self.history, **names)
+        if history is not None:
+            self.attrs["history_rows"] = len(history["arm"])
+            problem = replace(problem, capacity=self.steps + len(history["arm"]))
+        for kind, own in names.items():
             fewer, self.names[kind] = sorted((own, self.names[kind]), key=len)
             if fewer != self.names[kind][: len(fewer)]:
                 raise ValueError(f"{kind} may grow from point to point, but not change")
         self.environments.append(describe(env))
         for name in self.policies:
-            prepared = prepare(policies[name], problem)
-            loop = Loop(data, prepared.learner, self.steps, self.record_every, self.draws)
+            prepared = prepare(policies[name], problem, masked=masked, history=history)
+            require_a_look(policies[name], problem.capacity)
+            loop = Loop(
+                data, prepared.learner, self.steps, self.record_every, self.draws, self.delay
+            )
             if not is_data(env):
                 check_rounds(loop, type(env).__name__)
             prepared.audit_before(self.steps)
@@ -95,6 +112,8 @@ class Study:
             self.cells.append(_Cell(label, loop, prepared, type(env).__name__, *about, settings))
 
     def run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
+        if any(_is_trial(cell.loop) for cell in self.cells):
+            self.cells = [replace(c, loop=replace(c.loop, as_trial=True)) for c in self.cells]
         programs, results = self._programs(), Results(self._layout())
         check_names(self.grid, [program.results for program in programs])
         cluster = Cluster() if jax.process_count() > 1 else None
@@ -177,7 +196,7 @@ class Study:
         programs, room = [], free_bytes(workers[0])
         a_worker = -(-n_seeds // (len(workers) * jax.process_count()))
         for cell in self.cells:
-            state = batches.size_in_bytes(_states.eval_shape(cell.loop))
+            state = batches.size_in_bytes(_states.eval_shape(cell.loop)[0])
             a_run = state + bytes_a_field * (FIELDS_A_POLICY + shared_fields)
             lanes = batches.choose_lanes(cell.lanes, a_worker, state, a_run, self.batch_size)
             at_once = min(workers.count(workers[0]), -(-n_seeds // lanes) * len(self.cells))
@@ -200,7 +219,7 @@ class Study:
             environments=self.environments,
             paths=[cell.path for cell in self.cells],
             settings=[cell.settings for cell in self.cells],
-            provenance=provenance(),
+            attrs=self.attrs | provenance(),
         )
 
     def _settings(self) -> dict[str, Any]:
@@ -215,6 +234,7 @@ class Study:
             "seeds": describe(self.seeds),
             "record_every": self.record_every,
             "propensity_draws": self.draws,
+            "delay": self.delay,
             "dtype": precision(),
             "the traced code": hashlib.sha256("".join(code).encode()).hexdigest(),
             "a number that the code reads": numbers_digest([cell.loop for cell in self.cells]),
@@ -223,5 +243,13 @@ class Study:
 
 @jax.jit
 def _states(loop: Loop) -> Any:
+    """All that a run carries, and its winner if it can have one."""
     keys = Streams.of(0)
-    return loop.env.init(keys.env_init), loop.learner.start(keys)
+    learning = loop.learner.start(keys)
+    pending = jnp.zeros((min(loop.delay, loop.steps), loop.learner.problem.n_features + 3))
+    states = loop.env.init(keys.env_init), learning, pending
+    return states, loop.learner.policy._winner(learning.policy)
+
+
+def _is_trial(loop: Loop) -> bool:
+    return _states.eval_shape(loop)[1] is not None

@@ -28,6 +28,8 @@ def sweep(
     batch_size: int | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = False,
+    delay: int = 0,
+    history: xr.Dataset | None = None,
 ) -> xr.Dataset:
     """`pb.simulate` for every combination of the values in `grid`, on the same seeds.
 
@@ -52,6 +54,8 @@ def sweep(
         record_every=record_every,
         propensity_draws=propensity_draws,
         batch_size=batch_size,
+        delay=delay,
+        history=history,
     )
     for combination in itertools.product(*values.values()):
         point = dict(zip(values, combination, strict=True))

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow
 
 from pp_bandits.io.tables import grid
 from pp_bandits.io.tables.notes import note
@@ -56,7 +58,11 @@ def _frame(rows: Iterator[tuple[int, Sequence[str]]]) -> pd.DataFrame:
     while chunk := dict(itertools.islice(rows, CHUNK_ROWS)):
         n_rows += len(chunk)
         grid.check_size(n_rows, max(map(len, chunk.values())))
-        chunks.append(grid.padded(chunk.values(), grid.TEXT).set_axis(list(chunk)))
+        columns = (
+            pyarrow.array(each, "large_string") for each in itertools.zip_longest(*chunk.values())
+        )
+        cells = dict(enumerate(map(pd.arrays.ArrowStringArray, columns)))
+        chunks.append(pd.DataFrame(cells, np.fromiter(chunk, int)))
     return pd.concat(chunks) if chunks else pd.DataFrame()
 
 

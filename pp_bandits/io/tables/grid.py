@@ -56,9 +56,9 @@ def from_frame(frame: pd.DataFrame, lines: Any = None) -> Grid:
     return Grid(cells[filled], typed[filled])
 
 
-def padded(rows: Iterable[Sequence[Any]], dtype: Any) -> pd.DataFrame:
+def padded(rows: Iterable[Sequence[Any]]) -> pd.DataFrame:
     """Rows of any lengths as a frame."""
-    return pd.DataFrame(dict(enumerate(itertools.zip_longest(*rows))), dtype=dtype)
+    return pd.DataFrame(dict(enumerate(itertools.zip_longest(*rows))), dtype=object)
 
 
 def _typed(column: pd.Series) -> Any:

@@ -27,13 +27,25 @@ def fits(cells: pd.Series, decimal: str) -> pd.Series:
 
 
 def looks_numeric(cells: pd.Series) -> pd.Series:
-    return fits(cells, ".") | fits(cells, ",")
+    point = fits(cells, ".")
+    return point if point.all() else point | fits(cells, ",")
 
 
 def are_truths(cells: pd.Series) -> bool:
     """Whether the cells are all ways of writing yes and no."""
+    if not cells.head(100).str.lower().isin([*TRUTHS, "0", "1"]).all():
+        return False
     used = cells.drop_duplicates().str.lower()
     return any(used.isin(words).all() for words in _VOCABULARIES)
+
+
+def are_plain(cells: pd.Series) -> bool:
+    """Whether all are numbers as a program writes them, whose point can only be a decimal one.
+
+    Large files mostly are, and such cells need none of the dearer steps.
+    """
+    plain = r"-?[0-9]+(?:\.[0-9]+)?(?:e[+-]?[0-9]+)?"
+    return not fits(cells.head(1000), ",").all() and bool(cells.str.fullmatch(plain).all())
 
 
 def parse(cells: pd.Series, decimal: str) -> pd.Series:

@@ -191,6 +191,8 @@ class Table:
         return cells[~cells.str.lower().isin(numbers.NUMBER_GAPS)]
 
     def _parse(self, column: str, cells: pd.Series, decimal: str | None = None) -> pd.Series:
+        if (decimal or self.format.decimal) != "," and numbers.are_plain(cells):
+            return cells.astype("float64[pyarrow]").astype(float)
         typed = self._typed[column].loc[cells.index]
         written = cells[~typed]
         values = numbers.parse(written, decimal or self._decimal(column, written))

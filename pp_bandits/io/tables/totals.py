@@ -2,6 +2,9 @@
 
 import math
 import re
+from typing import Any
+
+import numpy as np
 
 from pp_bandits.io.tables.table import Table
 
@@ -24,6 +27,19 @@ def refuse(table: Table, column: str) -> None:
         raise ValueError(
             f"{table.where(column, total)}, and looks like a row of totals; remove it, or list "
             "every arm in arms= if it is data"
+        )
+
+
+def refuse_among_rewards(table: Table, columns: list[str], values: Any, *, declared: bool) -> None:
+    """Each column is an arm. Unless they were named, one that numbers the rows is none."""
+    for line in table.cells.index[[0, -1]]:
+        if sum(_sums(table, column, line) for column in columns) > len(columns) / 2:
+            raise ValueError(f"line {line} of {table.name} looks like a row of totals; remove it")
+    counting = (np.diff(values, axis=0) > 0).all(0) & (len(values) > 3)
+    if not declared and counting.any():
+        raise ValueError(
+            f"the column {columns[counting.argmax()]!r} rises in every row, like an ID or a time; "
+            "leave it out with drop=, or name the arms' columns in rewards="
         )
 
 

@@ -78,4 +78,4 @@ def _values(sheet: Any, most: int) -> tuple[list[list[Any]], list[tuple[int, int
 
 
 def _grid(rows: list[list[Any]]) -> grid.Grid:
-    return grid.from_frame(grid.padded(rows, object))
+    return grid.from_frame(grid.padded(rows))

@@ -1,0 +1,84 @@
+"""Design an adaptive trial, and estimate the arms' values from the log of one."""
+
+import argparse
+
+import pandas as pd
+import xarray as xr
+
+import pp_bandits as pb
+from pp_bandits.cli.options import Options, announce
+from pp_bandits.cli.report import Report, policy_data
+from pp_bandits.plots.trials import arm_values
+
+STEPS, SEEDS, LOOKS = 2000, 10_000, 10
+
+
+def design(options: Options, args: argparse.Namespace) -> Report:
+    env = pb.envs.Bernoulli(args.means)
+    steps = options.steps or (args.looks[-1] if args.looks else STEPS)
+    looks = args.looks or sorted({-(-steps * look // LOOKS) for look in range(1, LOOKS + 1)})
+    rule = pb.rules.Floored(pb.rules.Thompson(), floor=args.floor)
+    policy = pb.Bayes(pb.models.BetaBernoulli(env.n_arms), pb.Conjugate(), rule)
+    trial = pb.Trial(
+        policy, looks=looks, superiority=args.superiority, inferiority=args.inferiority
+    )
+    announce("simulating trials")
+    runs = pb.simulate(
+        env,
+        {"trial": trial},
+        steps=steps,
+        seeds=options.seed_range(SEEDS),
+        record_every=steps,
+        delay=args.delay,
+        checkpoint=options.checkpoint,
+        progress=options.progress,
+    )
+    found = pb.metrics.trial(runs).sel(policy="trial", drop=True).reset_coords(drop=True)
+    names = {"se": "mean se", "lower": "95% from", "upper": "to"}
+    table = found.to_dataframe().rename(columns=names)
+    means = ", ".join(f"{mean:g}" for mean in args.means)
+    data = policy_data(runs) | {"trial": found.to_dataframe().to_dict("index")}
+    return Report(
+        f"{runs.sizes['seed']:,} trials of arms with means {means}: at most {steps:,} patients, "
+        f"{len(looks)} looks from {looks[0]:,} outcomes on, a delay of {args.delay:,} and a floor "
+        f"of {args.floor:g}. An arm is dropped when its chance of being best is under "
+        f"{args.inferiority:g}, and wins when it is over {args.superiority:g}. "
+        "± is a standard error.",
+        tables={
+            "trial_outcomes": ("Shares of trials and of patients", table.drop(index="size")),
+            "trial_size": ("Patients enrolled", table.loc[["size"]]),
+        },
+        figures={"trial_outcomes": pb.plots.trial(runs)},
+        data=data,
+    )
+
+
+def estimates(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
+    found = pb.estimate(log, bounds=tuple(bounds))  # type: ignore[arg-type]
+    interval = {"lower": "95% from", "upper": "to"}
+    arms = found[["pulls", "value", "lower", "upper"]].to_dataframe()
+    leader = str(arms["value"].idxmax())
+    lead = found.sel(arm=leader, drop=True).drop_sel(versus=leader)
+    leads = pd.DataFrame(
+        {
+            name: lead[f"difference{end}"].to_pandas()
+            for name, end in (("difference", ""), ("lower", "_lower"), ("upper", "_upper"))
+        }
+    )
+    beaten = leads.index[leads["lower"] > 0].tolist()
+    return Report(
+        f"{source}: {found.attrs['rows']:,} decisions. Each interval holds under adaptive "
+        f"allocation and at any stopping time, provided that {found.attrs['assumes']}.",
+        tables={
+            "estimate_arms": ("Mean reward", arms.rename(columns=interval)),
+            "estimate_differences": (f"The lead of {leader!r}", leads.rename(columns=interval)),
+        },
+        figures={"estimate_arms": arm_values(found, f"Arms valued on {source}")},
+        results={"estimate": found},
+        findings=[
+            f"The lead of {leader!r} is clear of 0 against {len(beaten)} of the {len(leads)} other "
+            "arms. Each interval is at 95% by itself, with no allowance for the number of them."
+        ],
+        data={"arms": arms.to_dict("index"), "leader": leader, "leads": leads.to_dict("index")}
+        | {"assumes": found.attrs["assumes"]},
+    )

@@ -1,0 +1,67 @@
+"""A policy round another, which forwards whatever it does not change."""
+
+from jax import Array
+
+from pp_bandits.core import validate
+from pp_bandits.core.conformance import choice_of
+from pp_bandits.core.contracts import Policy, State
+from pp_bandits.core.records import Choice, Context, Observation, Problem
+from pp_bandits.core.settings import is_builtin
+from pp_bandits.decide.bayes import Bayes
+
+
+class Wrapper(Policy):
+    """Subclass it, and override only what differs from `self.policy`. The state is that policy's.
+
+    An agent gives the posterior of a wrapped `pb.Bayes`, unless `update` is overridden.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        validate.instance("policy", policy, Policy)
+        self.policy = policy
+        for setting in ("refit_every", "learns", "sees_means"):
+            owner = next(kind for kind in type(self).__mro__ if setting in vars(kind))
+            if owner is Policy:
+                setattr(self, setting, getattr(policy, setting))
+
+    def init(self, problem: Problem, key: Array) -> State:
+        return self.policy.init(problem, key)
+
+    def choose_in(self, state: State, context: Context, key: Array) -> Choice:
+        return choice_of(self.policy, state, context, key)
+
+    def update(self, state: State, observation: Observation) -> State:
+        return self.policy.update(state, observation)
+
+    def refit(self, state: State, key: Array) -> State:
+        return self.policy.refit(state, key)
+
+    def accepts(self, state: State, reward: Array) -> Array:
+        return self.policy.accepts(state, reward)
+
+    def health(self, state: State) -> dict[str, Array]:
+        return self.policy.health(state)
+
+    def quantities(self, state: State) -> dict[str, Array]:
+        return self.policy.quantities(state)
+
+    def path(self, problem: Problem) -> str:
+        return self.policy.path(problem)
+
+    def lanes(self, problem: Problem) -> int:
+        return self.policy.lanes(problem)
+
+    def _closing_health(self, state: State, key: Array) -> dict[str, Array]:
+        return self.policy._closing_health(state, key)
+
+    def _winner(self, state: State) -> Array | None:
+        return self.policy._winner(state)
+
+
+def bayes_within(policy: Policy) -> Bayes | None:
+    """The Bayesian policy that sees just the rows that `policy` does, if there is one."""
+    while isinstance(policy, Wrapper):
+        if type(policy).update is not Wrapper.update and not is_builtin(policy):
+            return None
+        policy = policy.policy
+    return policy if isinstance(policy, Bayes) else None

@@ -1,0 +1,43 @@
+import numpy as np
+import pandas as pd
+import pytest
+from test_cli import result
+
+import pp_bandits as pb
+
+pytestmark = pytest.mark.slow
+
+
+def test_trial(tmp_path):
+    design = "--means 0.25,0.25,0.32 --looks 300:2000:100 --delay 100 --floor 0.2 --seeds 2000"
+    found = result("trial", *design.split(), "--out", tmp_path)["trial"]["winner"]
+    assert abs(found["mean"] - 0.665) < 4 * np.hypot(found["se"], 0.0033)
+    assert (tmp_path / "trial_outcomes.png").exists()
+
+
+def test_estimate(tmp_path):
+    rows = pd.DataFrame({"Item": ["=a", "b"] * 200, "Click": ["yes", "no", "yes", "no"] * 100})
+    rows.to_csv(tmp_path / "log.csv", sep=";", index=False)
+    found = result(
+        "estimate", tmp_path / "log.csv", "--arm", "item", "--reward", "click", "--out", tmp_path
+    )
+    assert found["leader"] == "=a" and 0.9 < found["leads"]["b"]["lower"] < 1
+    assert pd.read_csv(tmp_path / "estimate_arms.csv")["arm"].tolist() == ["'=a", "b"]
+
+
+def test_a_table_with_a_reward_column_for_each_arm(tmp_path):
+    clicks = np.random.default_rng(0).random((2000, 3)) < [0.05, 0.3, 0.1]
+    frame, path = (
+        pd.DataFrame(clicks.astype(int), columns=["Ad 1", "Ad 2", "Ad 3"]),
+        tmp_path / "ads.csv",
+    )
+    frame.to_csv(path, index=False)
+    found = result(
+        "table", path, "--rewards", "all", "--policies", "fixed,thompson", "--out", tmp_path
+    )
+    fixed, thompson = (policy["reward"]["mean"] for policy in found["policies"].values())
+    assert fixed == pytest.approx(clicks[:, 1].mean()) and 0.9 * fixed < thompson < fixed
+    with pytest.raises(ValueError, match="like an ID"):
+        pb.tables.read_rewards(frame.reset_index())
+    with pytest.raises(ValueError, match="row of totals"):
+        pb.tables.read_rewards(pd.concat([frame, frame.sum().to_frame().T]))
