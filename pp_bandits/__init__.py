@@ -26,6 +26,11 @@ _HOMES = {
     "Conjugate": "inference.conjugate",
     "Laplace": "inference.laplace",
     "NUTS": "inference.nuts",
+    "Auto": "inference.auto",
+    "EP": "inference.ep",
+    "NestedLaplace": "inference.nested",
+    "SVI": "inference.svi",
+    "Variational": "inference.variational",
     "as_log": "io.logs",
     "load": "run.stored",
     "save": "io.netcdf",
@@ -63,11 +68,16 @@ if TYPE_CHECKING:
     from pp_bandits.core.records import Round as Round
     from pp_bandits.decide.bayes import Bayes as Bayes
     from pp_bandits.decide.trial import Trial as Trial
+    from pp_bandits.inference.auto import Auto as Auto
     from pp_bandits.inference.base import Inference as Inference
     from pp_bandits.inference.base import Sample as Sample
     from pp_bandits.inference.conjugate import Conjugate as Conjugate
+    from pp_bandits.inference.ep import EP as EP
     from pp_bandits.inference.laplace import Laplace as Laplace
+    from pp_bandits.inference.nested import NestedLaplace as NestedLaplace
     from pp_bandits.inference.nuts import NUTS as NUTS
+    from pp_bandits.inference.svi import SVI as SVI
+    from pp_bandits.inference.variational import Variational as Variational
     from pp_bandits.io.logs import as_log as as_log
     from pp_bandits.io.netcdf import save as save
     from pp_bandits.model.rows import Rows as Rows

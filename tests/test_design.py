@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import RULES, thompson
+from numpyro.infer.autoguide import AutoNormal
 
 import pp_bandits as pb
 from pp_bandits.core.settings import is_data
@@ -104,6 +105,11 @@ METHODS = {
     "Laplace": thompson(LOGISTIC),
     "Laplace, generic": thompson(pb.models.Ordinal(3, 2)),
     "NUTS": thompson(LOGISTIC, pb.NUTS()),
+    "EP": thompson(LOGISTIC, pb.EP()),
+    "Variational": thompson(pb.models.Linear(3, 2, noise=None), pb.Variational(restarts=0)),
+    "NestedLaplace": thompson(pb.models.Hierarchical(3, 2, scale=None), pb.NestedLaplace()),
+    "SVI": thompson(LOGISTIC, pb.SVI(AutoNormal, steps_per_refit=10)),
+    "Auto": thompson(LOGISTIC, pb.Auto()),
 }
 CASES = {
     **{f"envs.{name}": (POLICIES["UCB1"], env) for name, env in ENVS.items()},

@@ -97,7 +97,7 @@ class Summary(NamedTuple):
         return {
             str(kind): int(values.values[at])
             for kind, values in self.fit["diagnostics"].data_vars.items()
-            if kind not in ("seconds", "pareto_k")
+            if kind not in ("seconds", "pareto_k", "estimated_shift")
             and values.dims == ("checkpoint",)
             and values.dtype.kind in "biuf"
             and float(values.values[at]).is_integer()

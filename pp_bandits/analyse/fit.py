@@ -2,38 +2,37 @@
 
 import functools
 import hashlib
-import time
+import json
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jax import Array, lax
+from jax import Array
 
-from pp_bandits.analyse.pareto import pareto_k
+from pp_bandits.analyse import groups
+from pp_bandits.analyse.draws import latent_sites, summarise
+from pp_bandits.analyse.pareto import estimated_shift, pareto_k
+from pp_bandits.analyse.pointwise import pointwise
+from pp_bandits.analyse.sampling import Sampler, Summariser, Timed
 from pp_bandits.core import health, validate
-from pp_bandits.core.conformance import has_shape
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.describe import describe
-from pp_bandits.core.errors import HealthWarning, explained
-from pp_bandits.core.programs import run_now, traced
-from pp_bandits.core.records import Observation, padded_rows, row_at
+from pp_bandits.core.errors import HealthWarning
+from pp_bandits.core.programs import run_now
+from pp_bandits.core.records import Observation, padded_rows
 from pp_bandits.core.runtime import precision, provenance
-from pp_bandits.core.settings import is_data, pytree, snapshot
+from pp_bandits.core.settings import is_data
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.resources import free_bytes
 from pp_bandits.execute.threads import interruptibly
-from pp_bandits.inference.base import Inference, Sample, checked_start
+from pp_bandits.inference.auto import Auto, next_to_try
+from pp_bandits.inference.base import Inference
+from pp_bandits.inference.checks import CheckedSample
 from pp_bandits.io.logs import bucket, checked_log
-from pp_bandits.kernels.random import fork, seed_key
-from pp_bandits.kernels.select import is_best
-from pp_bandits.kernels.sums import Sum
 from pp_bandits.model.audit import audit
-from pp_bandits.model.conflict import can_conflict, conflicts
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.sites import stored_name
 from pp_bandits.model.target import Target, signature
@@ -51,12 +50,22 @@ def fit(
     chains: int = 4,
     draws: int = 1000,
     seed: int = 0,
+    log_likelihood: bool = False,
+    predictive: bool = False,
 ) -> xr.DataTree:
     """The posterior given the first n rows of the log, for each n in `at`; by default all rows.
 
+    Args:
+        log_likelihood: add that group, for `loo`. It is NaN at rows past a checkpoint, so select
+            one with `fit.sel(checkpoint=n, step=slice(n))`.
+        predictive: add `posterior_predictive`: a new reward for each draw and row, and the
+            deterministic sites that have an entry for each row.
+
     Returns:
-        An ArviZ DataTree. `posterior` and `sample_stats` are (chain, draw, checkpoint, ...).
-        `diagnostics` has `pulls`, `seconds`, counts of trouble and, for Laplace, `pareto_k`.
+        An ArviZ DataTree. `posterior` and `sample_stats` are (chain, draw, checkpoint, ...), and
+        `observed_data` and `constant_data` hold the rows up to the last checkpoint.
+        `diagnostics` has `pulls`, `seconds`, counts of trouble and, where the method has a density,
+        `pareto_k` and `estimated_shift`, the worst error of a mean in sds.
         `decisions` has `p_best`, each arm's chance of being best, at up to 1,000 rows of the log.
     """
     validate.instance("inference", inference, Inference)
@@ -64,16 +73,30 @@ def fit(
     validate.whole("seed", seed, low=0, high=2**32 - 1)
     log = checked_log(log)
     checkpoints = checked_checkpoints(at, log.sizes["step"])
-    request = model, inference, log, checkpoints, chains, draws, seed
-    found = _run(*request)
+    extras = {"log_likelihood": log_likelihood, "predictive": predictive}
+    request = _Request(model, inference, log, checkpoints, chains, draws, seed, extras)
+    found = _run(request)
     if found.needs_float64:
         with jax.enable_x64(True):
-            found = _run(*request)
+            found = _run(request)
     tree = found.tree
+    if isinstance(inference, Auto) and "acceptance_rate" in tree.children.get("sample_stats", ()):
+        tree.attrs["caveat"] = _unmixed(tree, checkpoints)
     if tree.attrs["caveat"]:
         warnings.warn(tree.attrs["caveat"], HealthWarning, stacklevel=2)
     _warn(tree.attrs["path"], checkpoints, found.health)
     return tree
+
+
+class _Request(NamedTuple):
+    model: Model
+    inference: Inference
+    log: xr.Dataset
+    checkpoints: list[int]
+    chains: int
+    draws: int
+    seed: int
+    extras: dict[str, bool]
 
 
 class _Found(NamedTuple):
@@ -82,56 +105,74 @@ class _Found(NamedTuple):
     needs_float64: bool
 
 
-def _run(
-    model: Model,
-    inference: Inference,
-    log: xr.Dataset,
-    checkpoints: list[int],
-    chains: int,
-    draws: int,
-    seed: int,
-) -> _Found:
-    n_rows = log.sizes["step"]
+class _Drawn(NamedTuple):
+    """`sample` is stacked over checkpoints. The times include those of methods turned down."""
+
+    method: Inference
+    sample: Any
+    seconds: Any
+    compile_seconds: float
+    reason: str
+
+
+def _draw(request: _Request, target: Target, rows: Observation, methods: list[Inference]) -> _Drawn:
+    """By the first method that has no trouble at any checkpoint, or else by the last."""
+    seconds, compiling, reasons = np.zeros(len(request.checkpoints)), 0.0, []
+    for method in methods:
+        sample = Timed(Sampler(method, target, request.chains, request.draws), rows, request.seed)
+        compiling += sample.compile_seconds
+        results, path = [], method.path(target)
+        for at, count in enumerate(request.checkpoints):
+            result, taken = sample(count)
+            seconds[at] += taken
+            results.append(result)
+            troubles = [kind.replace("_", " ") for kind, n in result.health.items() if n]
+            if troubles and method is not methods[-1]:
+                why = result.errors.in_words() if troubles == ["failed checks"] else troubles[0]
+                reasons.append(f"{path} was turned down at {count:,} rows: {why}")
+                break
+        else:
+            break
+    if isinstance(result, CheckedSample):
+        worst = max((each.errors for each in results), key=lambda errors: errors.size.max())
+        reasons.append(f"{path} passed: {worst.in_words()}")
+    elif isinstance(request.inference, Auto):
+        reasons.append(f"{path} is exact" if not result.stats else f"that leaves {path}")
+    stacked = jax.tree.map(lambda *each: np.stack(each), *results)
+    return _Drawn(method, stacked, seconds, compiling, "; ".join(reasons))
+
+
+def _run(request: _Request) -> _Found:
+    model, inference, log, checkpoints, chains, draws, seed, extras = request
+    n_rows, last = log.sizes["step"], checkpoints[-1]
     target = target_for(model, log.sizes["arm_name"], log.sizes["feature"])
-    method = inference.specialise(target)
-    if 8 * chains * draws * target.size * (len(checkpoints) + 2) > free_bytes():
+    auto = inference if isinstance(inference, Auto) else None
+    methods = auto.candidates(target) if auto else [inference.specialise(target)]
+    derived = sum(each.size for each in target.density.program.results["deterministic"].values())
+    size = target.size + derived + 2 * last * sum(extras.values())
+    if 8 * chains * draws * size * (len(checkpoints) + 2) > free_bytes():
         raise ValueError("these draws would not fit in memory; use fewer draws or checkpoints")
     rows = padded_rows(log, bucket(n_rows))
     validate.supported(log["reward"].values, _accepted(target, rows.reward)[:n_rows])
-    used = [column[: checkpoints[-1]] for column in (rows.x, rows.arm, rows.reward)]
+    used = [column[:last] for column in (rows.x, rows.arm, rows.reward)]
     audit(target, used)
+
+    method, sample, seconds, compile_seconds, reason = _draw(request, target, rows, methods)
+    theta, stats = sample.theta, sample.stats
+    audit(target, used, fitted=theta)
+
+    def by_chain(values: Any) -> Any:
+        return np.reshape(values, (*theta.shape[:3], *values.shape[2:]))
 
     shown = np.linspace(0, n_rows - 1, min(n_rows, DECISION_ROWS)).astype(int)
     contexts = np.resize(
         rows.x[shown] if n_rows else target.density.probe[1], (DECISION_ROWS, target.n_features)
     )
-    sampler: Any = _Sampler(method, target, chains, draws)
-    arguments = rows, np.int32(0), np.uint32(seed)
-    started = time.perf_counter()
-    sampler = snapshot(sampler) if is_data(sampler) else traced(sampler, *arguments)
-    sample = executable(sampler, *arguments)
-    interruptibly(sample.compile)
-    compile_seconds = time.perf_counter() - started
-    thetas = np.zeros((chains * draws, target.size), precision())
-    summarise = executable(_Summary(target), thetas, contexts)
-
-    def at_checkpoint(count: int) -> tuple[Any, ...]:
-        started = time.perf_counter()
-        result = sample(rows, np.int32(count), np.uint32(seed))
-        seconds = time.perf_counter() - started
-        sites, p_best, counts = summarise(result.theta.reshape(thetas.shape), contexts)
-        return (
-            result.theta,
-            sites,
-            result.stats,
-            result.health | counts,
-            p_best[: len(shown)],
-            seconds,
-        )
-
-    found = [interruptibly(functools.partial(at_checkpoint, count)) for count in checkpoints]
-    theta, sites, stats, counts, p_best, seconds = jax.tree.map(lambda *a: np.stack(a), *found)
-    audit(target, used, fitted=theta)
+    thetas = theta.reshape(len(checkpoints), -1, target.size).astype(precision())
+    summary = executable(Summariser(target), thetas[0], contexts)
+    found = [interruptibly(functools.partial(summary, each, contexts)) for each in thetas]
+    sites, p_best, counts = jax.tree.map(lambda *each: np.stack(each), *found)
+    counts = sample.health | counts
 
     diagnostics: dict[str, Any] = {name: ("checkpoint", n) for name, n in counts.items()}
     diagnostics["seconds"] = "checkpoint", seconds
@@ -139,31 +180,36 @@ def _run(
     diagnostics["pulls"] = ("checkpoint", "arm"), pulls
     if "log_weight" in stats:
         diagnostics["pareto_k"] = "checkpoint", [pareto_k(each) for each in stats["log_weight"]]
+        latent = np.dstack([sites[s.name].reshape(*thetas.shape[:2], -1) for s in target.sites])
+        shifts = list(map(estimated_shift, stats["log_weight"], latent))
+        diagnostics["estimated_shift"] = "checkpoint", shifts
 
-    def by_draw(values: Any, dims: tuple[str, ...] = ()) -> Any:
-        return ("chain", "draw", "checkpoint", *dims), np.moveaxis(values, 0, 2)
-
-    posterior = {}
-    for site in target.sites:
-        values = sites[site.name]
-        values = values.reshape(len(checkpoints), chains, draws, *values.shape[2:])
-        posterior[stored_name(site.name)] = by_draw(values, (*map(stored_name, site.dims),))
-    groups = {
-        "posterior": posterior,
-        "sample_stats": {name: by_draw(values) for name, values in stats.items()},
+    parts = {
+        "posterior": groups.posterior(target, jax.tree.map(by_chain, sites)),
+        "sample_stats": {name: groups.by_draw(values) for name, values in stats.items()},
         "diagnostics": diagnostics,
-        "decisions": {"p_best": (("checkpoint", "row", "arm"), p_best)},
+        "decisions": {"p_best": (("checkpoint", "row", "arm"), p_best[:, : len(shown)])},
+        "observed_data": {"reward": ("step", log["reward"].values[:last])},
+        # Not `arm`, which is the dimension of the arms in other groups.
+        "constant_data": {"x": log["x"].variable[:last], "chosen": log["arm"].variable[:last]},
     }
+    if any(extras.values()) and last:
+        each_row = jax.tree.map(
+            lambda values: values.reshape(*theta.shape[:3], *values.shape[1:]),
+            pointwise(target, np.vstack(thetas), used, seed, **extras),
+        )
+        parts |= groups.by_row(each_row, last, checkpoints)
     coords = {"chain": np.arange(chains), "draw": np.arange(draws), "checkpoint": checkpoints}
     coords |= {"arm": log["arm_name"].values, "feature": log["feature"].values, "row": shown}
-    tree = xr.DataTree.from_dict(
-        {name: _group(group, coords) for name, group in groups.items() if group}
-    )
+    tree = groups.as_tree(parts, coords | {"step": log["step"].values[:last]})
     tree.attrs = provenance() | {
         "model": describe(model),
         "inference": describe(inference),
         "path": method.path(target),
+        "reason": reason,
         "caveat": method.unsuitable(target) or "",
+        "try_next": next_to_try(method, target),
+        "latent_sites": json.dumps([stored_name(site.name) for site in target.sites]),
         "seed": seed,
         "compile_seconds": compile_seconds,
         "model_signature": signature(target),
@@ -195,66 +241,19 @@ def checked_checkpoints(at: Iterable[int] | None, n_rows: int) -> list[int]:
     return checkpoints
 
 
-@pytree("method", "target")
-@dataclass(frozen=True)
-class _Sampler:
-    method: Inference
-    target: Target
-    chains: int
-    draws: int
-
-    def __call__(self, data: Observation, count: Array, seed: Array) -> Sample:
-        method, target, key = self.method, self.target, fork(seed_key(seed), count)
-        name = type(method).__name__
-
-        def note(index: Array, state: Any) -> Any:
-            return method.update(target, state, row_at(data, index))
-
-        with explained(name):
-            start = checked_start(method, target, fork(key, 0))
-            state = lax.fori_loop(jnp.int32(0), count, note, start)
-            rows = target.rows_from(data.x, data.arm, data.reward, count)
-            result = method.sample(
-                target, state, rows, fork(key, 1), chains=self.chains, draws=self.draws
-            )
-        has_shape(f"{name}.sample's theta", result.theta, (self.chains, self.draws, target.size))
-        return result
-
-
-@pytree("target")
-@dataclass(frozen=True)
-class _Summary:
-    """From draws: the sites, each arm's chance of being best in each context, and any trouble."""
-
-    target: Target
-
-    def __call__(self, thetas: Array, contexts: Array) -> tuple[Any, Array, dict[str, Array]]:
-        target = self.target
-        distinct = contexts if target.n_features else contexts[:1]
-
-        # A draw at a time, so that what a model makes of its parameters serves every context.
-        def count(wins: Sum, theta: Array) -> tuple[Sum, Array]:
-            values = jax.vmap(target.values, (None, 0))(theta, distinct)
-            best = jax.vmap(is_best)(values).astype(float)
-            spoilt = jnp.isnan(values).any() | jnp.isnan(theta).any()
-            return wins.add(best / best.sum(1, keepdims=True)), spoilt
-
-        wins, spoilt = lax.scan(count, Sum.zeros((len(distinct), target.n_arms)), thetas)
-        p_best = jnp.broadcast_to(wins.value / len(thetas), (len(contexts), target.n_arms))
-        counts = {"nan_values": spoilt.sum(dtype=jnp.int32)}
-        if can_conflict(target):
-            counts["prior_conflicts"] = conflicts(target, thetas)
-        return jax.vmap(target.constrain)(thetas), p_best, counts
-
-
-def _group(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:
-    group = xr.Dataset(variables)
-    labels = {str(dim): coords.get(str(dim), ()) for dim in group.dims}
-    return group.assign_coords(
-        {
-            dim: names if len(names) == group.sizes[dim] else np.arange(group.sizes[dim])
-            for dim, names in labels.items()
-        }
+def _unmixed(tree: xr.DataTree, checkpoints: list[int]) -> str:
+    """What is wrong with the chains that `Auto` ended on, if anything is."""
+    chains = summarise(tree, latent_sites(tree))
+    faults = [
+        f"{fault} at {count:,} rows"
+        for at, count in enumerate(checkpoints)
+        for fault in chains.unmixed(at) + chains.too_few(at)
+    ]
+    if not faults:
+        return ""
+    return (
+        f"Auto rose to NUTS, which is not trusted either ({'; '.join(faults)}); give NUTS more "
+        "warm-up and draws, or look for a second mode"
     )
 
 

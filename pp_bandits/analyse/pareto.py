@@ -22,6 +22,24 @@ def pareto_k(log_weights: NDArray[Any]) -> float:
     return float(array_stats.psislw(-values)[1])
 
 
+def estimated_shift(log_weights: NDArray[Any], draws: NDArray[Any]) -> float:
+    """The worst error of a mean in sds, as weighting the draws `[n, values]` reveals it.
+
+    Where k is high it is too small, since few draws reach the mass that was missed.
+    """
+    values = np.asarray(log_weights, np.float64).ravel()
+    if np.isnan(values).any() or not np.isfinite(values.max()):
+        return np.nan
+    weights = np.exp(values - values.max())
+    # Truncated as in Ionides (2008), so that no one draw decides.
+    weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))
+    with np.errstate(all="ignore"):
+        centred = draws - draws.mean(0, np.float64)
+        shift = np.average(centred, 0, weights)
+        sd = np.sqrt(np.average((centred - shift) ** 2, 0, weights))
+        return float(np.nan_to_num(np.abs(shift) / sd, posinf=0).max())
+
+
 def pareto_limit(n_draws: int) -> float:
     """The highest k at which this many draws still give a reliable weighted estimate."""
     return min(1 - 1 / math.log10(n_draws), 0.7)

@@ -111,7 +111,9 @@ _FLAGS = {
     "--sheet": _flag("the workbook's sheet", "NAME"),
     "--model": _flag("logistic, ordinal, linear, hierarchical, beta or file.py:function", "M"),
     "--inference": _flag(
-        "how posteriors are fitted (default: laplace)", choices=("laplace", "nuts"), type=str.lower
+        "how posteriors are fitted (default: laplace)",
+        choices=("laplace", "ep", "variational", "nested", "svi", "auto", "nuts"),
+        type=str.lower,
     ),
     "--policies": _flag("the policies to run, such as ucb,thompson", "LIST", type=_NAMES),
     "--steps": _flag("steps in each run", "N", type=_whole(1)),

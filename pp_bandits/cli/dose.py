@@ -60,7 +60,10 @@ def policies(options: Options, people: Patients) -> dict[str, pb.Policy]:
             "pharmacogenetic": env.formula("pharmacogenetic"),
         }
     known |= options.learners(people.model(options))
-    known["ordinal"] = options.learners(people.model(replace(options, model="ordinal")))["thompson"]
+    # The ordinal model has neither one linear predictor nor a learned scale.
+    inference = "variational" if options.inference in ("ep", "nested") else options.inference
+    ordinal = replace(options, model="ordinal", inference=inference)
+    known["ordinal"] = ordinal.learners(people.model(ordinal))["thompson"]
     return known | {"oracle": pb.policies.Oracle()}
 
 
@@ -69,7 +72,10 @@ def study(options: Options, people: Patients) -> Report:
     default = [name for name in known if name != "ordinal" or options.model is None]
     chosen = options.chosen(known, default) | {"oracle": known["oracle"]}
     runs = options.simulate(
-        env, chosen, people.steps, NUTS_SEEDS if options.inference == "nuts" else SEEDS
+        env,
+        chosen,
+        people.steps,
+        NUTS_SEEDS if options.inference in ("nested", "svi", "nuts") else SEEDS,
     )
     steps = runs.attrs["steps"]
     edges = recorded(runs, (200, 1000, 3000))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import xarray as xr
+from numpyro.infer.autoguide import AutoMultivariateNormal
 
 import pp_bandits as pb
 from pp_bandits.core import validate
@@ -23,6 +24,15 @@ RULES = {
     "epsilon": pb.rules.EpsilonGreedy(),
     "ucb": pb.rules.UCB(),
     "thompson": pb.rules.Thompson(),
+}
+METHODS = {
+    "laplace": pb.Laplace(),
+    "ep": pb.EP(),
+    "variational": pb.Variational(),
+    "nested": pb.NestedLaplace(),
+    "svi": pb.SVI(AutoMultivariateNormal),
+    "auto": pb.Auto(),
+    "nuts": pb.NUTS(),
 }
 
 
@@ -57,10 +67,10 @@ class Options:
         """The model under each rule."""
 
         def method(rule: str) -> pb.Inference:
-            if self.inference != "nuts":
-                return pb.Laplace()
             # A mean or an sd needs more draws than a Thompson choice does.
-            return pb.NUTS() if rule == "thompson" else pb.NUTS(draws_per_refit=40)
+            if self.inference == "nuts" and rule != "thompson":
+                return pb.NUTS(draws_per_refit=40)
+            return METHODS[self.inference or "laplace"]
 
         return {
             name: pb.Bayes(model, method(name), rule, refit_every=REFIT_EVERY)
@@ -118,7 +128,8 @@ class Options:
                 f"unknown model {spec!r}; choose logistic, ordinal, linear, hierarchical or beta, "
                 "or give file.py:function"
             )
-        settings = {"hierarchical": {"scale": None} if self.inference == "nuts" else {}} | settings
+        learns_scales = self.inference in ("nested", "auto", "nuts")
+        settings = {"hierarchical": {"scale": None} if learns_scales else {}} | settings
         return getattr(pb.models, name.title())(n_arms, n_features, **settings.get(name, {}))  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,4 @@
-"""Can Laplace be trusted here? Both fits on one log, then a race in the loop."""
+"""Can Laplace be trusted here, and if not, what can? Fits on one log, then a race in the loop."""
 
 import time
 import warnings
@@ -13,23 +13,22 @@ import xarray as xr
 import pp_bandits as pb
 from pp_bandits.analyse.fit import checked_checkpoints
 from pp_bandits.cli.dose import NUTS_SEEDS, Patients, leading_parameters
-from pp_bandits.cli.options import Options, announce, checkpoints
+from pp_bandits.cli.options import METHODS, Options, announce, checkpoints
 from pp_bandits.cli.report import Report, policy_data, ranking, regret_table
 from pp_bandits.core.contracts import Model
+from pp_bandits.inference.nested import obstacle
 from pp_bandits.model.reading import target_for
+from pp_bandits.model.target import Target
 from pp_bandits.plots.posteriors import MOST_PARAMETERS
-from pp_bandits.plots.studies import race
+from pp_bandits.plots.studies import cost, race
 
 
 def on_patients(options: Options, people: Patients, at: Sequence[int] | None) -> Report:
     env, model, steps = people.env, people.model(options), options.steps or people.steps
     at = checked_checkpoints(at or checkpoints(steps), steps)
-    racers = {
-        name: replace(options, inference=name).learners(model)["thompson"]
-        for name in ("laplace", "nuts")
-    }
-    if target_for(model, env.n_arms, env.n_features).scales:
-        del racers["laplace"]
+    target = target_for(model, env.n_arms, env.n_features)
+    names = ["laplace"] * (not target.scales) + _between(target)[:1] + ["nuts"]
+    racers = {name: replace(options, inference=name).learners(model)["thompson"] for name in names}
     first = next(iter(racers))
     announce("simulating a log")
     log = pb.simulate(env, {first: racers[first]}, steps=steps, seeds=[options.first_seed]).squeeze(
@@ -80,10 +79,12 @@ def on_log(
     groups: Any = None,
 ) -> Report:
     at = checked_checkpoints(at or checkpoints(log.sizes["step"]), log.sizes["step"])
-    fits = {}
-    for method in (pb.Laplace(), pb.NUTS()):
+    others = _between(target_for(model, log.sizes["arm_name"], log.sizes["feature"]))
+    every = {}
+    for method in (METHODS[name] for name in ("laplace", *others, "nuts")):
         announce(f"fitting with {type(method).__name__}")
-        fits[type(method).__name__] = pb.fit(model, method, log, at=at)
+        every[type(method).__name__] = pb.fit(model, method, log, at=at)
+    fits = {name: every[name] for name in ("Laplace", "NUTS")}
     found = pb.compare(fits["Laplace"], reference=fits["NUTS"], by=groups)
     compiling = " and ".join(f"{seconds:.1f} s" for seconds in found["compile_seconds"].values)
     shift = abs(found["mean_shift"]).fillna(0)
@@ -125,7 +126,7 @@ def on_log(
                 _frame(health),
             ),
         },
-        results={f"{stem}_{name.lower()}": fit for name, fit in fits.items()}
+        results={f"{stem}_{name.lower()}": fit for name, fit in every.items()}
         | {f"{stem}_report": found},
         findings=[
             f"At {count:,} rows, {verdict}: {reason}."
@@ -164,7 +165,46 @@ def on_log(
             parameters=names[ranked[:2]].tolist(),
             title=f"The two weights that Laplace fits worst\non {source}",
         )
+    if others:
+        _add_methods(report, every, stem, source)
     return report
+
+
+def _between(target: Target) -> list[str]:
+    """The methods between Laplace and NUTS that suit the model, the most accurate first."""
+    if target.scales:
+        return [] if obstacle(target) else ["nested"]
+    return ["ep"] * target.structure.has_one_predictor + ["variational"]
+
+
+def _add_methods(report: Report, fits: dict[str, xr.DataTree], stem: str, source: str) -> None:
+    approximations = {name: fit for name, fit in fits.items() if name != "NUTS"}
+    found = pb.compare(approximations, reference=fits["NUTS"])
+    columns = {
+        "worst shift": abs(found["mean_shift"]).max("parameter"),
+        "worst sd error": abs(found["sd_ratio"] - 1).max("parameter"),
+        "Pareto k": found["pareto_k"],
+        "seconds": found["seconds"],
+        "verdict": found["verdict"],
+        "same choices": found["trusted_for_decisions"],
+    }
+    table = pd.DataFrame({name: values.to_series() for name, values in columns.items()})
+    report.tables[f"{stem}_methods"] = "Every method that suits the model, against NUTS", table
+    report.results[f"{stem}_methods_report"] = found
+    report.figures[f"{stem}_cost"] = cost(found, f"Error against time, on {source}")
+    facts = {"worst_mean_shift": columns["worst shift"]} | {
+        name: found[name] for name in ("trusted", "trusted_for_decisions", "verdict", "seconds")
+    }
+    report.data["methods"] = {
+        name.lower(): {fact: values.values[row] for fact, values in facts.items()}
+        for row, name in enumerate(approximations)
+    }
+    trusted = found["method"].values[found["trusted"].all("checkpoint").values]
+    report.findings.append(
+        f"Trusted at every checkpoint: {', '.join(trusted)}."
+        if len(trusted)
+        else "No method short of NUTS is trusted at every checkpoint."
+    )
 
 
 def _frame(columns: dict[str, xr.DataArray]) -> pd.DataFrame:

@@ -12,6 +12,12 @@ _ADVICE = {
     "nan_values": "the model or the method gave NaN for an arm's value, and such an arm is not "
     "chosen",
     "prior_conflicts": "the data lie far outside the prior; rescale the rewards, or widen it",
+    "poor_fits": "the last posterior is far from the true one; check a log with pb.fit and "
+    "pb.Auto(), or run NUTS()",
+    "failed_checks": "the last posterior has a mean or sd far off, or misses a mode; check a log "
+    "with pb.fit and pb.Auto(), or run NUTS()",
+    "point_fits": "some parameter has one value in every draw, so no rule explores it; use "
+    "another guide",
     "rounded_fits": "float32 cannot resolve this posterior; centre the rewards, or turn on "
     "jax_enable_x64",
 }

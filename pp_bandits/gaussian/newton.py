@@ -79,7 +79,7 @@ def minimise(
     convex: bool,
     tolerance: float,
     first_tolerance: Any,
-    max_steps: int,
+    max_steps: Any,
 ) -> Optimum:
     """Converged means: the step in sds, and the relative change in curvature, are in tolerance."""
     epsilon = float(jnp.finfo(start.mean.dtype).eps)

@@ -12,26 +12,26 @@ from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Optimum, minimise
 from pp_bandits.kernels import random
 from pp_bandits.model.rows import Rows, sum_chunks
+from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
 ONE_STEP_TOLERANCE = 0.7
 
 
 def find_mode(
-    target: Target,
+    structure: Structure,
     rows: Rows,
     start: Gaussian,
     *,
     first_row: Any = 0,
     fold: Array | None = None,
     tolerance: float,
-    max_steps: int,
+    max_steps: Any,
 ) -> Optimum:
     """The mode nearest `start`, given prepared rows from `first_row` on.
 
     Where `fold` is true, `start` stands in for the prior and all earlier rows.
     """
-    structure = target.structure
     base = structure.prior_expansion(None if fold is None else start, fold)
 
     def expansion(at: Gaussian) -> tuple[Array, ...]:
@@ -59,4 +59,8 @@ def search_widely(target: Target, rows: Rows, key: Array, n: int, **options: Any
         picks = (random.uniforms(random.fork(key, 0), n) * len(bank)).astype(jnp.int32)
         reach = 3 * prior.sd[None]
         starts = bank[picks].clip(prior.mean - reach, prior.mean + reach)[:, None]
-    return jax.vmap(lambda at: find_mode(target, rows, replace(prior, mean=at), **options))(starts)
+
+    def search(at: Array) -> Optimum:
+        return find_mode(target.structure, rows, replace(prior, mean=at), **options)
+
+    return jax.vmap(search)(starts)

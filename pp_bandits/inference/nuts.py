@@ -13,7 +13,8 @@ from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.inference import modes
 from pp_bandits.inference.base import Inference, Sample, traced_once
-from pp_bandits.inference.laplace import Laplace, LaplaceState
+from pp_bandits.inference.laplace import Laplace
+from pp_bandits.inference.single import GaussianState
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows, vouched_for
@@ -25,7 +26,7 @@ NEGLIGIBLE_ENERGY = 10.0
 
 
 class NUTSState(NamedTuple):
-    laplace: LaplaceState
+    laplace: GaussianState
     position: Array
     """In whitened coordinates, so the chain moves with the posterior as rows arrive."""
     step_size: Array

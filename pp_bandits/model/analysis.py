@@ -35,20 +35,25 @@ def _equation_degree(equation: Any, inputs: list[float]) -> float:
     return math.inf
 
 
-def _output_degrees(jaxpr: Any, input_degrees: Sequence[float]) -> list[float]:
-    known = dict(zip(jaxpr.invars, input_degrees, strict=True))
+def _read(known: dict[Any, float], atoms: Sequence[Any]) -> list[float]:
+    return [0 if isinstance(atom, core.Literal) else known.get(atom, 0) for atom in atoms]
 
-    def read(atoms: Sequence[Any]) -> list[float]:
-        return [0 if isinstance(atom, core.Literal) else known.get(atom, 0) for atom in atoms]
 
+def degrees(jaxpr: Any, given: dict[Any, float]) -> dict[Any, float]:
+    """Each variable's degree, from those `given`. Other inputs are constants."""
+    known = dict(given)
     for equation in jaxpr.eqns:
-        inputs = read(equation.invars)
+        inputs = _read(known, equation.invars)
         if equation.primitive.name == "jit":
             outputs = _output_degrees(equation.params["jaxpr"].jaxpr, inputs)
         else:
             outputs = [_equation_degree(equation, inputs)] * len(equation.outvars)
         known.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
+    return known
+
+
+def _output_degrees(jaxpr: Any, input_degrees: Sequence[float]) -> list[float]:
+    return _read(degrees(jaxpr, dict(zip(jaxpr.invars, input_degrees, strict=True))), jaxpr.outvars)
 
 
 def degree(function: Callable[..., Any], first: Any, *others: Any) -> float:

@@ -123,7 +123,7 @@ class Linear(_OwnWeights):
 class Hierarchical(_Regression):
     """Logistic arms with weights `shared + scale * own[arm]`.
 
-    `scale=None` learns `scale ~ HalfNormal(1)`, which needs NUTS.
+    `scale=None` learns `scale ~ HalfNormal(1)`, which needs NestedLaplace or NUTS.
     """
 
     scale: Any = 0.5

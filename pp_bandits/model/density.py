@@ -84,6 +84,11 @@ class Density:
         groups = (part.reshape(len(arm) // WIDE_ROWS, WIDE_ROWS, *part.shape[1:]) for part in rows)
         return sum(extra, jax.vmap(wide)(*groups).ravel())
 
+    def row_likelihood(self, theta: Array, *row: Array) -> Array:
+        """Of one row, from one run of the program, so that its terms share their variables."""
+        found = self.program(self.numbers, self.outline.split(theta), *row)
+        return sum((found["terms"][name] for _, name in self.terms(of_rows=True)), found["reward"])
+
     def each_row(self, path: str | tuple[str, ...], theta: Array, *rows: Array) -> Array:
         return jax.vmap(functools.partial(self.read, path, theta))(*rows)
 

@@ -1,5 +1,6 @@
 """How a model's rows meet its parameters. Methods call a structure, and never ask which it is."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core.settings import pytree
-from pp_bandits.gaussian import families
+from pp_bandits.gaussian import families, quadrature
 from pp_bandits.gaussian.blocks import Gaussian, sum_rows
 from pp_bandits.gaussian.newton import Expansion, where
+from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
 from pp_bandits.model.density import Density
+from pp_bandits.model.predictor import one_predictor
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, weighted_sum
 
 
@@ -56,6 +59,10 @@ class Structure:
         """Of each row, up to a constant."""
         return self.density.log_likelihood(theta, chunk.x, chunk.arm, chunk.reward)
 
+    def log_likelihoods(self, thetas: Array, chunk: Rows) -> Array:
+        """`[rows, points]`, for many points at once."""
+        return jax.vmap(self.log_likelihood, (0, None), 1)(thetas, chunk)
+
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
         """The chunk's energy, and its gradient and Hessian in `z`, at `at.mean + at.root @ z`."""
 
@@ -63,6 +70,35 @@ class Structure:
             return weighted_sum(self.log_likelihood(theta, chunk), weight)
 
         return _differentiate(total, at, always=chunk.count > 0)
+
+    @property
+    def has_one_predictor(self) -> bool:
+        return one_predictor(self.density) is not None
+
+    def averages(self, at: Gaussian, chunk: Rows, weight: Array, grade: Grade) -> tuple[Array, ...]:
+        """As `expansion`, but averaged over the Gaussian."""
+        density, rows = self.density, (chunk.x, chunk.arm, chunk.reward)
+        if (cut := one_predictor(density)) is None:
+            return quadrature.at_points(
+                lambda theta: weighted_sum(self.log_likelihood(theta, chunk), weight), at, grade
+            )
+
+        def losses(predictors: Array) -> Array:
+            each_row = jax.vmap(functools.partial(cut.log_likelihood, density))
+            return -jax.vmap(lambda at_node: each_row(at_node, *rows))(predictors)
+
+        linear = jax.value_and_grad(functools.partial(cut.predictor, density))
+        mean, slopes = jax.vmap(lambda *row: linear(at.mean[0], *row))(*rows)
+        projection = mean, matmul(at.root[0].T, slopes.T), jnp.ones((1, len(weight)))
+        return quadrature.along_predictors(losses, *projection, weight, grade)
+
+    def prior_averages(self, instead: Gaussian | None, when: Any, grade: Grade) -> Expansion:
+        """As `prior_expansion`, but averaged over the Gaussian."""
+        own = functools.partial(quadrature.at_points, self.density.log_prior, grade=grade)
+        if instead is None:
+            return own
+        other = quadrature.of_quadratic(_quadratic(instead.mean, invert_upper(instead.root)))
+        return lambda at: where(when, other(at), own(at))
 
     def prior_expansion(self, instead: Gaussian | None = None, when: Any = False) -> Expansion:
         """The prior's part of the energy; or, `when` true, that of a Gaussian `instead`."""
@@ -131,6 +167,12 @@ class GLM(Structure):
             predictor = (self.members(chunk) * matmul(weights, chunk.design.T)).sum(0)
         return -self.family(predictor, chunk.reward)[0]
 
+    def log_likelihoods(self, thetas: Array, chunk: Rows) -> Array:
+        slopes = self.members(chunk).T[..., None] * chunk.design[:, None, :-1]
+        weights = jax.vmap(self.prior.blocks, out_axes=-1)(thetas).reshape(-1, len(thetas))
+        predictors = matmul(slopes.reshape(len(slopes), -1), weights) + chunk.design[:, -1:]
+        return -self.family(predictors, chunk.reward[:, None])[0]
+
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
         members = self.members(chunk)
         predictor, loadings = at.project(chunk.design, members)
@@ -142,6 +184,25 @@ class GLM(Structure):
         if instead is not None:
             own = where(when, (instead.mean, invert_upper(instead.root)), own)
         return _quadratic(*own)
+
+    @property
+    def has_one_predictor(self) -> bool:
+        return True
+
+    def averages(self, at: Gaussian, chunk: Rows, weight: Array, grade: Grade) -> tuple[Array, ...]:
+        if self.family is families.normal:
+            return quadrature.of_quadratic(lambda own: self.expansion(own, chunk, weight))(at)
+        members = self.members(chunk)
+        return quadrature.along_predictors(
+            lambda predictors: self.family(predictors, chunk.reward[None])[0],
+            *at.project(chunk.design, members),
+            members,
+            weight,
+            grade,
+        )
+
+    def prior_averages(self, instead: Gaussian | None, when: Any, grade: Grade) -> Expansion:
+        return quadrature.of_quadratic(self.prior_expansion(instead, when))
 
 
 def _quadratic(mean: Array, factor: Array) -> Expansion:

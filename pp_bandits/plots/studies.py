@@ -1,14 +1,17 @@
 """Figures that belong to one study."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from scipy import special
 
 from pp_bandits.analyse import metrics
+from pp_bandits.analyse.verdict import MAX_SD_FACTOR, MAX_SHIFT
 from pp_bandits.envs.dose import LEVELS
 from pp_bandits.plots.curves import heading
 from pp_bandits.plots.style import legend, literal, looks, new_figure, styled
@@ -99,6 +102,41 @@ def race(runs: xr.Dataset, seconds: Mapping[str, float], title: str) -> Figure:
     right.set(ylabel="Seconds for all runs, once compiled")
     right.margins(y=0.12)
     right.grid(axis="x", visible=False)
+    return figure
+
+
+@styled
+def cost(report: xr.Dataset, title: str) -> Figure:
+    """Each method's worst errors against its time, from `pb.compare` of a dict of fits."""
+    figure = new_figure(f"{title}\nOne mark a checkpoint; larger for more rows", 3.3)
+    handles: dict[str, Any] = {}
+    sizes = np.linspace(12, 60, report.sizes["checkpoint"])
+    panels = {
+        "Worst error of a mean, in sds": (abs(report["mean_shift"]), "mean_shift_se", MAX_SHIFT),
+        "Worst relative error of an sd": (
+            abs(report["sd_ratio"] - 1),
+            "sd_ratio_se",
+            MAX_SD_FACTOR - 1,
+        ),
+    }
+    styles = looks([*report["method"].values, "NUTS"])
+    for axes, (label, (errors, se, limit)) in zip(
+        figure.subplots(1, 2), panels.items(), strict=True
+    ):
+        # The worst of many errors is above 0 by chance alone, even for an exact method.
+        chance = special.ndtri((1 + 0.5 ** (1 / report.sizes["parameter"])) / 2)
+        noise = chance * report[se].mean(["parameter", "method"])
+        seconds = [*report["seconds"].values, report["reference_seconds"].values]
+        worst = [*errors.max("parameter").values, noise.values]
+        for (name, look), x, y, marker in zip(styles.items(), seconds, worst, cycle("os^vD")):
+            shown = "NUTS (noise alone)" if name == "NUTS" else name
+            handles[shown] = axes.scatter(
+                x, y, sizes, marker=marker, facecolors="none", edgecolors=look["color"]
+            )
+        handles["limit of trust"] = axes.axhline(limit, color="black", linestyle=":", linewidth=1)
+        axes.set(xscale="log", xlabel="Seconds for a fit, once compiled", ylabel=label)
+        axes.set_ylim(0, 1.1 * max(limit, np.nanmax(np.ma.masked_invalid(worst))))
+    legend(figure, dict(handles), "outside lower center", ncols=len(handles), handlelength=1.5)
     return figure
 
 

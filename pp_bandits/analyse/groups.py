@@ -1,0 +1,67 @@
+"""Lay a fit's arrays out as ArviZ's groups."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pp_bandits.model.sites import stored_name
+from pp_bandits.model.target import Target
+
+Groups = dict[str, dict[str, Any]]
+
+
+def by_draw(values: Any, dims: tuple[str, ...] = ()) -> Any:
+    """From `[checkpoint, chain, draw, ...]`."""
+    return ("chain", "draw", "checkpoint", *dims), np.moveaxis(values, 0, 2)
+
+
+def posterior(target: Target, sites: dict[str, Any]) -> dict[str, Any]:
+    """The latent sites in the model's order, then the deterministic ones."""
+    dims = {site.name: site.dims for site in target.sites}
+    dims |= {name: _axes(name, values) for name, values in sites.items() if name not in dims}
+    return {
+        stored_name(name): by_draw(sites[name], (*map(stored_name, own),))
+        for name, own in dims.items()
+    }
+
+
+def by_row(found: Groups, n_rows: int, checkpoints: list[int]) -> Groups:
+    """The groups with a `step` dimension, from arrays `[checkpoint, chain, draw, ...]`."""
+    if "log_likelihood" in found:
+        # A row that the posterior has not seen must not pass for one that `loo` can leave out.
+        seen = np.arange(n_rows) < np.array(checkpoints)[:, None, None, None]
+        found["log_likelihood"]["reward"] = np.where(
+            seen, found["log_likelihood"]["reward"], np.nan
+        )
+
+    def laid_out(name: str, values: Any) -> Any:
+        dims = list(_axes(stored_name(name), values))
+        dims[values.shape[3:].index(n_rows)] = "step"
+        return by_draw(values, (*dims,))
+
+    return {
+        group: {stored_name(name): laid_out(name, values) for name, values in own.items()}
+        for group, own in found.items()
+    }
+
+
+def _axes(name: str, values: Any) -> tuple[str, ...]:
+    return tuple(f"{name}_dim_{axis}" for axis in range(values.ndim - 3))
+
+
+def as_tree(groups: Groups, coords: dict[str, Any]) -> xr.DataTree:
+    return xr.DataTree.from_dict(
+        {name: _group(group, coords) for name, group in groups.items() if group}
+    )
+
+
+def _group(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:
+    group = xr.Dataset(variables)
+    labels = {str(dim): coords.get(str(dim), ()) for dim in group.dims}
+    return group.assign_coords(
+        {
+            dim: names if len(names) == group.sizes[dim] else np.arange(group.sizes[dim])
+            for dim, names in labels.items()
+        }
+    )

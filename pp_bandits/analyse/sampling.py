@@ -1,0 +1,96 @@
+"""The compiled programs of a fit: one that draws from the posterior, one that sums the draws up."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pp_bandits.core.conformance import has_shape
+from pp_bandits.core.errors import explained
+from pp_bandits.core.programs import traced
+from pp_bandits.core.records import Observation, row_at
+from pp_bandits.core.settings import is_data, pytree, snapshot
+from pp_bandits.execute.compiled import executable
+from pp_bandits.execute.threads import interruptibly
+from pp_bandits.inference.base import Inference, Sample, checked_start
+from pp_bandits.kernels.random import fork, seed_key
+from pp_bandits.kernels.select import is_best
+from pp_bandits.kernels.sums import Sum
+from pp_bandits.model.conflict import can_conflict, conflicts
+from pp_bandits.model.target import Target
+
+
+class Timed:
+    """A sampler, compiled for these rows."""
+
+    def __init__(self, sampler: "Sampler", rows: Observation, seed: int) -> None:
+        self._rows, self._seed = rows, np.uint32(seed)
+        arguments = rows, np.int32(0), self._seed
+        started = time.perf_counter()
+        program = snapshot(sampler) if is_data(sampler) else traced(sampler, *arguments)
+        self._sample = executable(program, *arguments)
+        interruptibly(self._sample.compile)
+        self.compile_seconds = time.perf_counter() - started
+
+    def __call__(self, count: int) -> tuple[Any, float]:
+        """The sample given the first `count` rows, and the seconds that it took."""
+        started = time.perf_counter()
+        result = interruptibly(lambda: self._sample(self._rows, np.int32(count), self._seed))
+        return result, time.perf_counter() - started
+
+
+@pytree("method", "target")
+@dataclass(frozen=True)
+class Sampler:
+    method: Inference
+    target: Target
+    chains: int
+    draws: int
+
+    def __call__(self, data: Observation, count: Array, seed: Array) -> Sample:
+        method, target, key = self.method, self.target, fork(seed_key(seed), count)
+        name = type(method).__name__
+
+        def note(index: Array, state: Any) -> Any:
+            return method.update(target, state, row_at(data, index))
+
+        with explained(name):
+            start = checked_start(method, target, fork(key, 0))
+            state = lax.fori_loop(jnp.int32(0), count, note, start)
+            rows = target.rows_from(data.x, data.arm, data.reward, count)
+            result = method.sample(
+                target, state, rows, fork(key, 1), chains=self.chains, draws=self.draws
+            )
+        has_shape(f"{name}.sample's theta", result.theta, (self.chains, self.draws, target.size))
+        return result
+
+
+@pytree("target")
+@dataclass(frozen=True)
+class Summariser:
+    """From draws: the sites, each arm's chance of being best in each context, and any trouble."""
+
+    target: Target
+
+    def __call__(self, thetas: Array, contexts: Array) -> tuple[Any, Array, dict[str, Array]]:
+        target = self.target
+        distinct = contexts if target.n_features else contexts[:1]
+
+        # A draw at a time, so that what a model makes of its parameters serves every context.
+        def count(wins: Sum, theta: Array) -> tuple[Sum, Array]:
+            values = jax.vmap(target.values, (None, 0))(theta, distinct)
+            best = jax.vmap(is_best)(values).astype(float)
+            spoilt = jnp.isnan(values).any() | jnp.isnan(theta).any()
+            return wins.add(best / best.sum(1, keepdims=True)), spoilt
+
+        wins, spoilt = lax.scan(count, Sum.zeros((len(distinct), target.n_arms)), thetas)
+        p_best = jnp.broadcast_to(wins.value / len(thetas), (len(contexts), target.n_arms))
+        counts = {"nan_values": spoilt.sum(dtype=jnp.int32)}
+        if can_conflict(target):
+            counts["prior_conflicts"] = conflicts(target, thetas)
+        derived = jax.vmap(lambda theta: target.density.read("deterministic", theta))(thetas)
+        return jax.vmap(target.constrain)(thetas) | derived, p_best, counts

@@ -1,0 +1,172 @@
+"""Estimate an approximation's errors without NUTS: by importance sampling, and by a search.
+
+Half of the draws are spread wider than the approximation, or its missing tails would go unseen.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, nn
+
+from pp_bandits.core.contracts import State
+from pp_bandits.core.settings import pytree
+from pp_bandits.inference import modes
+from pp_bandits.inference.approximation import Approximation, log_densities
+from pp_bandits.inference.base import Inference, Sample
+from pp_bandits.kernels.random import fork
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
+
+FIT_DRAWS, FIT_SEARCHES, FIT_LIMIT = 2400, 16, 0.15
+LOOP_DRAWS, LOOP_SEARCHES, LOOP_LIMIT = 800, 6, 0.25
+FEWEST_EFFECTIVE = 0.02
+APART_SDS, NEGLIGIBLE_VARIANCE = 3.0, 0.1
+
+
+class Errors(NamedTuple):
+    """Each latent value's error of the mean in sds, then of the log sd, as `[2, values]`."""
+
+    size: Array
+    se: Array
+    effective: Array
+    """The share of the draws that the weights leave."""
+    other_mode: Array
+
+    @property
+    def too_large_for_a_fit(self) -> Array:
+        """The burden of proof is on the fit."""
+        return self._blind | ~(self.size + 2 * self.se < FIT_LIMIT).all()
+
+    @property
+    def too_large_for_a_loop(self) -> Array:
+        """The burden of proof is on the check, which is made in each of many runs."""
+        return self._blind | ~(self.size - 3 * self.se < LOOP_LIMIT).all()
+
+    @property
+    def _blind(self) -> Array:
+        return self.other_mode | ~(self.effective > FEWEST_EFFECTIVE)
+
+    def in_words(self) -> str:
+        if self.other_mode:
+            return "the posterior has another mode"
+        if not self.effective > FEWEST_EFFECTIVE:
+            return "it is too far off for importance sampling to measure"
+        shift, width = self.size.max(1)
+        return (
+            f"means are off by up to about {shift:.2f} sd and sds by {math.expm1(width):.0%} "
+            f"(standard error up to {self.se.max():.2f})"
+        )
+
+
+def estimate(
+    method: Approximation,
+    target: Target,
+    state: State,
+    rows: Rows,
+    key: Array,
+    draws: int,
+    searches: int,
+) -> Errors:
+    own = method.draws(target, state, fork(key, 0), draws)
+    centre, spread = own.mean(0, keepdims=True), 1 + 1.5 / math.sqrt(target.size)
+    thetas = own.at[draws // 2 :].set(centre + spread * (own[draws // 2 :] - centre))
+    both = jnp.concatenate([thetas, centre + (thetas - centre) / spread])
+    narrow, wide = jax.vmap(lambda at: method.log_prob(target, state, at))(both).reshape(2, -1)
+    proposal = jnp.logaddexp(narrow, wide - target.size * math.log(spread))
+    truth = log_densities(target, rows, thetas)
+    true_weights, own_weights = (
+        nn.softmax(jnp.where(jnp.isnan(each), -jnp.inf, each) - proposal)[:, None]
+        for each in (truth, narrow)
+    )
+
+    values = jnp.hstack([v.reshape(draws, -1) for v in jax.vmap(target.constrain)(thetas).values()])
+    values = jnp.nan_to_num(values - values[:1], posinf=0, neginf=0)
+
+    def moments(weights: Array) -> tuple[Array, ...]:
+        """The mean and variance, and each draw's influence on the mean and on the log sd."""
+        mean = (weights * values).sum(0, keepdims=True)
+        squares = (jnp.sqrt(weights) * (values - mean)) ** 2
+        variance = squares.sum(0, keepdims=True) + 1e-30
+        return mean, variance, weights * (values - mean), (squares / variance - weights) / 2
+
+    true, ours = moments(true_weights), moments(own_weights)
+    sd = jnp.sqrt(true[1])
+    # Both sides use the same draws, so most of their noise cancels.
+    size = jnp.abs(jnp.vstack([(ours[0] - true[0]) / sd, jnp.log(ours[1] / true[1]) / 2]))
+    influence = jnp.stack([(ours[2] - true[2]) / sd, ours[3] - true[3]])
+    other_mode = jnp.array(False)
+    if not (target.structure.convex or target.scales):
+        other_mode = _has_other_mode(target, rows, own, fork(key, 1), searches)
+    effective = 1 / (true_weights**2).sum() / draws
+    return Errors(size, jnp.sqrt((influence**2).sum(1)), effective, other_mode)
+
+
+def _has_other_mode(target: Target, rows: Rows, draws: Array, key: Array, searches: int) -> Array:
+    """Whether the draws miss the best mode, or a second one would add to the variance."""
+    found = modes.search_widely(target, rows, key, searches, tolerance=0.2, max_steps=60)
+    mass = jax.vmap(lambda each: each.log_determinant())(found.gaussian) - found.energy
+    mass = jnp.where(found.converged, mass, -jnp.inf)
+    best = jax.tree.map(lambda each: each[mass.argmax()], found.gaussian)
+    apart = jnp.abs(found.gaussian.mean[:, 0] - best.mean) / best.sd[None]
+    distance = apart.max(-1)
+    added = jnp.exp(mass - mass.max()) * distance**2
+    missed = (jnp.abs(draws.mean(0) - best.centre) > APART_SDS * draws.std(0)).any()
+    second = ((distance > APART_SDS) & (added > NEGLIGIBLE_VARIANCE)).any()
+    return found.converged.any() & (missed | second)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class CheckedSample(Sample):
+    errors: Errors
+
+
+@pytree("method")
+@dataclass(frozen=True)
+class Checked(Inference):
+    """An approximation, with `failed_checks` counted in a fit and when a simulated run ends."""
+
+    method: Approximation
+    forgets: ClassVar[bool] = True
+
+    def init(self, target: Target, key: Array) -> State:
+        return self.method.init(target, key)
+
+    def refit(self, target: Target, state: State, rows: Rows, key: Array) -> State:
+        return self.method.refit(target, state, rows, key)
+
+    def draw(self, target: Target, state: State, key: Array) -> Array:
+        return self.method.draw(target, state, key)
+
+    def moments(self, target: Target, state: State, x: Array, key: Array) -> tuple[Array, Array]:
+        return self.method.moments(target, state, x, key)
+
+    def _curves(self, target: Target, state: State, x: Array) -> Any:
+        return self.method._curves(target, state, x)
+
+    def health(self, state: State) -> dict[str, Array]:
+        return self.method.health(state)
+
+    def lanes(self, target: Target) -> int:
+        return self.method.lanes(target)
+
+    def path(self, target: Target) -> str:
+        return self.method.path(target)
+
+    def sample(
+        self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
+    ) -> CheckedSample:
+        state = self.method._careful().refit(target, state, rows, fork(key, 0))
+        own = self.method._sample_from(target, state, rows, fork(key, 1), chains, draws)
+        errors = estimate(self.method, target, state, rows, fork(key, 2), FIT_DRAWS, FIT_SEARCHES)
+        health = own.health | {"failed_checks": errors.too_large_for_a_fit.astype(jnp.int32)}
+        return CheckedSample(theta=own.theta, stats=own.stats, health=health, errors=errors)
+
+    def _closing_health(
+        self, target: Target, state: State, rows: Rows, key: Array
+    ) -> dict[str, Array]:
+        errors = estimate(self.method, target, state, rows, key, LOOP_DRAWS, LOOP_SEARCHES)
+        return {"failed_checks": errors.too_large_for_a_loop.astype(jnp.int32)}

@@ -1,0 +1,42 @@
+"""Expectation propagation (Minka 2001), for rows that each depend on one linear predictor.
+
+A row's site is fixed by the mean and variance of its predictor, so sites are solved for in each
+pass and never stored. The state is one Gaussian, however many rows there are.
+"""
+
+from dataclasses import dataclass
+
+from pp_bandits.core.settings import pytree
+from pp_bandits.gaussian.quadrature import Grade
+from pp_bandits.inference.base import Inference
+from pp_bandits.inference.variational import Variational
+from pp_bandits.model.target import Target
+
+LOOP_TILTS, EXACT_TILTS = 2, 8
+
+
+@pytree()
+@dataclass(frozen=True, kw_only=True)
+class EP(Variational):
+    """A Gaussian with nearly the posterior's own mean and covariance.
+
+    The reward may have any family, as long as a row's likelihood meets the parameters through one
+    linear predictor, which is proved from the model's trace. A prior that is not Gaussian is
+    treated as `Variational` treats it. The options, and the schedule in a loop, are `Laplace`'s.
+    """
+
+    def specialise(self, target: Target) -> Inference:
+        super().specialise(target)
+        if not target.structure.has_one_predictor:
+            other = "NestedLaplace() or NUTS()" if target.scales else "Variational()"
+            raise ValueError(
+                "EP needs each row to depend on the parameters through one linear predictor, and "
+                f"this model's do not; use {other}"
+            )
+        return self
+
+    def path(self, target: Target) -> str:
+        return f"ep-{target.structure.name}"
+
+    def _grade(self) -> Grade:
+        return super()._grade()._replace(tilts=EXACT_TILTS if self.exact else LOOP_TILTS)

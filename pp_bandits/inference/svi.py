@@ -1,0 +1,151 @@
+"""Stochastic variational inference (Hoffman et al. 2013), with any of NumPyro's autoguides."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro import infer, optim
+from numpyro.infer.autoguide import AutoGuide
+
+from pp_bandits.core import validate
+from pp_bandits.gaussian.newton import where
+from pp_bandits.inference.base import Inference, Sample
+from pp_bandits.inference.laplace import Laplace
+from pp_bandits.kernels import random
+from pp_bandits.kernels.random import fork
+from pp_bandits.model.rows import Rows, vouched_for
+from pp_bandits.model.sites import as_numpyro_expects
+from pp_bandits.model.target import Target
+
+POOL, PARTICLES = 128, 4
+UNFINISHED_NATS = 1.0
+
+
+class SVIState(NamedTuple):
+    params: dict[str, Any]
+    pool: Array
+    """Draws to act on. Some guides need all the rows to draw, so each refit leaves these."""
+    failed_fits: Array
+
+
+@dataclass(frozen=True)
+class SVI(Inference):
+    """`guide` makes an autoguide from a model: `AutoNormal`, or `partial(AutoIAFNormal, ...)`.
+
+    The guide sees the model's sites under their own names, in unconstrained space. `pb.fit` takes
+    `steps` steps of Adam over all rows, at a rate that falls from `learning_rate` to 0. In a loop,
+    each refit takes `steps_per_refit` such steps from where the last one ended.
+    """
+
+    guide: Callable[..., Any]
+    _: KW_ONLY
+    steps: int = 3000
+    steps_per_refit: int = 100
+    learning_rate: float = 0.05
+    forgets: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.guide, AutoGuide) or not callable(self.guide):
+            raise ValueError(
+                "guide must make an autoguide from a model, as the class AutoNormal does; pass the "
+                "class itself, or a functools.partial of it"
+            )
+        validate.whole("steps", self.steps, low=40)
+        validate.whole("steps_per_refit", self.steps_per_refit)
+        validate.between("learning_rate", self.learning_rate, 1e-6, 10)
+
+    def specialise(self, target: Target) -> Inference:
+        Laplace().specialise(target)
+        return self
+
+    def lanes(self, target: Target) -> int:
+        return 4
+
+    def path(self, target: Target) -> str:
+        return f"svi-{target.structure.name}"
+
+    def init(self, target: Target, key: Array) -> SVIState:
+        with as_numpyro_expects():
+            svi = self._svi(target, None, 1)
+            params = svi.get_params(svi.init(key))
+        pool = jnp.tile(target.structure.start(key).centre, (POOL, 1))
+        params = jax.tree.map(lambda each: jnp.asarray(each, jnp.result_type(each)), params)
+        return SVIState(params, pool, jnp.zeros((), jnp.int32))
+
+    def refit(self, target: Target, state: SVIState, rows: Rows, key: Array) -> SVIState:
+        params, pool, _ = self._fit(target, state, rows, key, self.steps_per_refit, POOL)
+        finite = jnp.isfinite(pool).all()
+        params, pool = where(finite, (params, pool), (state.params, state.pool))
+        return SVIState(params, pool, state.failed_fits + (~finite).astype(jnp.int32))
+
+    def draw(self, target: Target, state: SVIState, key: Array) -> Array:
+        return state.pool[(random.uniforms(key, 1)[0] * POOL).astype(jnp.int32)]
+
+    def moments(self, target: Target, state: SVIState, x: Array, key: Array) -> tuple[Array, Array]:
+        values = jax.vmap(target.values, (0, None))(state.pool, x)
+        return values.mean(0), values.std(0, ddof=1)
+
+    def _distinct_draws(self) -> float:
+        return POOL
+
+    def health(self, state: SVIState) -> dict[str, Array]:
+        return {"failed_fits": state.failed_fits, "point_fits": _is_point(state.pool)}
+
+    def sample(
+        self, target: Target, state: SVIState, rows: Rows, key: Array, *, chains: int, draws: int
+    ) -> Sample:
+        _, theta, losses = self._fit(target, state, rows, key, self.steps, chains * draws)
+        # The loss should be level over the second half, but for its noise.
+        earlier, later = losses[-(self.steps // 4) * 2 :].reshape(2, -1)
+        noise = 4 * later.std() * (2 / len(later)) ** 0.5
+        level = jnp.median(earlier) - jnp.median(later) < UNFINISHED_NATS + noise
+        failed = ~(level & jnp.isfinite(theta).all())
+        health = {"failed_fits": failed.astype(jnp.int32), "point_fits": _is_point(theta)}
+        return Sample(theta=theta.reshape(chains, draws, -1), health=health)
+
+    def _fit(
+        self, target: Target, state: SVIState, rows: Rows, key: Array, steps: int, draws: int
+    ) -> tuple[dict[str, Any], Array, Array]:
+        rows = vouched_for(target.prepared(rows))
+        with as_numpyro_expects():
+            # A guide keeps the first data that it sees, so each fit builds its own.
+            svi = self._svi(target, rows, steps)
+            start = svi.init(fork(key, 0), init_params=state.params)
+            end, losses = lax.scan(lambda now, _: svi.stable_update(now), start, length=steps)
+            params = svi.get_params(end)
+            found = svi.guide.sample_posterior(fork(key, 1), params, sample_shape=(draws,))
+        theta = jnp.hstack([found[site.name].reshape(draws, -1) for site in target.sites])
+        # `stable_update` skips a step whose loss is not finite. All of them is no fit.
+        return params, jnp.where(jnp.isfinite(losses).any(), theta, jnp.nan), losses
+
+    def _svi(self, target: Target, rows: Rows | None, steps: int) -> Any:
+        model = functools.partial(_unconstrained, target, rows)
+        guide = self.guide(model)
+        if not isinstance(guide, AutoGuide):
+            raise ValueError(f"guide must make a NumPyro autoguide, not {type(guide).__name__}")
+        adam = optim.Adam(
+            lambda step: self.learning_rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2, b2=0.99
+        )
+        return infer.SVI(model, guide, adam, infer.Trace_ELBO(PARTICLES))
+
+
+def _unconstrained(target: Target, rows: Rows | None) -> None:
+    """The target as a NumPyro model. The masked priors only tell a guide where to start."""
+    prior, parts = jax.tree.map(jnp.asarray, target.structure.prior), []
+    centres, sds = map(target.density.outline.split, (prior.centre, prior.sd))
+    for name, centre in centres.items():
+        rough = dist.Normal(centre, jnp.minimum(sds[name], 1)).mask(False).to_event(centre.ndim)
+        parts.append(jnp.ravel(numpyro.sample(name, rough)))
+    theta = jnp.concatenate(parts)
+    density = target.log_prior(theta) if rows is None else target.log_density(theta, rows)
+    numpyro.factor("reward", density)
+
+
+def _is_point(thetas: Array) -> Array:
+    return (thetas == thetas[:1]).all(0).any().astype(jnp.int32)

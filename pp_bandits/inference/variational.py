@@ -1,0 +1,98 @@
+"""Gaussian variational inference (Opper and Archambeau 2009), with no noise and no step size."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pp_bandits.core.settings import pytree
+from pp_bandits.gaussian.blocks import Gaussian
+from pp_bandits.gaussian.matching import match
+from pp_bandits.gaussian.newton import Optimum, where
+from pp_bandits.gaussian.quadrature import Grade, points
+from pp_bandits.inference import modes
+from pp_bandits.inference.single import GaussianMethod, GaussianState
+from pp_bandits.kernels.lockstep import largest_of_any_run, when
+from pp_bandits.model.analysis import degree
+from pp_bandits.model.rows import Rows, sum_chunks
+from pp_bandits.model.structure import Structure
+from pp_bandits.model.target import Target
+
+LOOP_TOLERANCE, ONE_STEP_TOLERANCE, EXACT_TOLERANCE = 0.1, 0.3, 0.005
+IN_A_LOOP, EXACTLY = Grade(nodes=12, points=48), Grade(nodes=48, points=256)
+
+
+def fit_averages(
+    structure: Structure,
+    rows: Rows,
+    start: Gaussian,
+    first_row: Any,
+    fold: Array | None,
+    grade: Grade,
+    max_steps: int,
+) -> Optimum:
+    """The Gaussian that agrees with its own averages. Without `fold`, it is found from the mode."""
+    base = structure.prior_averages(None if fold is None else start, fold, grade)
+    tolerance = EXACT_TOLERANCE if fold is None else LOOP_TOLERANCE
+    first = tolerance if fold is None else jnp.where(fold, ONE_STEP_TOLERANCE, tolerance)
+
+    def averages(at: Gaussian) -> tuple[Array, ...]:
+        term = functools.partial(structure.averages, at, grade=grade)
+        return jax.tree.map(jnp.add, base(at), sum_chunks(term, rows, first_row, structure.chunk))
+
+    def search(at: Gaussian) -> Optimum:
+        return match(averages, at, tolerance=tolerance, first_tolerance=first, max_steps=max_steps)
+
+    def mode(at: Gaussian) -> Gaussian:
+        options: dict[str, Any] = {"tolerance": LOOP_TOLERANCE, "max_steps": max_steps}
+        found = modes.find_mode(structure, rows, at, first_row=first_row, fold=fold, **options)
+        return found.gaussian
+
+    if fold is None:
+        return search(mode(start))
+
+    # Averages over a Gaussian that is far too wide can overflow, so a second try is from the mode.
+    def attempt(carry: tuple[Array, Optimum, Array]) -> tuple[Array, Optimum, Array]:
+        tries, last, _ = carry
+        found = where(last.converged, last, search(when(tries > 0, mode, start)))
+        return tries + 1, found, largest_of_any_run(~found.converged) & (tries == 0)
+
+    no = jnp.array(False)
+    nothing = Optimum(start, jnp.full((), jnp.inf, float), no, no)
+    return lax.while_loop(lambda carry: carry[2], attempt, (jnp.int32(0), nothing, ~no))[1]
+
+
+@pytree()
+@dataclass(frozen=True, kw_only=True)
+class Variational(GaussianMethod):
+    """The full-covariance Gaussian nearest the posterior, for any smooth model.
+
+    It minimises the Kullback-Leibler divergence from the Gaussian, by averages on fixed points. Its
+    mean is far better than Laplace's on a skewed posterior; its sds tend to be a little small.
+    The options, and the schedule in a loop, are those of `Laplace`.
+    """
+
+    def path(self, target: Target) -> str:
+        return f"variational-{target.structure.name}"
+
+    def _grade(self) -> Grade:
+        return EXACTLY if self.exact else IN_A_LOOP
+
+    def _fit(
+        self, target: Target, rows: Rows, start: Gaussian, first_row: Any, fold: Array | None
+    ) -> Optimum:
+        grade = self._grade()
+        return fit_averages(target.structure, rows, start, first_row, fold, grade, self.max_steps)
+
+    def moments(
+        self, target: Target, state: GaussianState, x: Array, key: Array
+    ) -> tuple[Array, Array]:
+        """Exact where the value is linear, as a logit is; else averaged on fixed points."""
+        if degree(target.values, state.gaussian.centre, x) <= 1:
+            return super().moments(target, state, x, key)
+        z = jnp.asarray(points(target.size, IN_A_LOOP.points), float)
+        values = jax.vmap(lambda each: target.values(state.gaussian.at(each), x))(z)
+        return values.mean(0), values.std(0)
