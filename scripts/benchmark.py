@@ -1,34 +1,34 @@
 """Measure speed, as ratios within one run, and print the tables of docs/speed.md.
 
 Each row runs in a process of its own, so that its compilation and peak memory are its own. Sides
-of a ratio take turns, and each keeps its best time.
+of a ratio take turns, and each keeps its best time. With --release, the rows that an earlier commit
+can run are also run on it, from git, and show our speed over its.
 """
 
 import argparse
 import multiprocessing
 import os
 import platform
-import resource
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import benchmark_designs
 import numpy as np
 import pandas as pd
 import peers
 import plain_loop
+from timing import Row, best_times, limit, mean_and_se, peak_gb, timed
 
 import pp_bandits as pb
 
-Row = dict[str, Any]
-REPEATS = 3
 DOSE_POLICIES = ("fixed", "greedy", "epsilon", "ucb", "thompson")
 
 
@@ -60,25 +60,6 @@ def plain(name: str, seeds: int, steps: int) -> Callable[[], Any]:
     return lambda: [run("ucb" if name == "UCB1" else "thompson", s, steps) for s in range(seeds)]
 
 
-def timed(job: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = job()
-    return time.perf_counter() - started, result
-
-
-def best_times(*jobs: Callable[[], Any]) -> list[float]:
-    return np.min([[timed(job)[0] for job in jobs] for _ in range(REPEATS)], axis=0).tolist()
-
-
-def peak_gb(who: int = resource.RUSAGE_SELF) -> str:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return f"{resource.getrusage(who).ru_maxrss * unit / 1e9:.2f}"
-
-
-def mean_and_se(values: Any) -> str:
-    return f"{np.mean(values):.1f} ± {np.std(values, ddof=1) / np.sqrt(len(values)):.1f}"
-
-
 def against_plain(name: str, seeds: int, plain_seeds: int, steps: int, target: float) -> Row:
     run, baseline = ours(name, seeds, steps), plain(name, plain_seeds, steps)
     cold, regret = timed(run)
@@ -93,13 +74,9 @@ def against_plain(name: str, seeds: int, plain_seeds: int, steps: int, target: f
         "target": f"{target:g}" + ("" if ratio >= target else " MISSED"),
         "regret": mean_and_se(regret),
         "compile s": f"{cold - warm:.1f}",
+        "cost": warm,
         "peak GB": peak_gb(),
     }
-
-
-def limit(what: str, found: float, most: float, detail: str) -> Row:
-    verdict = f"{most:g}" + ("" if found <= most else " MISSED")
-    return {"work": what, "measured": f"{found:.2f}", "at most": verdict, "detail": detail}
 
 
 def ten_times_the_steps(name: str, seeds: int, steps: int) -> Row:
@@ -107,7 +84,9 @@ def ten_times_the_steps(name: str, seeds: int, steps: int) -> Row:
     short(), long()
     times = best_times(short, long)
     detail = f"{times[0]:.2f} s for {steps:,} steps, {times[1]:.2f} s for {10 * steps:,}"
-    return limit(f"{name}: ten times the steps, time ratio", times[1] / times[0], 13, detail)
+    return limit(
+        f"{name}: ten times the steps, time ratio", times[1] / times[0], 13, detail, times[1]
+    )
 
 
 def whole_process(warm: bool) -> Row:
@@ -118,7 +97,9 @@ def whole_process(warm: bool) -> Row:
             cache = folder if warm else tempfile.mkdtemp(dir=folder)
             env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
             policies = ["--policies", ",".join(DOSE_POLICIES)]
-            subprocess.run([*command, *policies], env=env, capture_output=True, check=True)
+            subprocess.run(
+                [*command, *policies], env=env, cwd=folder, capture_output=True, check=True
+            )
 
         def baseline() -> None:
             code = f"import plain_loop as p\nfor n in {DOSE_POLICIES * 10}: p.dose_run(n, 0)"
@@ -126,13 +107,15 @@ def whole_process(warm: bool) -> Row:
 
         mine, theirs = best_times(run, baseline)
     what = f"dose --seeds 10, {'warm cache' if warm else 'from cold'}, over the plain loop's time"
-    return limit(what, mine / theirs, 1.5 if warm else 3, f"{mine:.1f} s against {theirs:.1f} s")
+    return limit(
+        what, mine / theirs, 1.5 if warm else 3, f"{mine:.1f} s against {theirs:.1f} s", mine
+    )
 
 
 def many_seeds() -> Row:
     seconds = timed(ours("Beta Thompson", 100_000, 2000, every=100))[0]
     what = "100,000 Bernoulli seeds, record_every=100, peak GB"
-    return limit(what, float(peak_gb()), 1, f"{seconds:.1f} s with compilation")
+    return limit(what, float(peak_gb()), 1, f"{seconds:.1f} s with compilation", seconds)
 
 
 def agent_latency() -> Row:
@@ -146,7 +129,13 @@ def agent_latency() -> Row:
 
     play(range(100))
     milliseconds = timed(lambda: play(range(100, 5000)))[0] / 4.9
-    return limit("Agent: one choice and its update, ms", milliseconds, 2, "mean of 4,900 patients")
+    return limit(
+        "Agent: one choice and its update, ms",
+        milliseconds,
+        2,
+        "mean of 4,900 patients",
+        milliseconds,
+    )
 
 
 def rival(name: str, label: str, play: Callable[[int, int], Any], seeds: int, steps: int) -> Row:
@@ -177,6 +166,7 @@ def scaling(name: str, seeds: int, steps: int, n_arms: int = 0, n_features: int 
         "arms": env.n_arms,
         "features": env.n_features,
         "seconds": f"{warm:.3f}",
+        "cost": warm,
         "steps/s": f"{seeds * steps / warm:,.0f}",
         "compile s": f"{cold - warm:.1f}",
         "peak GB": peak_gb(),
@@ -192,7 +182,13 @@ def table_read(n_rows: int) -> Row:
         numbers.assign(colour=words[0], label=words[1]).to_csv(path, index=False)
         seconds = timed(lambda: pb.tables.read_labelled(path, label="label"))[0]
         size = path.stat().st_size / 1e6
-    return {"rows": f"{n_rows:,}", "MB": f"{size:.0f}", "s": f"{seconds:.1f}", "peak GB": peak_gb()}
+    return {
+        "rows": f"{n_rows:,}",
+        "MB": f"{size:.0f}",
+        "s": f"{seconds:.1f}",
+        "peak GB": peak_gb(),
+        "cost": seconds,
+    }
 
 
 BETA, LAPLACE = "Beta Thompson", "Laplace Thompson"
@@ -229,14 +225,26 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
         *((scaling, LAPLACE, 64, 5000, *sizes) for sizes in ((3, 6), (10, 6), (3, 20), (3, 60))),
     ],
     "reading": [(table_read, 100_000), (table_read, 1_000_000)],
+    "designs": benchmark_designs.ROWS,
 }
+IN_THE_RELEASE = ("targets", "limits", "scaling", "reading")
 
 
-def measured(rows: list[tuple[Any, ...]]) -> Iterator[Row]:
+def measured(row: tuple[Any, ...], source: str = str(Path(__file__).parents[1])) -> Any:
+    """Run a row in a new process that imports pp_bandits from the folder `source`."""
     context = multiprocessing.get_context("spawn")
-    for function, *arguments in rows:
-        with ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool:
-            yield pool.submit(function, *arguments).result()
+    with (
+        mock.patch.object(sys, "path", [source, *sys.path]),
+        mock.patch.dict(os.environ, PYTHONPATH=source),
+        ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool,
+    ):
+        return pool.submit(*row).result()
+
+
+def check_out(commit: str, folder: str) -> None:
+    root = Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", commit, "pp_bandits"], cwd=root)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
 
 
 def machine() -> str:
@@ -250,18 +258,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+    parser.add_argument("--release", metavar="COMMIT")
     args = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if args.device == "gpu" else "cpu"
     try:
-        print(*measured([(machine,)]))
+        print(measured((machine,)))
     except RuntimeError as error:
         parser.exit(2, f"{parser.prog}: JAX finds no {args.device.upper()}: {error}\n")
-    for section in args.only:
-        print(f"\n## {section}\n")
-        for number, row in enumerate(measured(SECTIONS[section])):
-            if not number:
-                print("|", " | ".join(row), "|\n|" + "---|" * len(row))
-            print("|", " | ".join(map(str, row.values())), "|", flush=True)
+    with tempfile.TemporaryDirectory() as release:
+        if args.release:
+            check_out(args.release, release)
+        for section in args.only:
+            print(f"\n## {section}\n")
+            for number, job in enumerate(SECTIONS[section]):
+                row = measured(job)
+                cost = row.pop("cost", None)
+                if args.release and section in IN_THE_RELEASE:
+                    ratio = measured(job, release)["cost"] / cost
+                    row["over the release"] = f"{ratio:.2f}" + " MISSED" * (ratio < 0.9)
+                if not number:
+                    print("|", " | ".join(row), "|\n|" + "---|" * len(row))
+                print("|", " | ".join(map(str, row.values())), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -148,3 +148,24 @@ def test_format_2_files_open_and_carry_on():
     assert agent.choose([1], available=[1, 1, 0], arm_x=[[0], [1], [2]]).arm == 1
     report = pb.compare(pb.load(folder / "fit.nc"), reference=agent.posterior())
     assert (abs(report["mean_shift"]) < 4 * report["mean_shift_se"]).all()
+
+
+def test_a_subclass_keeps_its_own_setting_under_a_name_that_bayes_now_uses():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class AsField(pb.Bayes):
+        discount: float = 0.5
+
+    class AsAttribute(pb.Bayes):
+        window = 1
+
+    class Told(pb.Rule):
+        def choose(self, belief, key):
+            return pb.Choice(arm=0, probs=belief.mean)
+
+    parts = pb.models.BetaBernoulli(1), pb.Conjugate(), Told()
+    assert (AsField(*parts).discount, AsAttribute(*parts).window) == (0.5, 1)
+    for kind in (AsField, AsAttribute):
+        agent = pb.Agent(
+            kind(*parts), n_arms=1, history=pb.as_log(arm=[0] * 8, reward=[0] * 8, n_arms=1)
+        )
+        assert agent.choose().probs == pytest.approx([0.1])

@@ -1,6 +1,7 @@
 """A hash of what a jaxpr computes, the same in every process with the same libraries."""
 
 import hashlib
+import inspect
 import weakref
 from typing import Any, NamedTuple
 
@@ -52,6 +53,9 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
             return found.digest, numbers_digest(list(getattr(value, "consts", None) or ()))
         if isinstance(value, tuple | list):
             return [parameter(item) for item in value]
+        if _is_library_function(value):
+            return value.__module__, value.__qualname__
+        # Any other function, such as a callback, shows its address, and so matches only itself.
         return numbers_digest(value) if isinstance(value, np.ndarray) else repr(value)
 
     lines: list[Any] = [define([*jaxpr.constvars, *jaxpr.invars])]
@@ -68,6 +72,13 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
     result = Fingerprint(hashlib.sha256(repr(lines).encode()).hexdigest(), any(users))
     _KNOWN[jaxpr] = result
     return result
+
+
+def _is_library_function(value: Any) -> bool:
+    function = inspect.unwrap(value) if callable(value) else None
+    if not inspect.isfunction(function):
+        return False
+    return "<" not in function.__qualname__ and not is_users(function.__code__.co_filename)
 
 
 def _is_array(variable: Any) -> bool:

@@ -1,7 +1,8 @@
 """The policy made of a model, an inference method and a rule."""
 
+import inspect
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ class BayesState:
     watch: Watch | None = None
 
 
-@pytree("model", "inference", "rule")
+@pytree("model", "inference", "rule", static=("refit_every", "_memory"))
 @dataclass(frozen=True)
 class Bayes(Policy):
     """Choose by `rule` from the posterior of `model`, refitted every `refit_every` updates.
@@ -56,17 +57,29 @@ class Bayes(Policy):
     refit_every: int = 1
     discount: float | None = option(None)
     window: int | None = option(None)
+    _memory: ClassVar[tuple[Any, Any]] = (None, None)
 
     def __post_init__(self) -> None:
         validate.instance("inference", self.inference, Inference)
         validate.instance("rule", self.rule, Rule)
         validate.whole("refit_every", self.refit_every)
-        if self.discount is not None:
-            validate.between("discount", self.discount, 1e-6, 1)
-        if self.window is not None:
-            validate.whole("window", self.window)
-            if self.discount is not None:
+        discount, window = vars(self)["_memory"] = tuple(map(self._option, ("discount", "window")))
+        if discount is not None:
+            validate.between("discount", discount, 1e-6, 1)
+        if window is not None:
+            validate.whole("window", window)
+            if discount is not None:
                 raise ValueError("give discount or window, not both")
+
+    def _option(self, name: str) -> Any:
+        """A subclass with its own setting of this name does its own forgetting, and keeps it."""
+        lineage = type(self).__mro__
+        subclasses = lineage[: lineage.index(Bayes)]
+        if not any(name in vars(k) or name in inspect.get_annotations(k) for k in subclasses):
+            return getattr(self, name)
+        if self.__dataclass_fields__[name] is Bayes.__dataclass_fields__[name]:
+            vars(self).pop(name, None)
+        return None
 
     def init(self, problem: Problem, key: Array) -> BayesState:
         target, method = self._target_and_method(problem)
@@ -141,8 +154,7 @@ class Bayes(Policy):
             inference=method,
             rule=rule,
             refit_every=1,
-            discount=None,
-            window=None,
+            _memory=(None, None),
         )
 
     def _target_and_method(self, problem: Problem) -> tuple[Target, Inference]:
@@ -154,7 +166,7 @@ class Bayes(Policy):
 
     @property
     def _remembering(self) -> Inference:
-        return forgetful(self.inference, self.discount, self.window)
+        return forgetful(self.inference, *self._memory)
 
     def _belief(self, state: BayesState, context: Context, key: Array) -> PosteriorBelief:
         method, t = self._method(state), state.rows.count

@@ -180,6 +180,12 @@ class TracedEnvironment(Environment):
         return self.advance(state, t, key)
 
 
+def n_arm_features(env: Environment) -> int:
+    """The attribute of that name counts only where the rounds have `arm_x`."""
+    arm_x = env.advance.results[1].arm_x if isinstance(env, TracedEnvironment) else None
+    return 0 if arm_x is None else int(arm_x.shape[1])
+
+
 def offers_vary(env: Environment) -> bool:
     return isinstance(env, TracedEnvironment) and env.advance.results[1].available is not None
 
@@ -199,7 +205,7 @@ def traced_environment(env: Environment) -> TracedEnvironment:
         if now.available is not None:
             has_shape(f"{name}.step's available", now.available, (env.n_arms,))
             now = replace(now, available=jnp.asarray(now.available, bool))
-        if now.arm_x is not None or env.n_arm_features:
+        if now.arm_x is not None:
             what = f"{name}.step's arm_x, given n_arm_features = {env.n_arm_features},"
             has_shape(what, now.arm_x, (env.n_arms, env.n_arm_features))
             now = replace(now, arm_x=jnp.asarray(now.arm_x, float) if env.n_arm_features else None)

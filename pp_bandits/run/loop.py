@@ -14,7 +14,7 @@ from pp_bandits.core.settings import is_data, pytree, snapshot
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
-from pp_bandits.run.foreign import evidence, traced_environment
+from pp_bandits.run.foreign import evidence, n_arm_features, traced_environment
 from pp_bandits.run.learner import Learner, Learning, Streams
 
 
@@ -24,7 +24,8 @@ def prepare_environment(env: Environment, steps: int) -> tuple[Environment, Prob
     name = type(env).__name__
     n_arms = validate.whole(f"{name}.n_arms", getattr(env, "n_arms", None))
     n_features = validate.whole(f"{name}.n_features", env.n_features, low=0)
-    of_arms = validate.whole(f"{name}.n_arm_features", env.n_arm_features, low=0)
+    data = snapshot(env) if is_data(env) else traced_environment(env)
+    of_arms = n_arm_features(data)
     validate.names(f"{name}.arm_names", env.arm_names, n_arms, "")
     validate.row_names(f"{name}.feature_names", env.feature_names, n_features, of_arms)
     if env.max_steps is not None and steps > env.max_steps:
@@ -32,7 +33,7 @@ def prepare_environment(env: Environment, steps: int) -> tuple[Environment, Prob
     problem = Problem(
         n_arms=n_arms, n_features=n_features + of_arms, capacity=steps, n_arm_features=of_arms
     )
-    return snapshot(env) if is_data(env) else traced_environment(env), problem
+    return data, problem
 
 
 class _Trial(NamedTuple):
