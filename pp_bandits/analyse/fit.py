@@ -137,7 +137,7 @@ def _draw(request: _Request, target: Target, rows: Observation, methods: list[In
         worst = max((each.errors for each in results), key=lambda errors: errors.size.max())
         reasons.append(f"{path} passed: {worst.in_words()}")
     elif isinstance(request.inference, Auto):
-        reasons.append(f"{path} is exact" if not result.stats else f"that leaves {path}")
+        reasons.append(f"that leaves {path}" if reasons else f"{path} is the cheapest that suits")
     stacked = jax.tree.map(lambda *each: np.stack(each), *results)
     return _Drawn(method, stacked, seconds, compiling, "; ".join(reasons))
 
