@@ -125,8 +125,7 @@ def test_a_loop_on_the_generic_path_warns_of_a_poor_fit():
         sample("reward", dist.Bernoulli(logits=logit), obs=reward)
 
     with pytest.warns(pb.HealthWarning, match="poor fits"):
-        runs = pb.simulate(DOSE, {"t": thompson(network)}, steps=300, seeds=8)
-    print(runs["poor_fits"].values)
+        pb.simulate(DOSE, {"t": thompson(network)}, steps=300, seeds=8)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import data_file, one_arm_log, quadrature, scalar_model, states_along, thompson
+from helpers import data_file, one_arm_log, quadrature, scalar_model, slow, states_along, thompson
 from scipy import special, stats
 from truth import assert_within, by_importance, gaussian, logistic_density, thompson_log
 from zoo import ZOO
@@ -31,8 +31,9 @@ def assert_each_arm_is_right(model, log, count, draws=40_000):
         assert_within(mean[own], np.sqrt(np.diag(block)), truth, 0.05, 0.05)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("count", [50, 200, 1000, 5000])
+@pytest.mark.parametrize(
+    "count", [*slow(50, 200, 1000), pytest.param(5000, marks=pytest.mark.long)]
+)
 def test_ep_on_thompsons_dose_log(count):
     assert_each_arm_is_right(LOGISTIC, thompson_log(DOSE, LOGISTIC, 5000), count)
 

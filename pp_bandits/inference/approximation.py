@@ -17,7 +17,7 @@ from pp_bandits.model.rows import Rows, sum_chunks
 from pp_bandits.model.target import Target
 
 BATCH, CLOSING_DRAWS = 400, 48
-MOST_NATS, NATS_A_PARAMETER = 3.0, 0.1
+MOST_NATS, NATS_A_PARAMETER = 1.5, 0.02
 
 
 def log_densities(target: Target, rows: Rows, thetas: Array) -> Array:
