@@ -120,6 +120,10 @@ def slow(*cases):
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
+def long(*cases):
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
+
+
 @contextlib.contextmanager
 def compilations(traces=False):
     """The names of all that XLA compiles within the block, and on request all that JAX traces."""

@@ -188,7 +188,7 @@ def test_bad_input_gets_one_message_and_spares_earlier_output(
     assert earlier.read_text() == "earlier"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_meets_the_references(tmp_path):
     found = result("demo", "--out", tmp_path)["policies"]
     for study, references in (("bernoulli", BERNOULLI), ("dose", DOSE)):
@@ -201,7 +201,7 @@ def test_the_demo_meets_the_references(tmp_path):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "more",
     [
@@ -217,7 +217,7 @@ def test_commands_on_real_patients(more, tmp_path):
     assert all(policy["reward"]["mean"] > 0.45 for policy in found["policies"].values())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_shuttle(tmp_path):
     found = result(
         "table",
@@ -233,7 +233,7 @@ def test_shuttle(tmp_path):
     assert fixed["mean"] == pytest.approx(34108 / 43500) and thompson["lower"] > fixed["mean"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_thompson_log_is_too_small_to_rank_policies(tmp_path):
     columns = ["--arm", "item_id", "--reward", "click", "--propensity", "propensity_score"]
     done = run_cli("replay", data_file("obd_bts_men.csv"), *columns, "--out", tmp_path)

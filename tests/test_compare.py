@@ -85,7 +85,7 @@ def test_no_successes_under_a_wide_prior_is_not_trusted():
     assert abs(report["mean_shift"] - (6.218 - 4.665) / 2.632) < 4 * report["mean_shift_se"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("width", [1, 0.001])
 def test_two_modes_show_even_where_no_chain_can_cross(width):
     model = scalar_model(dist.Normal(0, 10), lambda t: dist.StudentT(3, t, width))
@@ -142,7 +142,7 @@ def test_figures_keep_names_as_text_and_leave_global_style_alone(fits, tmp_path)
     assert {**mpl.rcParams, "backend": 0} == {**before, "backend": 0} and not pyplot.get_fignums()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_error_table_on_thompsons_own_logs():
     table = np.array(
         [[0.21, 0.18, 0.31], [0.22, 0.18, 0.41], [0.19, 0.10, 0.41], [0.12, 0.05, 0.28]]

@@ -37,7 +37,7 @@ def refusal(model, method):
 def combinations():
     for model, method, rule in itertools.product(MODELS, METHODS, RULES):
         quick = refusal(model, method) or (rule == "Thompson" and (model, method) in QUICK_PAIRS)
-        yield pytest.param(model, method, rule, marks=() if quick else pytest.mark.slow)
+        yield pytest.param(model, method, rule, marks=() if quick else pytest.mark.long)
 
 
 @pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")

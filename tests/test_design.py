@@ -143,7 +143,7 @@ def test_no_built_in_leans_on_a_silent_promotion(name):
     assert is_data(loop) and runs["policy"]["regret"].dtype == np.float32
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_every_built_in_keeps_the_contract(name):

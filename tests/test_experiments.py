@@ -13,6 +13,7 @@ from test_laplace import dose_log
 import pp_bandits as pb
 from pp_bandits.cli.bernoulli import MEANS
 
+pytestmark = pytest.mark.slow
 TEN = pb.envs.Bernoulli(MEANS)
 
 
@@ -111,7 +112,7 @@ BASELINES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("policy", [*BASELINES, *(beta(4, rule) for rule in RULES.values())])
 def test_every_built_in_honours_availability_in_its_choices_and_propensities(policy):
     agent, n = pb.Agent(policy, n_arms=4, n_features=1, propensity_draws=50), 1000
@@ -155,7 +156,6 @@ def test_what_cannot_honour_availability_is_refused():
         pb.replay(run, {"p": pb.policies.Uniform()})
 
 
-@pytest.mark.slow
 def test_arms_described_by_features():
     model = pb.models.Linear(20, 5, pooled=True)
     runs = pb.simulate(
@@ -169,7 +169,6 @@ def test_arms_described_by_features():
     assert_posterior(draws[:, :, 0, 0], (covariance @ x.T @ reward)[0], covariance[0, 0] ** 0.5)
 
 
-@pytest.mark.slow
 def test_an_agent_with_every_new_feature_saves_loads_and_continues_alike(tmp_path):
     policy = pb.Bayes(
         pb.models.Logistic(5, 5, pooled=True), pb.Laplace(), RULES["TopTwo"], discount=0.9
@@ -197,7 +196,7 @@ def test_an_agent_with_every_new_feature_saves_loads_and_continues_alike(tmp_pat
         agent.choose([0, 0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_top_two_finds_the_best_arm_as_often_as_it_should():
     policies = {name: Telling(beta(5, RULES[name])) for name in ("Thompson", "TopTwo")}
     env = pb.envs.Bernoulli([0.5, 0.45, 0.4, 0.4, 0.3])
@@ -222,7 +221,7 @@ def test_beta_counts_forget(option, weight):
 
 
 @pytest.mark.parametrize(
-    "method", [pb.Conjugate(), pytest.param(pb.NUTS(), marks=pytest.mark.slow)]
+    "method", [pb.Conjugate(), pytest.param(pb.NUTS(), marks=pytest.mark.long)]
 )
 @pytest.mark.parametrize(("option", "weight"), FORGETTING)
 def test_a_regression_forgets_its_rows_but_not_its_prior(method, option, weight):
@@ -238,6 +237,25 @@ def test_a_regression_forgets_its_rows_but_not_its_prior(method, option, weight)
     agent = pb.Agent(pb.policies.Wrapper(policy), n_arms=3, n_features=6, history=log)
     draws = agent.posterior()["posterior"]["w"].values
     assert_posterior(draws[:, :, 0, 1, 0], mean[0], covariance[0, 0] ** 0.5)
+
+
+@pytest.mark.parametrize("method", [pb.Laplace, pytest.param(pb.EP, marks=pytest.mark.long)])
+def test_fading_a_gaussian_tracks_the_fit_to_all_the_weighted_rows(method):
+    policies = (
+        replace(thompson(pb.models.Logistic(3, 6), method(exact=e)), discount=0.99)
+        for e in (False, True)
+    )
+    quick, exact = (
+        states_along(
+            each, dose_log(2000), lambda state: state.posterior.gaussian, jax.random.key(0)
+        )
+        for each in policies
+    )
+    sd = np.linalg.norm(exact.root, axis=-1)
+    shift, ratio = abs(quick.mean - exact.mean) / sd, np.linalg.norm(quick.root, axis=-1) / sd
+    errors = np.quantile([shift.max((1, 2)), abs(ratio - 1).max((1, 2))], 0.99, axis=1)
+    print(errors)
+    assert (errors < [0.15, 0.1]).all()
 
 
 def test_a_method_that_cannot_forget_is_refused():

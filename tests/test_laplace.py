@@ -141,7 +141,7 @@ def ordinal_log_density(theta, x, arm, reward):
     return prior + np.log(np.where(reward, p, 1 - p)).sum()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ordinal_mode_matches_an_independent_optimiser():
     log = dose_log(1500)
     data = [log[name].values for name in ("x", "arm", "reward")]
@@ -151,7 +151,7 @@ def test_ordinal_mode_matches_an_independent_optimiser():
     assert np.abs((mode - best.x) / np.sqrt(np.diag(covariance))).max() < 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_in_loop_ordinal_fits_track_exact_ones():
     model = pb.models.Ordinal(3, 6)
     log = pb.simulate(pb.envs.Dose(), {"ts": thompson(model)}, steps=5000, seeds=1).squeeze(

@@ -56,7 +56,7 @@ OTHER_MODELS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", OTHER_MODELS)
 @pytest.mark.parametrize("method", ["laplace", "nuts"])
 def test_other_models_match_quadrature_on_the_generic_path(name, method):
@@ -164,7 +164,7 @@ def test_ordinal_chances_are_those_of_an_ordered_logit(n_arms, seed, size):
     assert np.isfinite(jax.jit(jax.jacfwd(target.values))(theta, x)).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_scales_ordered_cuts_and_simplexes_keep_their_constraints():
     def model(x, arm, reward=None):
         ordered = dist.TransformedDistribution(
@@ -233,7 +233,7 @@ def test_a_model_that_breaks_the_contract_is_told_how(model, message):
         pb.check(thompson(model), pb.envs.Dose())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ratings_are_valued_by_their_mean():
     def stars(x, arm, reward=None):
         mu = numpyro.sample("mu", dist.Normal().expand([2]))

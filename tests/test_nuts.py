@@ -65,7 +65,7 @@ def eight_schools(x, arm, reward=None):
     numpyro.sample("reward", dist.Normal(mu + tau * z[arm], x[:, 0]), obs=reward)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_eight_schools_matches_posteriordb_and_laplace_is_not_trusted():
     case = reference("eight_schools.json")
     log = pb.as_log(
@@ -85,7 +85,7 @@ def test_eight_schools_matches_posteriordb_and_laplace_is_not_trusted():
     assert abs(report["mean_shift"].sel(parameter="tau")) > 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sblrc():
     def model(x, arm, reward=None):
         beta = numpyro.sample("beta", dist.Normal(0, 10).expand([5]))
@@ -132,7 +132,7 @@ class Narrowed(pb.NUTS):
         return state._replace(pool=0.6 * state.pool + 0.4 * state.pool.mean(0))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("method", "calibrated"), [(pb.NUTS, True), (Narrowed, False)])
 def test_simulation_based_calibration_in_the_loop(method, calibrated):
     """If the draws are the posterior's, the truth's rank among them is uniform."""
@@ -164,7 +164,7 @@ def test_simulation_based_calibration_in_the_loop(method, calibrated):
     assert (min(p_values) > 1e-4) == calibrated
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_thompson_with_nuts_has_the_reference_regret():
     policy = thompson(pb.models.Logistic(3, 6), pb.NUTS())
     runs = pb.simulate(pb.envs.Dose(), {"ts": policy}, steps=5000, seeds=16, record_every=5000)
@@ -172,7 +172,7 @@ def test_thompson_with_nuts_has_the_reference_regret():
     assert runs["divergences"].sum() == runs["stuck_refits"].sum() == 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_divergences_and_stuck_chains_are_counted():
     @dataclass(frozen=True, kw_only=True)
     class Reckless(pb.NUTS):

@@ -6,7 +6,7 @@ import numpy as np
 import plain_loop
 import pytest
 import warfarin_published
-from helpers import assert_mean, data_file, slow
+from helpers import assert_mean, data_file, long
 
 import pp_bandits as pb
 from pp_bandits.cli import bernoulli, dose
@@ -65,7 +65,7 @@ def test_ten_bernoulli_arms(name):
         assert_summary(pb.metrics.stuck(runs), 0.141, 0.001)
 
 
-@pytest.mark.parametrize("name", ["fixed", "thompson", *slow("greedy", "epsilon", "ucb")])
+@pytest.mark.parametrize("name", ["fixed", "thompson", *long("greedy", "epsilon", "ucb")])
 def test_simulated_patients(name):
     regret, right, high = DOSE[name]
     runs = dose_runs(name, 256)
@@ -89,7 +89,7 @@ def test_the_oracle_and_the_patients():
             )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", BERNOULLI)
 def test_the_plain_loop_meets_the_references_too(name):
     assert_mean([plain_loop.bernoulli_run(name, seed) for seed in range(200)], *BERNOULLI[name][0])
@@ -97,7 +97,7 @@ def test_the_plain_loop_meets_the_references_too(name):
         assert_mean([plain_loop.dose_run(name, seed) for seed in range(24)], *DOSE[name][0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ordinal_thompson_breaks_the_ceiling():
     runs = dose_runs("ordinal", 200)
     final = runs["regret"][..., -1]
@@ -129,7 +129,7 @@ def test_the_workbook_has_the_same_patients():
     assert np.array_equal(csv.labels, workbook.labels) and np.allclose(csv.x, workbook.x, atol=5e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "right"),
     [

@@ -17,7 +17,7 @@ from zoo import ZOO
 import pp_bandits as pb
 from pp_bandits.model.reading import target_for
 
-pytestmark = pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")]
 NOISE = np.random.default_rng(0).normal(size=3000)
 
 
@@ -51,7 +51,6 @@ def test_a_model_that_reads_other_rows_is_refused(model):
         pb.fit(model, pb.Laplace(), one_arm_log(NOISE, NOISE[::-1, None]))
 
 
-@pytest.mark.slow
 def test_every_runner_audits_on_the_rows_that_it_meets():
     policy = thompson(with_mean(lambda x, y: jnp.minimum(x[:, 1], 0).mean() + 0 * y))
     x = np.c_[np.ones(50), NOISE[:50]]
@@ -148,7 +147,6 @@ def test_conjugate_is_exact_on_large_rewards(level, scale):
     assert np.allclose(last.gaussian.mean[-1, 0], mean, rtol=0, atol=1e-6 * level + 0.01)
 
 
-@pytest.mark.slow
 def test_rewards_far_outside_the_prior_are_warned_of():
     policy = thompson(pb.models.Linear(2, 1, noise=None))
 

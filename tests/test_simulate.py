@@ -28,7 +28,7 @@ LOGISTIC = thompson(pb.models.Logistic(3, 6))
     [
         (ARMS, BETA),
         (pb.envs.Dose(), LOGISTIC),
-        pytest.param(pb.envs.Dose(), thompson(pb.models.Ordinal(3, 6)), marks=pytest.mark.slow),
+        pytest.param(pb.envs.Dose(), thompson(pb.models.Ordinal(3, 6)), marks=pytest.mark.long),
     ],
     ids=["conjugate", "laplace", "laplace-generic"],
 )
@@ -135,7 +135,7 @@ def test_a_policy_changed_in_place_is_not_served_stale_code():
         assert (pb.simulate(ARMS, {"p": policy}, steps=3, seeds=1)["arm"] == arm).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_float64_on_request():
     with jax.enable_x64(True):
         runs = pb.simulate(pb.envs.Dose(), {"ts": LOGISTIC}, steps=100, seeds=2)

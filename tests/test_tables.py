@@ -181,7 +181,7 @@ def test_limits_and_wrong_files(tmp_path, monkeypatch):
         read_labelled(written(tmp_path, text()), label="kind")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_memory_is_proportional_to_the_rows_up_to_a_million(tmp_path):
     peaks = []
     for n in (100_000, 1_000_000):

@@ -13,6 +13,7 @@ from scipy import special, stats
 import pp_bandits as pb
 from pp_bandits.kernels import best
 
+pytestmark = pytest.mark.slow
 LOOKS = range(300, 2001, 100)
 SHAPES = st.lists(st.floats(-0.7, 13), min_size=6, max_size=6).map(np.exp)
 
@@ -141,7 +142,6 @@ class Patients(pb.Environment):
         return state, pb.Round(x=x, rewards=jax.random.uniform(second) < means, means=means)
 
 
-@pytest.mark.slow
 def test_a_trial_with_covariates_a_delay_and_a_floor():
     rule = pb.rules.Floored(pb.rules.Thompson(), floor=0.2)
     trial = pb.Trial(
@@ -182,7 +182,7 @@ def covers(logs, truth, **options):
 
 @pytest.mark.parametrize(
     "n_logs",
-    [pytest.param(100, marks=pytest.mark.slow), pytest.param(1000, marks=pytest.mark.long)],
+    [100, pytest.param(1000, marks=pytest.mark.long)],
 )
 @pytest.mark.parametrize("design", ["floor", "trial"])
 def test_estimates_cover_after_adaptive_allocation_and_stopping(design, n_logs):

@@ -115,6 +115,12 @@ class Inference(ABC):
         """How many different draws a state can give."""
         return math.inf
 
+    def _refit_fading(
+        self, target: Target, state: State, rows: Rows, discount: Array, kept: Array
+    ) -> State | None:
+        """A refit under a discount that need not visit all the rows, if the method has one."""
+        return None
+
     def _forgetting(self, discount: Any, kept: Any, room: int) -> "Inference | None":
         """A method that forgets faster than by refitting on weighted rows, if there is one."""
         return None

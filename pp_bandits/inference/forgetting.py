@@ -11,7 +11,7 @@ from jax import Array, lax
 from pp_bandits.core.contracts import State
 from pp_bandits.core.settings import pytree
 from pp_bandits.inference.base import Inference, Sample
-from pp_bandits.model.rows import Rows
+from pp_bandits.model.rows import Rows, is_untouched
 from pp_bandits.model.target import Target
 
 NEGLIGIBLE_WEIGHT = 1e-4
@@ -55,6 +55,10 @@ class Forgetting(Inference):
         return self.inner.init(target, key)
 
     def refit(self, target: Target, state: State, rows: Rows, key: Array) -> State:
+        if self.discount is not None and is_untouched(rows):
+            quick = self.inner._refit_fading(target, state, rows, self.discount, self.kept)
+            if quick is not None:
+                return quick
         return self.inner.refit(target, state, self._remembered(rows), key)
 
     def draw(self, target: Target, state: State, key: Array) -> Array:

@@ -1,7 +1,7 @@
 """What the methods that end in one Gaussian share: when to refit, and how to use the result."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from pp_bandits.model.rows import Rows, is_untouched, vouched_for
 from pp_bandits.model.target import Target
 
 RESTART_ROWS, RESTART_STEPS = 192, 20
+FADED_AT_EXACT_FIT = 0.7
 
 
 class GaussianState(NamedTuple):
@@ -100,15 +101,28 @@ class GaussianMethod(Approximation):
         fold = ~scheduled & state.up_to_date
         first_row = 0 if self.exact else jnp.where(fold, state.rows_seen, 0)
         found = self._fit(target, rows, start, first_row, None if self.exact else fold)
-        return state._replace(
-            gaussian=where(found.converged, found.gaussian, state.gaussian),
-            latest=found.gaussian,
-            up_to_date=found.converged,
-            rows_seen=count,
-            rows_at_exact_fit=jnp.where(scheduled, count, state.rows_at_exact_fit),
-            failed_fits=state.failed_fits + (~found.converged).astype(jnp.int32),
-            flat_fits=state.flat_fits + (found.converged & found.flat).astype(jnp.int32),
-        )
+        return _after(state, found, count, scheduled)
+
+    def _refit_fading(
+        self, target: Target, state: GaussianState, rows: Rows, discount: Array, kept: Array
+    ) -> GaussianState | None:
+        """Under a Gaussian prior, fading the rows is blending the Gaussian with that prior."""
+        if self.exact or not target.structure.convex or not is_data(self):
+            return None
+
+        def faded(n_rows: Array) -> Array:
+            return discount ** jnp.maximum(n_rows, 0).astype(float)
+
+        count, since = rows.count, rows.count - state.rows_at_exact_fit
+        scheduled = (since >= state.rows_at_exact_fit // 10) | (faded(since) < FADED_AT_EXACT_FIT)
+        _, slope, bend = target.structure.prior_expansion()(state.latest)
+        lost = 1 - faded(count - state.rows_seen)
+        start = state.latest.fold(lost * slope, lost * (bend - jnp.eye(bend.shape[-1])[None]))
+        weight = faded(count - 1 - jnp.arange(len(rows.arm), dtype=jnp.int32))
+        fold = ~scheduled & state.up_to_date
+        first_row = jnp.where(fold, state.rows_seen, jnp.maximum(count - kept, 0))
+        found = self._fit(target, vouched_for(replace(rows, weight=weight)), start, first_row, fold)
+        return _after(state, found, count, scheduled)
 
     def _best_start(self, target: Target, current: Gaussian, rows: Rows, key: Array) -> Gaussian:
         """Search on the latest rows, which is enough to find a basin, and judge on all of them."""
@@ -162,3 +176,15 @@ class GaussianMethod(Approximation):
 
     def _careful(self) -> "GaussianMethod":
         return changed(self, exact=True, restarts=min(2 * self.restarts, 256))
+
+
+def _after(state: GaussianState, found: Optimum, count: Array, scheduled: Array) -> GaussianState:
+    return state._replace(
+        gaussian=where(found.converged, found.gaussian, state.gaussian),
+        latest=found.gaussian,
+        up_to_date=found.converged,
+        rows_seen=count,
+        rows_at_exact_fit=jnp.where(scheduled, count, state.rows_at_exact_fit),
+        failed_fits=state.failed_fits + (~found.converged).astype(jnp.int32),
+        flat_fits=state.flat_fits + (found.converged & found.flat).astype(jnp.int32),
+    )
