@@ -14,6 +14,7 @@ import xarray as xr
 from helpers import assert_mean, thompson
 
 import pp_bandits as pb
+from pp_bandits.core.settings import Packed
 from pp_bandits.execute.compiled import batches_lapack, call
 from pp_bandits.run.learner import prepare
 from pp_bandits.run.loop import Loop, prepare_environment
@@ -286,7 +287,7 @@ def test_several_local_devices_give_the_runs_of_one(whole_study, tmp_path):
 def test_fits_make_no_batched_lapack_call_since_those_can_deadlock(model):
     env, problem = prepare_environment(pb.envs.Gaussian(np.zeros((3, 30))), 20)
     loop = Loop(env, prepare(thompson(model), problem).learner, 20, 20, 0)
-    lowered = call.lower(loop, np.arange(16, dtype=np.uint32))
+    lowered = call.lower(Packed.of(loop), np.arange(16, dtype=np.uint32))
     assert not batches_lapack(lowered)
 
 

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from pp_bandits.core.runtime import active_device
+from pp_bandits.core.settings import Packed
 from pp_bandits.execute.resources import cores
 
 _ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
@@ -22,9 +23,9 @@ _CPU_OPTIONS = {
 
 
 @jax.jit
-def call(function: Callable[..., Any], *arguments: Any) -> Any:
+def call(function: Packed, *arguments: Any) -> Any:
     """JAX knows `function`, a pytree, by its structure; its numbers are arguments."""
-    return function(*arguments)
+    return function.value(*arguments)
 
 
 def batches_lapack(lowered: Any) -> bool:
@@ -64,8 +65,8 @@ class Executable:
     """Takes arguments like those that it was made with, and returns NumPy arrays."""
 
     def __init__(self, function: Any, arguments: tuple[Any, ...], device: Any) -> None:
-        self._function, *placed = jax.device_put((function, *arguments), device)
-        self._device, self._x64 = device, jax.enable_x64.value
+        self._function, *placed = jax.device_put((Packed.of(function), *arguments), device)
+        self._x64 = jax.enable_x64.value
         trace = call.trace(self._function, *placed)
         self.results = trace.out_info
         machines = _machines(trace.jaxpr)
@@ -81,8 +82,7 @@ class Executable:
         with jax.enable_x64(self._x64):
             compiled, turn = self._machine.ready()
             with turn:
-                placed = jax.device_put(arguments, self._device)
-                return jax.device_get(compiled(self._function, *placed))
+                return jax.tree.map(np.asarray, compiled(self._function, *arguments))
 
 
 def executable(function: Any, *arguments: Any, device: Any = None) -> Executable:

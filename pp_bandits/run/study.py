@@ -18,7 +18,7 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.runtime import precision, provenance
-from pp_bandits.core.settings import is_data, numbers_digest
+from pp_bandits.core.settings import Packed, is_data, numbers_digest
 from pp_bandits.decide.trial import require_a_look
 from pp_bandits.execute import batches
 from pp_bandits.execute.cluster import Cluster
@@ -224,7 +224,7 @@ class Study:
 
     def _settings(self) -> dict[str, Any]:
         """All that decides the runs. The descriptions only make for a clearer refusal."""
-        traces = (call.trace(cell.loop, self.seeds[:1]).jaxpr for cell in self.cells)
+        traces = (call.trace(Packed.of(cell.loop), self.seeds[:1]).jaxpr for cell in self.cells)
         code = (fingerprint(t.jaxpr).digest + numbers_digest(list(t.consts)) for t in traces)
         return {
             "grid": repr(self.grid),
