@@ -22,6 +22,9 @@ HERE = Path(__file__).parent
 FORMAT_1 = HERE / "formats" / "1"
 TARGET = ["constrain", "draw_prior", "log_density", "log_likelihood", "log_prior", "values"]
 
+NAMES = [getattr(pb, name) for name in pb.__all__]
+PUBLIC = NAMES + [getattr(m, n) for m in NAMES if inspect.ismodule(m) for n in m.__all__]
+
 
 def signature(function):
     found = inspect.signature(function)
@@ -39,8 +42,13 @@ def lines_of(name, value):
         built = inspect.isfunction(value.__init__) and value is not pb.Belief
         yield name + (signature(value.__init__) if built else "")
         fields = value.__dataclass_fields__ if dataclasses.is_dataclass(value) else ()
-        inherited = {member for base in value.__mro__[1:] for member in vars(base)}
-        for member in sorted(set(vars(value)) - inherited - set(fields)):
+        bases = [
+            base
+            for base in value.__mro__[1:]
+            if base in PUBLIC or "pp_bandits" not in base.__module__
+        ]
+        inherited = {member for base in bases for member in dir(base)}
+        for member in sorted(set(dir(value)) - inherited - set(fields)):
             if not member.startswith("_"):
                 found = getattr(value, member)
                 yield f"{name}.{member}" + (signature(found) if callable(found) else "")

@@ -147,7 +147,7 @@ def _run(request: _Request) -> _Found:
     n_rows, last = log.sizes["step"], checkpoints[-1]
     target = target_for(model, log.sizes["arm_name"], log.sizes["feature"])
     auto = inference if isinstance(inference, Auto) else None
-    methods = auto.candidates(target) if auto else [inference.specialise(target)]
+    methods = auto._candidates(target) if auto else [inference.specialise(target)]
     derived = sum(each.size for each in target.density.program.results["deterministic"].values())
     size = target.size + derived + 2 * last * sum(extras.values())
     if 8 * chains * draws * size * (len(checkpoints) + 2) > free_bytes():

@@ -59,12 +59,12 @@ class Auto(Inference):
     model's structure allows. A simulated run warns if its last posterior fails the checks.
     """
 
-    def candidates(self, target: Target) -> list[Inference]:
+    def _candidates(self, target: Target) -> list[Inference]:
         """What `pb.fit` tries, in order."""
         return [_checked(each, target) for each in ladder(target)]
 
     def specialise(self, target: Target) -> Inference:
-        return self.candidates(target)[-2:][0]
+        return self._candidates(target)[-2:][0]
 
     def init(self, target: Target, key: Array) -> State:
         return self.specialise(target).init(target, key)
