@@ -9,7 +9,9 @@ import inspect
 import re
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -177,3 +179,8 @@ def test_a_subclass_keeps_its_own_setting_under_a_name_that_bayes_now_uses():
             kind(*parts), n_arms=1, history=pb.as_log(arm=[0] * 8, reward=[0] * 8, n_arms=1)
         )
         assert agent.choose().probs == pytest.approx([0.1])
+
+
+def test_a_rule_takes_a_belief_with_only_the_first_releases_members():
+    belief = SimpleNamespace(n_arms=2, mean=np.array([0.0, 1.0]), sd=np.array([3.0, 1.0]))
+    assert pb.rules.UCB().choose(belief, jax.random.key(0)).arm == 0

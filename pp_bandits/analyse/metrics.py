@@ -88,7 +88,7 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
     `winner` and `right winner` are the shares of trials that declared one, and that declared the
     arm whose mean is higher than every other's. Then come `size`, and each arm's `share of` it.
     """
-    if "winner" not in runs:
+    if "right_winner" not in runs:
         raise ValueError("these runs have no pb.Trial among their policies")
     found = {
         "winner": (runs["winner"] >= 0).where(runs["winner"].notnull()),
@@ -103,7 +103,7 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
 def _rates(runs: xr.Dataset, total: str, edges: Sequence[int] | None) -> xr.DataArray:
     """The rise of a running total for each round played; a trial that has stopped plays none."""
     steps = runs["step"].copy(data=runs["step"].values).rename("played")
-    played = _rises(np.minimum(steps, runs["size"]) if "winner" in runs else steps, edges)
+    played = _rises(np.minimum(steps, runs["size"]) if "right_winner" in runs else steps, edges)
     return _rises(runs[total], edges) / played.where(played > 0)
 
 

@@ -29,9 +29,9 @@ class Scored(Rule):
     def choose(self, belief: Belief, key: Array) -> Choice:
         # Arms with the same posterior differ by the fit's rounding error, and must still tie.
         tolerance = 1e-4 * jnp.nan_to_num(belief.sd, posinf=0).min()
-        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance, belief.available)
+        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance, _offered(belief))
         return select.explore(
-            select.among(best, fork(key, 0)), self.epsilon, fork(key, 1), belief.available
+            select.among(best, fork(key, 0)), self.epsilon, fork(key, 1), _offered(belief)
         )
 
 
@@ -101,7 +101,7 @@ class TopTwo(Rule):
 
     def choose(self, belief: Belief, key: Array) -> Choice:
         leader = belief.draw_best(fork(key, 0))
-        others = belief.available & (jnp.arange(belief.n_arms, dtype=jnp.int32) != leader)
+        others = _offered(belief) & (jnp.arange(belief.n_arms, dtype=jnp.int32) != leader)
         challenger = select.any_best(belief.draw(fork(key, 1)), fork(key, 2), others)
         leads = (random.uniforms(fork(key, 3), 1)[0] < self.beta) | ~others.any()
         return Choice(arm=jnp.where(leads, leader, challenger))
@@ -125,7 +125,7 @@ class Floored(Rule):
     def choose(self, belief: Belief, key: Array) -> Choice:
         if not isinstance(self.floor, jax.core.Tracer):
             self._check(belief.n_arms)
-        chances, offered = allocation(self.rule, belief, fork(key, 0)), belief.available
+        chances, offered = allocation(self.rule, belief, fork(key, 0)), _offered(belief)
 
         def shares(raised: Array) -> Array:
             rest = jnp.where(raised | ~offered, 0, chances)
@@ -162,3 +162,9 @@ def allocation(rule: Rule, belief: Belief, key: Array) -> Array:
     arms = jax.vmap(lambda i: rule.choose(belief, fork(key, i)).arm)(jnp.arange(ALLOCATION_DRAWS))
     each_arm = jnp.arange(belief.n_arms, dtype=arms.dtype)[:, None]
     return (arms[None] == each_arm).sum(1, float) / ALLOCATION_DRAWS
+
+
+def _offered(belief: Belief) -> Array:
+    """A belief of the user's own making may not say."""
+    available = getattr(belief, "available", None)
+    return jnp.ones(belief.n_arms, bool) if available is None else available

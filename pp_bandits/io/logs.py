@@ -67,7 +67,7 @@ def checked_log(log: Any) -> xr.Dataset:
         raise ValueError("a log is one run; select it with runs.sel(policy=..., seed=...)")
     if log.attrs.get("record_every", 1) != 1:
         raise ValueError("this run kept only some of its steps; simulate it with record_every=1")
-    if "winner" in log:
+    if "right_winner" in log:
         log = log.isel(step=(log["arm"] != -1).values)  # A trial that stopped played no more.
     # Arms that vary from round to round limit what a log can be used for.
     marks = {name: log.attrs[name] for name in ("n_arm_features", "masked") if name in log.attrs}

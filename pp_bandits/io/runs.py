@@ -18,7 +18,7 @@ AXES = {
     "health": ("policy", "seed"),
     "outcome": ("policy", "seed"),
 }
-_COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settings", "finished")
+_COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,9 +121,12 @@ class Results:
         runs = xr.Dataset(variables, coords, attrs | layout.attrs)
         if self.done.all():
             return runs
-        finished = xr.Variable(*by_cell(self.done, "policy", "seed"))
-        runs = runs.assign_coords(finished=finished).isel(seed=self.done.any(0))
+        started = self.done.any(0)
+        finished = xr.DataArray(xr.Variable(*by_cell(self.done[:, started], "policy", "seed")))
+        runs = runs.isel(seed=started)
         for name, values in runs.data_vars.items():
-            known = runs["finished"] if "policy" in values.dims else runs["finished"].any("policy")
+            known = finished if "policy" in values.dims else finished.any("policy")
             runs[name] = values if known.all() else values.where(known)
-        return runs.drop_vars("finished") if runs["finished"].all() else runs
+        return (
+            runs if finished.all() or "finished" in runs else runs.assign_coords(finished=finished)
+        )

@@ -109,7 +109,11 @@ class Target:
         return jnp.isfinite(reward) & inside(reward)
 
     def empty_rows(self, capacity: int) -> Rows:
-        """Room for `capacity` rows; with 0, rows are only counted."""
+        """Room for `capacity` rows; with 0, rows are only counted.
+
+        Some more follow, so that a user's method can cut a chunk that starts at the last row.
+        """
+        capacity += LARGEST_CHUNK * bool(capacity)
         x, _, reward = (column[0] for column in self.density.probe[1:])
         arm = jnp.zeros(capacity, jnp.int32)
         design = jax.eval_shape(self.structure.design, x, np.int32(0), reward) if capacity else None

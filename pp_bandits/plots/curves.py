@@ -64,7 +64,7 @@ def _sliding(runs: xr.Dataset, total: str, window: int, title: str, label: str) 
     for name, look in looks(runs["policy"].values).items():
         mean = np.append(0, np.nanmean(runs[total].sel(policy=name).values, 0, float))
         # A trial that has stopped plays no more rounds.
-        sizes = runs["size"].sel(policy=name).values if "winner" in runs else steps[-1:]
+        sizes = runs["size"].sel(policy=name).values if "right_winner" in runs else steps[-1:]
         before, after = (np.nanmean(np.minimum(steps[at, None], sizes), 1) for at in (starts, ends))
         rate = (mean[ends] - mean[starts]) / np.where(after > before, after - before, np.nan)
         (handles[name],) = axes.plot(steps[ends], rate, **look)
