@@ -85,7 +85,9 @@ def test_small_cases(prior, family, rewards, mean, sd, path):
         assert_posterior(fit["posterior"]["theta"].squeeze(), mean, sd)
 
 
-def assert_right_or_flagged(name):
+@pytest.mark.long
+@pytest.mark.parametrize("name", ZOO)
+def test_on_the_zoo_it_is_right_or_flagged(name):
     model, log = ZOO[name]
     fit, flagged = fit_or_flag(model, log)
     if flagged or fit.attrs["path"].startswith("nuts"):
@@ -95,13 +97,6 @@ def assert_right_or_flagged(name):
     errors = abs(report["mean_shift"]).max().item(), abs(report["sd_ratio"] - 1).max().item()
     print(f"{name}: {fit.attrs['path']}, off by {errors[0]:.3f} sd and {errors[1]:.1%}")
     assert max(errors) < 0.15
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["regression_in_a_plate", "gamma_regression"])
-def test_on_the_zoo(name):
-    """`python tests/test_auto.py` goes through every model, which takes a quarter of an hour."""
-    assert_right_or_flagged(name)
 
 
 @pytest.mark.long
@@ -126,8 +121,3 @@ def test_a_loop_on_the_generic_path_warns_of_a_poor_fit():
 
     with pytest.warns(pb.HealthWarning, match="poor fits"):
         pb.simulate(DOSE, {"t": thompson(network)}, steps=300, seeds=8)
-
-
-if __name__ == "__main__":
-    for each in ZOO:
-        assert_right_or_flagged(each)

@@ -2,6 +2,7 @@
 
 import _thread
 import shutil
+import signal
 import threading
 import types
 
@@ -89,7 +90,10 @@ def test_a_containers_limits_are_respected(membership, files, tmp_path, monkeypa
         run(None)
 
 
-def test_ctrl_c_does_not_wait_for_a_running_program():
+def test_ctrl_c_does_not_wait_for_a_running_program(request):
+    # A background job inherits SIG_IGN.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     may_end, ended = threading.Event(), threading.Event()
 
     def long_program():

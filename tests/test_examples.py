@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import assert_mean, slow
+from helpers import assert_mean, long, slow
 
 import pp_bandits as pb
 
@@ -21,7 +21,7 @@ PAGES = [
 
 @pytest.mark.parametrize(
     "name",
-    ["rule", "policy", *slow("model", "environment", "inference")],
+    ["rule", "policy", *long("model", "environment", "inference")],
 )
 def test_example(name):
     path = ROOT / "scripts" / "examples" / f"own_{name}.py"
@@ -35,7 +35,7 @@ def test_example(name):
         assert gap["mean"] < -4 * gap["se"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["trial", "recommender", "drift"])
 def test_a_real_experiment_takes_fifteen_lines(name):
     path = ROOT / "scripts" / "examples" / f"{name}.py"
@@ -93,8 +93,7 @@ def trials(made):
     assert (made.found["lower"] < [0.25, 0.25, 0.32]).all() and (made.found["upper"] > 0.25).all()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*slow(PAGES[0]), *long(*PAGES[1:])], ids=lambda page: page.name)
 def test_documentation(page, tmp_path, monkeypatch):
     """Each page's code runs, and the function named after the page checks what it found."""
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,6 @@ from test_laplace import dose_log
 import pp_bandits as pb
 from pp_bandits.cli.bernoulli import MEANS
 
-pytestmark = pytest.mark.slow
 TEN = pb.envs.Bernoulli(MEANS)
 
 
@@ -56,11 +55,13 @@ class Telling(pb.policies.Wrapper):
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("delay", "expected"), [(100, (78.39, 0.18)), (500, (277.97, 0.26))])
 def test_regret_with_late_rewards(delay, expected):
     assert_mean(regret(TEN, beta(10), delay=delay), *expected)
 
 
+@pytest.mark.slow
 def test_a_reward_is_first_known_after_its_delay_and_after_the_history(tmp_path):
     history = pb.as_log(arm=["0"] * 3, reward=[1, 1, 0], n_arms=1)
     options = {"steps": 12, "seeds": 2, "delay": 4, "history": history}
@@ -74,6 +75,7 @@ def test_a_reward_is_first_known_after_its_delay_and_after_the_history(tmp_path)
     xr.testing.assert_identical(pb.load(tmp_path), runs)
 
 
+@pytest.mark.long
 def test_an_agent_starts_from_a_log_that_knew_fewer_arms_and_goes_on_like_a_run(tmp_path):
     policy, names = beta(3, refit_every=4), ["new", "b", "a"]
     history = pb.as_log(
@@ -98,6 +100,7 @@ def test_an_agent_starts_from_a_log_that_knew_fewer_arms_and_goes_on_like_a_run(
         pb.Agent(policy, n_arms=3, history=pb.as_log(arm=[0], reward=[7], n_arms=1))
 
 
+@pytest.mark.slow
 def test_regret_against_the_best_arm_on_offer():
     assert_mean(regret(ComeAndGo(MEANS), beta(10)), 47.65, 0.20)
 
@@ -127,6 +130,7 @@ def test_every_built_in_honours_availability_in_its_choices_and_propensities(pol
         agent.choose([1], available=[False] * 4)
 
 
+@pytest.mark.long
 def test_what_cannot_honour_availability_is_refused():
     class Blind(pb.policies.UCB1):
         def choose(self, state, x, key):
@@ -156,6 +160,7 @@ def test_what_cannot_honour_availability_is_refused():
         pb.replay(run, {"p": pb.policies.Uniform()})
 
 
+@pytest.mark.long
 def test_arms_described_by_features():
     model = pb.models.Linear(20, 5, pooled=True)
     runs = pb.simulate(
@@ -169,6 +174,7 @@ def test_arms_described_by_features():
     assert_posterior(draws[:, :, 0, 0], (covariance @ x.T @ reward)[0], covariance[0, 0] ** 0.5)
 
 
+@pytest.mark.long
 def test_an_agent_with_every_new_feature_saves_loads_and_continues_alike(tmp_path):
     policy = pb.Bayes(
         pb.models.Logistic(5, 5, pooled=True), pb.Laplace(), RULES["TopTwo"], discount=0.9
@@ -212,6 +218,7 @@ FORGETTING = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "weight"), FORGETTING)
 def test_beta_counts_forget(option, weight):
     log, policy = dose_log(300), beta(3, **option)
@@ -220,9 +227,8 @@ def test_beta_counts_forget(option, weight):
         assert np.allclose(shape[-1], 1 + np.bincount(log["arm"], weight * outcome), rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "method", [pb.Conjugate(), pytest.param(pb.NUTS(), marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("method", [pb.Conjugate(), pb.NUTS()])
 @pytest.mark.parametrize(("option", "weight"), FORGETTING)
 def test_a_regression_forgets_its_rows_but_not_its_prior(method, option, weight):
     log = dose_log(300)
@@ -239,7 +245,8 @@ def test_a_regression_forgets_its_rows_but_not_its_prior(method, option, weight)
     assert_posterior(draws[:, :, 0, 1, 0], mean[0], covariance[0, 0] ** 0.5)
 
 
-@pytest.mark.parametrize("method", [pb.Laplace, pytest.param(pb.EP, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("method", [pb.Laplace, pb.EP])
 def test_fading_a_gaussian_tracks_the_fit_to_all_the_weighted_rows(method):
     policies = (
         replace(thompson(pb.models.Logistic(3, 6), method(exact=e)), discount=0.99)
@@ -258,6 +265,7 @@ def test_fading_a_gaussian_tracks_the_fit_to_all_the_weighted_rows(method):
     assert (errors < [0.15, 0.1]).all()
 
 
+@pytest.mark.slow
 def test_a_method_that_cannot_forget_is_refused():
     methods = {"init": lambda *_: (), "refit": lambda *_: (), "draw": lambda *_: jnp.zeros(10)}
     policy = thompson(pb.models.BetaBernoulli(10), type("Mine", (pb.Inference,), methods)())

@@ -25,8 +25,8 @@ def test_each_point_is_the_simulation_of_its_settings(runs):
     for alpha, c in ((0.5, 2), (30, 0)):
         point = runs.sel(alpha=alpha, c=c, drop=True)
         xr.testing.assert_equal(point, pb.simulate(*study(alpha, c), **SIZE))
-    pulls = (runs["arm"].sel(policy="bayes", c=0) == 1).sum(["seed", "step"])
-    assert pulls.sel(alpha=30) > 10 * pulls.sel(alpha=0.5)
+    first = runs["arm"].sel(policy="bayes", c=0, step=1)
+    assert (first.sel(alpha=30) == 1).all() and (first.sel(alpha=0.5) != 1).all()
 
 
 def test_a_sweep_compiles_nothing_that_one_point_has_not(runs):

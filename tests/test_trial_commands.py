@@ -5,7 +5,7 @@ from test_cli import result
 
 import pp_bandits as pb
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def test_trial(tmp_path):

@@ -13,7 +13,6 @@ from scipy import special, stats
 import pp_bandits as pb
 from pp_bandits.kernels import best
 
-pytestmark = pytest.mark.slow
 LOOKS = range(300, 2001, 100)
 SHAPES = st.lists(st.floats(-0.7, 13), min_size=6, max_size=6).map(np.exp)
 
@@ -35,6 +34,7 @@ def chances(alpha, beta, mean, sd):
     return [best.chances(each, jnp.ones(3, bool)) for each in curves]
 
 
+@pytest.mark.slow
 @given(SHAPES, st.lists(st.floats(-3, 3), min_size=3, max_size=3), st.floats(0.001, 0.9))
 def test_chances_of_being_best_match_quadrature(sizes, offsets, rate):
     # Arms within a few sds of each other, whose widths may differ a thousandfold.
@@ -54,6 +54,7 @@ class Told(pb.Rule):
         return pb.Choice(arm=belief.p_best.argmax(), probs=belief.p_best)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("pooled", "error"), [(False, 1e-4), (True, 4 * 0.5 / 8192**0.5)])
 def test_a_belief_knows_each_arms_chance_among_those_on_offer(pooled, error):
     policy = pb.Bayes(pb.models.Linear(3, 1, pooled=pooled), pb.Conjugate(), Told())
@@ -65,6 +66,7 @@ def test_a_belief_knows_each_arms_chance_among_those_on_offer(pooled, error):
     assert probs == pytest.approx([truth, 1 - truth, 0], abs=error)
 
 
+@pytest.mark.slow
 def test_a_floor_raises_arms_until_none_is_under_it():
     class Stated(pb.Rule):
         def choose(self, belief, key):
@@ -80,6 +82,7 @@ def test_a_floor_raises_arms_until_none_is_under_it():
             refused()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("means", "delay", "floor", "declared", "size", "share"),
     [
@@ -107,6 +110,7 @@ def test_operating_characteristics(means, delay, floor, declared, size, share):
     assert found["mean"].sel(quantity="right winner") == pytest.approx(right)
 
 
+@pytest.mark.long
 def test_a_stopped_trial_records_nothing_more_and_an_agent_runs_the_same_trial(tmp_path):
     trial = pb.Trial(floored(0.1), looks=[30, 45, 70, 100])
     policies = {"trial": trial, "plain": pb.policies.Fixed(2)}
@@ -142,6 +146,7 @@ class Patients(pb.Environment):
         return state, pb.Round(x=x, rewards=jax.random.uniform(second) < means, means=means)
 
 
+@pytest.mark.long
 def test_a_trial_with_covariates_a_delay_and_a_floor():
     rule = pb.rules.Floored(pb.rules.Thompson(), floor=0.2)
     trial = pb.Trial(
@@ -152,6 +157,7 @@ def test_a_trial_with_covariates_a_delay_and_a_floor():
     assert (runs["prob"].min() > 0.1999) and set(runs["size"].values.ravel() % 50) <= {20, 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -180,13 +186,14 @@ def covers(logs, truth, **options):
     return found, float(inside.mean("log").min())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "n_logs",
-    [100, pytest.param(1000, marks=pytest.mark.long)],
+    [1000],
 )
 @pytest.mark.parametrize("design", ["floor", "trial"])
-def test_estimates_cover_after_adaptive_allocation_and_stopping(design, n_logs):
-    truth = np.array([0.25, 0.25, 0.32])
+def test_estimates_cover_after_adaptive_allocation_and_stopping(design):
+    n_logs, truth = 1000, np.array([0.25, 0.25, 0.32])
     policy = floored(0.01, refit_every=10)
     policy = policy if design == "floor" else pb.Trial(policy, looks=range(100, 1001, 50))
     runs = pb.simulate(pb.envs.Bernoulli(truth), {"p": policy}, steps=1000, seeds=n_logs)
@@ -202,6 +209,7 @@ def test_estimates_cover_after_adaptive_allocation_and_stopping(design, n_logs):
     assert 1 < min(ratios) <= max(ratios) <= 2
 
 
+@pytest.mark.slow
 def test_an_interval_holds_at_the_worst_stopping_time():
     """A reader who stops at the first interval that misses is misled in at most 5% of logs."""
     rewards = np.random.default_rng(0).random((60, 2000)) < 0.3
@@ -216,6 +224,7 @@ def test_an_interval_holds_at_the_worst_stopping_time():
     assert missed <= 3 + 4 * (60 * 0.05 * 0.95) ** 0.5
 
 
+@pytest.mark.slow
 def test_allocation_that_follows_a_covariate_is_undone_by_its_propensities():
     def log(seed, known=True):
         rng = np.random.default_rng(seed)
@@ -235,6 +244,7 @@ def test_allocation_that_follows_a_covariate_is_undone_by_its_propensities():
         pb.estimate(log(0))
 
 
+@pytest.mark.slow
 def test_an_arm_never_pulled_could_be_anything():
     found = pb.estimate(pb.as_log(arm=[0] * 220, reward=[0] * 220, n_arms=2))
     assert found["lower"].values.tolist() == [0, 0] and found["upper"][1] == 1

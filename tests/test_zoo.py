@@ -48,7 +48,7 @@ def assert_density_is_numpyros(model, log):
     return target
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ZOO)
 def test_the_density_is_numpyros_and_only_hierarchies_are_called_so(name):
     target = assert_density_is_numpyros(*ZOO[name])

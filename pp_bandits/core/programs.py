@@ -71,7 +71,11 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         with trace_epoch(None):
-            return _evaluate(self, jax.tree.leaves(arguments))
+            return _evaluate_once(self, jax.tree.leaves(arguments))
+
+    def spelt_out(self, *arguments: Any) -> Any:
+        """The same call, with each of its equations in the caller's own trace."""
+        return _evaluate(self, jax.tree.leaves(arguments))
 
     @property
     def results(self) -> Any:
@@ -87,13 +91,15 @@ class Program:
         )
 
 
-@functools.partial(jax.jit, inline=True)
 def _evaluate(program: Program, arguments: list[Any]) -> Any:
     jaxpr, used, structure = program.code.part(program.path)
     n_scalars = len(program.scalars)
     scalars = [program.scalars[at] for at in range(n_scalars) if used[at]]
     others = itertools.compress([*program.arrays, *arguments], used[n_scalars:])
     return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, [], *scalars, *others))
+
+
+_evaluate_once = jax.jit(_evaluate, inline=True)
 
 
 def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = True) -> Program:

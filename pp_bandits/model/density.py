@@ -86,7 +86,7 @@ class Density:
 
     def row_likelihood(self, theta: Array, *row: Array) -> Array:
         """Of one row, from one run of the program, so that its terms share their variables."""
-        found = self.program(self.numbers, self.outline.split(theta), *row)
+        found = self.program.spelt_out(self.numbers, self.outline.split(theta), *row)
         return sum((found["terms"][name] for _, name in self.terms(of_rows=True)), found["reward"])
 
     def each_row(self, path: str | tuple[str, ...], theta: Array, *rows: Array) -> Array:

@@ -54,7 +54,7 @@ def _cut(kind: Any, shapes: Any) -> Cut | None:
         closed = jax.make_jaxpr(lambda at, own, row: own.row_likelihood(at, *row))(
             theta, density, [column[0] for column in rows]
         )
-    jaxpr = closed.jaxpr
+    jaxpr: Any = closed.jaxpr
     source = jaxpr.invars[0]
     degree = degrees(jaxpr, {source: 1})
 
