@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import compilations, slow, thompson
+from helpers import compilations, long, thompson
 
 import pp_bandits as pb
 
@@ -63,7 +63,7 @@ def test_each_combination_learns_or_gives_its_refusal(model, method, rule):
 
 
 @pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
-@pytest.mark.parametrize("method", ["laplace", *slow("conjugate", "nuts")])
+@pytest.mark.parametrize("method", ["laplace", *long("conjugate", "nuts")])
 def test_nothing_recompiles_as_data_grows(method):
     model, env = pb.models.Linear(2, 1, prior_scale=3), pb.envs.Gaussian([[0.0], [1.0]])
     policies = {"p": thompson(model, METHODS[method])}
