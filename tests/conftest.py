@@ -6,7 +6,13 @@ import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
+from pp_bandits.core.runtime import COMPILER_OPTIONS
+
 os.environ["MPLBACKEND"] = "agg"
+# The tests' own programs, such as NumPyro's samplers, then compile as the package's do.
+os.environ["XLA_FLAGS"] = " ".join(
+    [os.environ.get("XLA_FLAGS", ""), *(f"--{k}={v}".lower() for k, v in COMPILER_OPTIONS.items())]
+).strip()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(100_000)  # Tracing makes millions of objects.

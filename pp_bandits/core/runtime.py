@@ -7,6 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+COMPILER_OPTIONS: dict[str, Any] = (
+    # JAX 0.10 still has XLA's older CPU code generator. It compiles our loops in half the time.
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+
 
 def precision() -> str:
     return np.dtype(jax.dtypes.canonicalize_dtype(float)).name

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from pp_bandits.core.runtime import active_device
+from pp_bandits.core.runtime import COMPILER_OPTIONS, active_device
 from pp_bandits.core.settings import Packed
 from pp_bandits.execute.resources import cores
 
 _ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
 # Each core has a batch of its own, so XLA's attempts to share one out only cost time.
-_CPU_OPTIONS = {
+_CPU_OPTIONS = COMPILER_OPTIONS | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,

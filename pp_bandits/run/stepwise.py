@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import COLUMNS, Context, Observation, padded_rows, row_at
-from pp_bandits.core.runtime import precision
+from pp_bandits.core.runtime import COMPILER_OPTIONS, precision
 from pp_bandits.core.settings import Packed
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.foreign import evidence
 from pp_bandits.run.learner import Learner, Learning, Streams
 
 CHUNK = 128
+_jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 
 
 class Stepwise:
@@ -93,12 +94,12 @@ def _chunk(start: int, column: NDArray[Any]) -> NDArray[Any]:
     return chunk
 
 
-@jax.jit
+@_jit
 def _start(learner: Packed, seed: Array) -> Packed:
     return Packed.of(learner.value.start(Streams.of(seed)))
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@_jit(donate_argnums=1)
 def _feed(
     packed: Packed, before: Packed, rows: Observation, count: Array, seed: Array
 ) -> tuple[Packed, dict[str, Array]]:
@@ -113,17 +114,17 @@ def _feed(
     return Packed.of(state), learner.policy.health(state.policy)
 
 
-@jax.jit
+@_jit
 def _accepts(learner: Packed, state: Packed, rewards: Array) -> Array:
     return learner.value.policy.accepts(state.value.policy, rewards)
 
 
-@jax.jit
+@_jit
 def _evidence(learner: Packed, state: Packed) -> list[Any]:
     return evidence(learner.value.policy, state.value.policy)
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
+@_jit(static_argnums=(6, 7))
 def _choose(
     packed: Packed,
     now: Packed,
