@@ -1,4 +1,4 @@
-"""Policies that need no model. For one with a model, see `pb.Bayes`."""
+"""Policies that need no model, and `Wrapper`. For a policy with a model, see `pb.Bayes`."""
 
 from pp_bandits.decide.baselines import UCB1, EpsilonGreedy, Fixed, Greedy, Oracle, Uniform
 from pp_bandits.decide.wrapper import Wrapper

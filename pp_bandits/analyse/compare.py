@@ -23,17 +23,30 @@ def compare(
     reference: xr.DataTree,
     by: ArrayLike | None = None,
 ) -> xr.Dataset:
-    """Compare results of `pb.fit` for one model and log with a reference, at each checkpoint.
+    """Measure how far approximate posteriors are from a reference, and whether decisions change.
+
+    All the fits must come from `pb.fit` with the same model, log and `at`.
 
     Args:
-        approx: a fit, or a dict of fits by name, which gives the report the dimension `method`.
-        reference: a fit to believe, usually by NUTS, with at least two chains.
-        by: a subgroup for each row of the log. Without it, rows are grouped by the arm that the
-            reference favours at the last checkpoint.
+        approx: A fit, or a dict of fits by name, which gives the report the dimension `method`.
+        reference: The fit to believe, usually by NUTS, with at least two chains.
+        by: A subgroup label for each row of the log, `[n]`. By default, rows are grouped by the
+            arm that the reference favours at the last checkpoint.
 
     Returns:
-        `trusted`, `trusted_for_decisions`, a `verdict` and its `reason`, and the errors behind
-        them. docs/compare.md explains every variable.
+        A report. Over checkpoint, it has `trusted`, `trusted_for_decisions`, a `verdict`, its
+            `reason`, and the `disagreement` between Thompson's choices. Over (checkpoint,
+            parameter), it has `mean_shift`, `sd_ratio` and `tail_error`. docs/compare.md explains
+            every variable.
+
+    Examples:
+        No successes in 20 trials give a skewed posterior, which Laplace misplaces.
+
+        >>> model = pb.models.Logistic(n_arms=1, n_features=1, prior_scale=5)
+        >>> log = pb.as_log(x=np.ones((20, 1)), arm=[0] * 20, reward=[0] * 20, n_arms=1)
+        >>> laplace, nuts = pb.fit(model, pb.Laplace(), log), pb.fit(model, pb.NUTS(), log)
+        >>> pb.compare(laplace, reference=nuts)["verdict"].item()
+        'not trusted'
     """
     # A DataTree is a mapping too.
     if isinstance(approx, xr.DataTree) or not isinstance(approx, Mapping):

@@ -27,16 +27,28 @@ MOST_LEVELS, PREFIXES = 256, 16
 
 
 def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dataset:
-    """Each arm's mean reward, and the differences between arms, with 95% intervals.
+    """Estimate each arm's mean reward, and the differences between arms, with 95% intervals.
 
-    Each interval holds under adaptive allocation and at any stopping time. It assumes that rewards
-    lie within `bounds`, that the arms' means do not drift, and that whether a row is in the log
-    does not depend on its reward. If any feature varies, allocation may have followed it: values
-    are then means over the contexts, and the log needs its true `prob`.
+    The intervals are confidence sequences, so each holds under adaptive allocation and at any
+    stopping time. They assume that the arms' means do not drift, and that whether a row is in the
+    log does not depend on its reward. If any feature varies, allocation may have followed it. The
+    values are then means over the contexts, and the log needs its true `prob`.
+
+    Args:
+        log: A log from `pb.as_log`, `pb.tables.read_log` or an agent, or one simulated run.
+        bounds: The least and the greatest reward that are possible, `[2]`.
 
     Returns:
-        Over arm: `value`, `lower`, `upper`, `pulls`. Over (arm, versus): `difference`,
-        `difference_lower`, `difference_upper`.
+        A Dataset with `value`, `lower`, `upper` and `pulls` over arm, and `difference`,
+            `difference_lower` and `difference_upper` over (arm, versus).
+
+    Examples:
+        >>> log = pb.as_log(arm=[0, 0, 1, 1] * 100, reward=[0, 1, 1, 1] * 100, n_arms=2)
+        >>> found = pb.estimate(log)
+        >>> found["value"].values.tolist()
+        [0.5, 1.0]
+        >>> found["difference_lower"].sel(arm="1", versus="0").item() > 0
+        True
     """
     log = checked_log(log)
     require_fixed_arms(log, "estimate", available_too=False)

@@ -19,7 +19,31 @@ Model = Callable[..., Any]
 
 
 class Environment(ABC):
-    """A source of rounds. They never depend on the arms chosen, so policies meet the same ones."""
+    """The base class of environments: the source of each round's context and rewards.
+
+    A subclass sets `n_arms` and writes `step`. It never sees the arm chosen, so with one seed all
+    policies meet the same rounds. Its methods are pure JAX functions of one run.
+
+    Attributes:
+        n_arms: The number of arms.
+        n_features: The length of a round's context `x`.
+        n_arm_features: The length of each arm's row in a round's `arm_x`.
+        max_steps: The most rounds that a run can have, or None for no limit.
+        arm_names: A name for each arm, `[n_arms]`, or None to number them from 0.
+        feature_names: A name for each feature, or None to number them.
+
+    Examples:
+        >>> class Coins(pb.Environment):
+        ...     n_arms = 2
+        ...
+        ...     def step(self, state, t, key):
+        ...         means = jnp.array([0.25, 0.75])
+        ...         rewards = jax.random.bernoulli(key, means)
+        ...         return state, pb.Round(x=jnp.zeros(0), rewards=rewards, means=means)
+        >>> runs = pb.simulate(Coins(), {"first": pb.policies.Fixed(0)}, steps=100, seeds=8)
+        >>> pb.metrics.regret(runs)["mean"].item()
+        50.0
+    """
 
     n_arms: int
     n_features: int = 0
@@ -29,19 +53,51 @@ class Environment(ABC):
     feature_names: Sequence[str] | None = None
 
     def init(self, key: Array) -> State:
-        """One run's starting state."""
+        """Return one run's starting state, which is None unless this is overridden.
+
+        Args:
+            key: A JAX random key, for whatever is drawn once a run.
+        """
         return None
 
     @abstractmethod
     def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
-        """The next state, and round `t`, counted from 0."""
+        """Make one round.
+
+        Args:
+            state: What `init` or the last `step` returned.
+            t: The round's number from 0, as an integer scalar.
+            key: A JAX random key for this round.
+
+        Returns:
+            The next state, with unchanged shapes, and the `pb.Round`.
+        """
 
 
 class Policy(ABC):
-    """A way to choose arms.
+    """The base class of policies: anything that chooses arms and may learn from their rewards.
 
-    Only `init` and `choose` are required. Runners call `refit` before the first choice, after
-    every `refit_every` updates, and when a run ends.
+    A subclass needs only `init` and `choose`, and `update` if it learns. The object holds settings.
+    Whatever changes during a run belongs in the state, a pytree of arrays with fixed shapes. The
+    methods are pure JAX functions of one run. For a policy with a model, use `pb.Bayes`.
+
+    Attributes:
+        refit_every: The number of updates between calls of `refit`.
+
+    Examples:
+        >>> class WinStayLoseShift(pb.Policy):
+        ...     def init(self, problem, key):
+        ...         return jnp.zeros((), int)
+        ...
+        ...     def choose(self, state, x, key):
+        ...         return pb.Choice(arm=state)
+        ...
+        ...     def update(self, state, observation):
+        ...         return jnp.where(observation.reward > 0, state, 1 - state)
+        >>> env = pb.envs.Bernoulli([0.0, 1.0])
+        >>> runs = pb.simulate(env, {"mine": WinStayLoseShift()}, steps=4, seeds=1)
+        >>> runs["arm"].values.ravel().tolist()
+        [0, 1, 1, 1]
     """
 
     refit_every: int = 1
@@ -52,42 +108,96 @@ class Policy(ABC):
 
     @abstractmethod
     def init(self, problem: Problem, key: Array) -> State:
-        """One run's starting state. Raises ValueError if the policy does not suit the problem."""
+        """Return one run's starting state.
+
+        Args:
+            problem: The numbers of arms and features, and the most observations to expect.
+            key: A JAX random key.
+
+        Raises:
+            ValueError: If the policy does not suit the problem.
+        """
 
     def choose(self, state: State, x: Array, key: Array) -> Choice:
-        """The arm for context `x`."""
+        """Choose an arm.
+
+        Args:
+            state: The run's current state.
+            x: The context, `[n_features]`.
+            key: A JAX random key for this choice.
+        """
         return self.choose_in(state, Context(x=x), key)
 
     def choose_in(self, state: State, context: Context, key: Array) -> Choice:
-        """Write this in place of `choose` to honour `context.available` and `context.arm_x`."""
+        """Choose an arm where the arms vary by round. Write this in place of `choose`.
+
+        Args:
+            state: The run's current state.
+            context: The round's `x`, and its `available` and `arm_x`, which must be honoured.
+            key: A JAX random key for this choice.
+        """
         raise ValueError(f"{type(self).__name__} needs a method choose(state, x, key)")
 
     def update(self, state: State, observation: Observation) -> State:
-        """Take note of an outcome. Keep this cheap, and leave dear work to `refit`."""
+        """Return the state after one outcome. Keep this cheap, and leave costly work to `refit`.
+
+        Args:
+            state: The run's current state.
+            observation: One decision and its reward.
+        """
         return state
 
     def refit(self, state: State, key: Array) -> State:
-        """Digest the outcomes noted so far."""
+        """Return the state after any costly work on the outcomes so far.
+
+        It is called before the first choice, after every `refit_every` updates, and when a run
+        ends.
+
+        Args:
+            state: The run's current state.
+            key: A JAX random key for this refit.
+        """
         return state
 
     def accepts(self, state: State, reward: Array) -> Array:
-        """Which of these rewards the policy can learn from."""
+        """Return a mask of the rewards that the policy can learn from; by default the finite ones.
+
+        Args:
+            state: The run's current state.
+            reward: Rewards of any shape, which is also the mask's.
+        """
         return jnp.isfinite(reward)
 
     def health(self, state: State) -> dict[str, Array]:
-        """Counts of things gone wrong, by name. Runners record them, and warn of any above 0."""
+        """Return diagnostic counts by name. Results record them, and any above 0 gives a warning.
+
+        Args:
+            state: The run's current state.
+        """
         return {}
 
     def quantities(self, state: State) -> dict[str, Array]:
-        """Numbers for runs to record at each choice, by name: scalars, or one for each arm."""
+        """Return numbers to record at each choice, by name. Each is a scalar or `[n_arms]`.
+
+        Args:
+            state: The run's current state.
+        """
         return {}
 
     def path(self, problem: Problem) -> str:
-        """The name of the computation used on this problem, for the record."""
+        """Return the name of the algorithm used, which results record as `path`.
+
+        Args:
+            problem: The problem's sizes.
+        """
         return "none"
 
     def lanes(self, problem: Problem) -> int:
-        """The most runs that a CPU core should advance in lockstep."""
+        """Return the most runs to vectorise together on one CPU core. It is a hint for speed.
+
+        Args:
+            problem: The problem's sizes.
+        """
         return 1024
 
     def _closing_health(self, state: State, key: Array) -> dict[str, Array]:
@@ -104,9 +214,11 @@ class Policy(ABC):
 
 
 class Belief(Protocol):
-    """The posterior of every arm's value in one context, as a rule sees it.
+    """The posterior of every arm's value in one context, as a `pb.Rule` receives it.
 
-    An arm that is not on offer has the value -inf in `mean` and in draws.
+    An arm's value is the model's deterministic site `value` if it has one, and otherwise its mean
+    reward. An unavailable arm has the value -inf in `mean` and in draws. Only the members that a
+    rule reads are computed.
     """
 
     @property
@@ -127,25 +239,47 @@ class Belief(Protocol):
 
     @property
     def available(self) -> Array:
-        """Which arms are on offer, `[n_arms]`."""
+        """A mask of the arms that may be chosen, `[n_arms]`."""
 
     @property
     def p_best(self) -> Array:
-        """Each arm's chance of being the best on offer, `[n_arms]`."""
+        """Each arm's probability of being the best available one, `[n_arms]`."""
 
     def draw(self, key: Array) -> Array:
-        """One joint draw of the values, `[n_arms]`."""
+        """Return one joint draw of the arms' values, `[n_arms]`.
+
+        Args:
+            key: A JAX random key.
+        """
 
     def draw_best(self, key: Array) -> Array:
-        """The best arm in one joint draw. Unlike `draw(key).argmax()`, it breaks ties fairly."""
+        """Return the best arm in one joint draw. Unlike `argmax`, it breaks ties at random.
+
+        Args:
+            key: A JAX random key.
+        """
 
 
 class Rule(ABC):
-    """A way to turn a posterior into an arm."""
+    """The base class of decision rules, which turn a posterior into an arm for `pb.Bayes`.
+
+    Examples:
+        >>> class Cautious(pb.Rule):
+        ...     def choose(self, belief, key):
+        ...         return pb.Choice(arm=(belief.mean - belief.sd).argmax())
+        >>> model = pb.models.BetaBernoulli(2, alpha=[1, 50], beta=[1, 50])
+        >>> pb.Agent(pb.Bayes(model, pb.Conjugate(), Cautious()), n_arms=2).choose().arm
+        1
+    """
 
     @abstractmethod
     def choose(self, belief: Belief, key: Array) -> Choice:
-        """The arm to pull under this belief."""
+        """Choose an arm. This must be a pure JAX function.
+
+        Args:
+            belief: The posterior of the arms' values in this round's context.
+            key: A JAX random key for this choice.
+        """
 
     def _canonical(self, n_arms: int) -> "Rule":
         """The same rule in the form that it shares, with its compiled loop, with others."""

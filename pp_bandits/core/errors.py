@@ -33,7 +33,11 @@ _LIBRARIES = (_OURS, *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
 
 
 class HealthWarning(UserWarning):
-    """A fit went wrong, or the data cannot support the result. The result says so too."""
+    """A warning that a fit went wrong, or that the data cannot support a result.
+
+    The result records the same fact, as in a run's `failed_fits` or a replay's `reliable`. To stop
+    at the first one, call `warnings.simplefilter("error", pb.HealthWarning)`.
+    """
 
 
 def is_users(filename: str) -> bool:

@@ -12,9 +12,13 @@ from jax import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """What a policy knows before its first round. It is given at most `capacity` observations.
+    """The sizes that a policy is told before its first round.
 
-    A row has `n_features` numbers, of which the last `n_arm_features` describe its arm.
+    Args:
+        n_arms: The number of arms.
+        n_features: The length of a row: the context, followed by the arm's own features.
+        capacity: The most observations that the policy will be given.
+        n_arm_features: How many of a row's last entries describe its arm.
     """
 
     n_arms: int
@@ -26,11 +30,15 @@ class Problem:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Round:
-    """The context `x: [n_features]`, and every arm's reward and expected reward, `[n_arms]`.
+    """One round of an environment: its context, and what every arm would pay.
 
-    `info` holds any scalars that runs should record, by name. Policies never see it. Where they
-    apply, `available: [n_arms]` marks the arms on offer, and `arm_x: [n_arms, n_arm_features]`
-    describes each arm.
+    Args:
+        x: The context, `[n_features]`. Without one, pass `jnp.zeros(0)`.
+        rewards: Each arm's reward, `[n_arms]`. A policy sees only the chosen arm's.
+        means: Each arm's expected reward, `[n_arms]`, from which regret is computed.
+        info: Scalars for the runs to record, by name. Policies never see them.
+        available: A mask of the arms that may be chosen, `[n_arms]`, or None for all.
+        arm_x: Each arm's own features, `[n_arms, n_arm_features]`, or None.
     """
 
     x: Array
@@ -44,14 +52,24 @@ class Round:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """An arm, and the probability that each arm had of being chosen, or None where unknown."""
+    """A chosen arm, with the probabilities of the choice where they are known.
+
+    Args:
+        arm: The arm's position from 0: a scalar, or `[n]` for an agent's batch of choices.
+        probs: The probability that each arm had of being chosen, `[n_arms]` or `[n, n_arms]`.
+            With None, whatever needs a propensity estimates it by repeating the choice.
+
+    Examples:
+        >>> float(pb.Choice(arm=1, probs=np.array([0.25, 0.75])).prob)
+        0.75
+    """
 
     arm: Any
     probs: Any = None
 
     @property
     def prob(self) -> Any:
-        """The probability of the chosen arm; NaN where unknown."""
+        """The propensity, which is the chosen arm's probability; NaN where it is unknown."""
         if self.probs is None:
             return jnp.full(jnp.shape(self.arm), jnp.nan, float)
         xp = self.probs.__array_namespace__()
@@ -63,7 +81,13 @@ class Choice:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What a policy sees of a round before it chooses. The fields are those of `Round`."""
+    """What `Policy.choose_in` sees of a round.
+
+    Args:
+        x: The features that all arms share, `[n_features]`.
+        available: A mask of the arms that may be chosen, `[n_arms]`, or None for all.
+        arm_x: Each arm's own features, `[n_arms, n_arm_features]`, or None.
+    """
 
     x: Any
     available: Any = None
@@ -71,24 +95,42 @@ class Context:
 
     @property
     def rows(self) -> Array:
-        """What a model sees of each arm: `x`, then the arm's own features. Without those, `x`."""
+        """`x` joined to each arm's features, `[n_arms, n_features + n_arm_features]`.
+
+        Without `arm_x`, it is `x` itself.
+        """
         if self.arm_x is None:
             return self.x
         return jnp.hstack([jnp.broadcast_to(self.x, (len(self.arm_x), len(self.x))), self.arm_x])
 
     def row(self, arm: Array) -> Array:
-        """The row that a log keeps if this arm is chosen."""
+        """Return the row that a log keeps, `[n_features + n_arm_features]`.
+
+        Args:
+            arm: The chosen arm, as an integer scalar.
+        """
         return self.x if self.arm_x is None else jnp.concatenate([self.x, self.arm_x[arm]])
 
     def offered(self, n_arms: int) -> Array:
-        """`available`, or all the arms."""
+        """Return the mask of available arms, `[n_arms]`, even if `available` is None.
+
+        Args:
+            n_arms: The number of arms.
+        """
         return jnp.ones(n_arms, bool) if self.available is None else self.available
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """One decision and its outcome. `prob` is the arm's chance of being chosen, NaN if unknown."""
+    """One decision and its outcome, as `Policy.update` receives it.
+
+    Args:
+        x: The context followed by any features of the chosen arm, `[n_features]`.
+        arm: The chosen arm's position, as an integer scalar.
+        reward: Its reward, a scalar.
+        prob: The probability that this arm had of being chosen, a scalar; NaN if unknown.
+    """
 
     x: Array = field(metadata={"per_feature": True})
     arm: Array = field(metadata={"dtype": np.int32})

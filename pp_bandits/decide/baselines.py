@@ -27,9 +27,10 @@ class Tally(NamedTuple):
 @pytree()
 @dataclass(frozen=True, kw_only=True)
 class Greedy(Policy):
-    """Pull each arm once, in order, then the one with the highest sample mean.
+    """Pull each arm once, in order, and then the one with the highest sample mean.
 
-    Ties go to the lowest index, unless `random_ties` is set.
+    Args:
+        random_ties: Whether to break ties at random. Otherwise the first arm takes them.
     """
 
     random_ties: bool = False
@@ -58,9 +59,12 @@ class Greedy(Policy):
 @pytree("epsilon")
 @dataclass(frozen=True, kw_only=True)
 class EpsilonGreedy(Greedy):
-    """Greedy, but after the first pulls a uniform arm with probability `epsilon`.
+    """Pull each arm once, and then the best sample mean, but sometimes explore uniformly.
 
-    With `decay`, the probability at step t is `max(epsilon, 1 / (t + 1))`.
+    Args:
+        random_ties: Whether to break ties at random. Otherwise the first arm takes them.
+        epsilon: The probability of a uniformly random arm, from 0 to 1.
+        decay: Whether that probability is `max(epsilon, 1 / (t + 1))` after t observations.
     """
 
     epsilon: float = 0.1
@@ -80,9 +84,13 @@ class EpsilonGreedy(Greedy):
 @pytree("c")
 @dataclass(frozen=True, kw_only=True)
 class UCB1(Greedy):
-    """Greedy on the sample mean plus `c * sqrt(log(t + 1) / (2 * pulls))`.
+    """Pull each arm once, and then the one with the highest upper confidence bound.
 
-    That bonus is half the one of Auer et al. (2002); `c=2` gives theirs.
+    After t observations, the bound is the sample mean plus `c * sqrt(log(t + 1) / (2 * pulls))`.
+
+    Args:
+        random_ties: Whether to break ties at random. Otherwise the first arm takes them.
+        c: The size of the bonus. The default is half that of Auer et al. (2002); 2 gives theirs.
     """
 
     c: float = 1.0
@@ -107,7 +115,11 @@ class _Stateless(Policy):
 @pytree("arm")
 @dataclass(frozen=True)
 class Fixed(_Stateless):
-    """Always the same arm; when it is not on offer, any that is."""
+    """Always choose the same arm. When it is unavailable, choose an available one at random.
+
+    Args:
+        arm: The arm's position, from 0.
+    """
 
     arm: int
 
@@ -132,7 +144,7 @@ class Fixed(_Stateless):
 @pytree()
 @dataclass(frozen=True)
 class Uniform(_Stateless):
-    """Every arm with the same probability."""
+    """Choose every available arm with the same probability."""
 
     def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
         return select.among(context.offered(len(state)), key)
@@ -141,7 +153,7 @@ class Uniform(_Stateless):
 @pytree()
 @dataclass(frozen=True)
 class Oracle(_Stateless):
-    """The arm with the highest true mean in each round: a reference for simulations."""
+    """Choose the arm with the highest true mean in each round, as a reference in simulations."""
 
     sees_means: ClassVar[bool] = True
 

@@ -38,7 +38,7 @@ class Scored(Rule):
 @pytree()
 @dataclass(frozen=True)
 class Thompson(Rule):
-    """The best arm in a fresh posterior draw."""
+    """Thompson sampling: choose the best arm in a fresh draw from the posterior."""
 
     def choose(self, belief: Belief, key: Array) -> Choice:
         return Choice(arm=belief.draw_best(key))
@@ -52,7 +52,7 @@ class _Scoring(Rule):
 @pytree()
 @dataclass(frozen=True)
 class Greedy(_Scoring):
-    """The arm with the highest posterior mean."""
+    """Choose the arm with the highest posterior mean."""
 
     def _canonical(self, n_arms: int) -> Rule:
         return Scored(0.0, 0.0)
@@ -61,7 +61,11 @@ class Greedy(_Scoring):
 @pytree("epsilon")
 @dataclass(frozen=True, kw_only=True)
 class EpsilonGreedy(_Scoring):
-    """With probability `epsilon` a uniform arm, else the highest posterior mean."""
+    """Choose the arm with the highest posterior mean, but sometimes explore uniformly.
+
+    Args:
+        epsilon: The probability of a uniformly random arm, from 0 to 1.
+    """
 
     epsilon: float = 0.1
 
@@ -75,7 +79,11 @@ class EpsilonGreedy(_Scoring):
 @pytree("c")
 @dataclass(frozen=True, kw_only=True)
 class UCB(_Scoring):
-    """The arm with the highest posterior mean plus `c` standard deviations."""
+    """Choose the arm with the highest upper confidence bound, `mean + c * sd`, of its posterior.
+
+    Args:
+        c: The number of posterior standard deviations to add, at least 0.
+    """
 
     c: float = 1.0
 
@@ -89,9 +97,11 @@ class UCB(_Scoring):
 @pytree("beta")
 @dataclass(frozen=True, kw_only=True)
 class TopTwo(Rule):
-    """Top-two Thompson (Russo 2016), for finding the best arm rather than for earning.
+    """Top-two Thompson sampling (Russo 2016), which gives up reward to find the best arm sooner.
 
-    With probability `beta` it is Thompson's arm, else the best of the others in a second draw.
+    Args:
+        beta: The probability of choosing Thompson's arm. Otherwise the choice is the best of the
+            other arms in a second draw.
     """
 
     beta: float = 0.5
@@ -110,9 +120,20 @@ class TopTwo(Rule):
 @pytree("rule", "floor")
 @dataclass(frozen=True)
 class Floored(Rule):
-    """`rule`, but each arm on offer has a chance of at least `floor`.
+    """Another rule, with a minimum allocation probability for every available arm.
 
     Arms under the floor are raised to it, and the others share the rest in proportion.
+
+    Args:
+        rule: The rule to start from.
+        floor: The least probability of each available arm, from 0 to `1 / n_arms`.
+
+    Examples:
+        >>> model = pb.models.BetaBernoulli(2, alpha=[1, 50], beta=[50, 1])
+        >>> rule = pb.rules.Floored(pb.rules.Thompson(), floor=0.25)
+        >>> agent = pb.Agent(pb.Bayes(model, pb.Conjugate(), rule), n_arms=2)
+        >>> agent.choose().probs.round(2).tolist()
+        [0.25, 0.75]
     """
 
     rule: Rule

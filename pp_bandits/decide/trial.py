@@ -38,15 +38,28 @@ class TrialState(NamedTuple):
 
 @pytree("policy", "looks", "superiority", "inferiority", static=())
 class Trial(Wrapper):
-    """Allocate equally until the first look, and from then on by `policy`, refitted at each look.
+    """A policy that runs an adaptive trial, with interim analyses, arm dropping and early stopping.
 
-    At a look, arms whose chance of being best is under `inferiority` are dropped, again and again
-    among the rest. If one is then over `superiority`, it wins and the trial stops. With covariates,
-    those are the chances for a patient whose covariates are the mean of those seen so far.
+    Patients are allocated equally until the first interim analysis, or look, and from then on by
+    `policy`, which is refitted at each look. With covariates, a look compares the arms for a
+    patient whose covariates are the mean of those seen so far. Runs gain `size`, `winner` and
+    `right_winner` over (policy, seed), which `pb.metrics.trial` summarises.
 
     Args:
-        policy: a `pb.Bayes`. The looks take the place of its `refit_every`.
-        looks: the numbers of known outcomes at which to look, in increasing order.
+        policy: A `pb.Bayes`. The looks take the place of its `refit_every`.
+        looks: The numbers of known outcomes at which to look, `[n_looks]`, in increasing order.
+        superiority: An arm wins, and the trial stops, when its probability of being the best
+            remaining arm is over this. It is from 0.5 to 1.
+        inferiority: An arm is dropped when that probability is under this, which is from 0 to 0.5.
+            Dropping is repeated among the remaining arms before a winner is sought.
+
+    Examples:
+        >>> policy = pb.Bayes(pb.models.BetaBernoulli(2), pb.Conjugate(), pb.rules.Thompson())
+        >>> trial = pb.Trial(policy, looks=[50, 100])
+        >>> runs = pb.simulate(pb.envs.Bernoulli([0.1, 0.9]), {"trial": trial}, steps=100, seeds=8)
+        >>> first = runs.sel(policy="trial", seed=0)
+        >>> int(first["winner"]), int(first["size"])
+        (1, 50)
     """
 
     policy: Bayes

@@ -11,9 +11,14 @@ from pp_bandits.decide.bayes import Bayes
 
 
 class Wrapper(Policy):
-    """Subclass it, and override only what differs from `self.policy`. The state is that policy's.
+    """A base class for changing one thing about another policy.
 
-    An agent gives the posterior of a wrapped `pb.Bayes`, unless `update` is overridden.
+    Subclass it, and override only what differs. Every other method is forwarded to `self.policy`,
+    whose state is also the wrapper's. An agent gives the posterior of a wrapped `pb.Bayes`, unless
+    `update` is overridden.
+
+    Args:
+        policy: The policy to wrap.
     """
 
     def __init__(self, policy: Policy) -> None:

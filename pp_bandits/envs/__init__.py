@@ -1,4 +1,4 @@
-"""Environments: where rounds come from."""
+"""The built-in environments, which supply each round's context and rewards to `pb.simulate`."""
 
 from pp_bandits.envs.dose import Dose
 from pp_bandits.envs.iwpc import IWPC

@@ -16,7 +16,12 @@ NOISE_MG = 7
 
 @pytree(static=("n_arms", "n_features", "max_steps"))
 class Dose(Environment):
-    """Pick a low, medium or high weekly dose; the reward is 1 if it is the patient's level."""
+    """Simulated warfarin patients, each of whom needs a low, a medium or a high weekly dose.
+
+    The three doses are the arms, and the reward is 1 for the right one and otherwise 0. The context
+    is `[6]`: an intercept, age, weight, VKORC1, CYP2C9 and amiodarone. It is a research example,
+    not dosing advice.
+    """
 
     n_arms = 3
     n_features = 6

@@ -58,10 +58,17 @@ _INDUCERS = ("Carbamazepine (Tegretol)", "Phenytoin (Dilantin)", "Rifampin or Ri
 
 @pytree("x", "labels", static=("n_arms", "n_features", "max_steps"))
 class IWPC(Labelled):
-    """The IWPC data file, as CSV or workbook. Patients without a therapeutic dose are dropped.
+    """The real patients of the International Warfarin Pharmacogenetics Consortium.
 
-    Low is below 21 mg a week and high above 49; `boundary="inclusive"` counts exactly 21 as low
-    and 49 as high, as the IWPC's own paper does.
+    The arms are a low, a medium and a high dose, and the reward is 1 for the patient's own. The
+    context is `[18]`: the terms of the IWPC's pharmacogenetic formula. Patients without a
+    therapeutic dose are dropped. It is a research example, not dosing advice.
+
+    Args:
+        path: The IWPC data file, as CSV or a workbook.
+        boundary: With "exclusive", low is below 21 mg a week and high is above 49. "inclusive"
+            counts exactly 21 as low and 49 as high, as the IWPC's own paper does.
+        format: How the file is written, where that cannot be detected.
     """
 
     def __init__(
@@ -87,7 +94,11 @@ class IWPC(Labelled):
         super().__init__(x, 1 - low + high, arm_names=LEVELS, feature_names=list(TERMS))
 
     def formula(self, name: Literal["clinical", "pharmacogenetic"]) -> Policy:
-        """The policy that follows an IWPC formula. They were fitted to these patients."""
+        """Return the policy that follows an IWPC formula. Both were fitted to these patients.
+
+        Args:
+            name: "clinical" or "pharmacogenetic".
+        """
         if name not in ("clinical", "pharmacogenetic"):
             raise ValueError(f"the formulas are 'clinical' and 'pharmacogenetic', not {name!r}")
         published = np.array(list(TERMS.values()))[:, int(name == "pharmacogenetic")]

@@ -19,10 +19,21 @@ MAX_ARMS = 1000
 
 @pytree("x", "labels", static=("n_arms", "n_features", "max_steps"))
 class Labelled(Environment):
-    """Each run meets the rows in its own order. The reward is 1 for the row's label, else 0.
+    """A classification data set as a bandit problem, with one arm for each label.
 
-    `labels` are arm numbers from 0, or names. `arm_names` sets the order of named arms, which is
-    otherwise alphabetical. Runs record each round's row of the table as `row`.
+    The reward is 1 for the row's label and otherwise 0. Each run meets the rows in its own order,
+    so it has at most `n` steps, and records each round's position in the table as `row`.
+
+    Args:
+        x: The features, `[n, n_features]`. They are used as given, so include any intercept.
+        labels: Each row's label, `[n]`: arm numbers from 0, or names.
+        arm_names: The arms' names in order, `[n_arms]`. By default, named labels are sorted.
+        feature_names: A name for each column of `x`, `[n_features]`.
+
+    Examples:
+        >>> env = pb.envs.Labelled([[1, 0.2], [1, -0.7], [1, 1.5]], ["dog", "cat", "dog"])
+        >>> env.arm_names, env.max_steps
+        (['cat', 'dog'], 3)
     """
 
     def __init__(

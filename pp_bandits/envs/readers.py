@@ -30,11 +30,26 @@ def read_labelled(
     arms: Sequence[str] | None = None,
     format: Format | None = None,
 ) -> Labelled:
-    """A CSV, TSV, Parquet or xlsx file, or a DataFrame, as a bandit problem with an arm a label.
+    """Read a classification table as an environment, with one arm for each label.
 
-    Columns are names or positions from 1. `features` defaults to all other columns, less `drop`.
-    In `categorical` columns each spelling is a category, even if it is a number. `arms` lists the
-    labels in order, and a cell spelt as one of them is that label, even "NA" or "1.10".
+    The features become an intercept, standardised numbers and centred indicators of categories.
+    A column is given by its name, or by its position from 1, or back from -1.
+
+    Args:
+        source: The path of a CSV, TSV, Parquet or xlsx file, or a pandas DataFrame.
+        label: The column of labels.
+        features: The columns to learn from; by default, all the others.
+        drop: Columns to leave out of the features.
+        categorical: Columns in which each spelling is a category, even if it is a number.
+        arms: All the labels in order, `[n_arms]`. A cell spelt as one of them is that label, even
+            "NA" or "1.10". By default, the labels are sorted.
+        format: How the file is written, where that cannot be detected.
+
+    Examples:
+        >>> table = pd.DataFrame({"light": [0.3, 1.2, 0.8], "size": ["small", "large", "large"]})
+        >>> env = pb.tables.read_labelled(table, label="size")
+        >>> env.arm_names, env.feature_names
+        (['large', 'small'], ['intercept', 'light'])
     """
     table = Table(source, [str(label)], format)
     return labelled_from(table, label, features, drop, categorical, arms)
@@ -67,10 +82,28 @@ def read_log(
     arms: Sequence[str] | None = None,
     format: Format | None = None,
 ) -> xr.Dataset:
-    """A table of decisions as a log, with the options of `read_labelled`.
+    """Read a table of past decisions as a log, for `pb.fit`, `pb.replay` or `pb.estimate`.
 
-    Logs often hold columns recorded after the decision, so by default the only feature is an
-    intercept; `features=None` takes all other columns. `arms` may list arms that were never pulled.
+    Args:
+        source: The path of a CSV, TSV, Parquet or xlsx file, or a pandas DataFrame.
+        arm: The column of chosen arms, by name or by position from 1.
+        reward: The column of rewards.
+        propensity: The column that holds each chosen arm's probability, if there is one.
+        features: The columns to learn from, or None for all the others. Logs often hold columns
+            recorded after the decision, so by default the only feature is an intercept.
+        drop: Columns to leave out of the features.
+        categorical: Columns in which each spelling is a category, even if it is a number.
+        arms: All the arms' names in order, `[n_arms]`, including any that were never chosen.
+        format: How the file is written, where that cannot be detected.
+
+    Returns:
+        A log, as `pb.as_log` makes.
+
+    Examples:
+        >>> table = pd.DataFrame({"item": ["b", "a", "b"], "click": ["yes", "no", "no"]})
+        >>> log = pb.tables.read_log(table, arm="item", reward="click")
+        >>> log["arm"].values.tolist(), log["reward"].values.tolist()
+        ([1, 0, 1], [1.0, 0.0, 0.0])
     """
     wanted = [column for column in (arm, reward, propensity) if column is not None]
     table = Table(source, [str(column) for column in wanted], format)
@@ -103,10 +136,17 @@ def read_rewards(
     categorical: Sequence[Column] = (),
     format: Format | None = None,
 ) -> RewardTable:
-    """A table with one reward column for each arm, as a bandit problem.
+    """Read a table with one reward column for each arm as an environment.
 
-    `rewards` lists those columns; by default they are all but `features` and `drop`. The other
-    options are those of `read_labelled`.
+    Each run meets the rows in its own order. Regret is against the best reward in each row.
+
+    Args:
+        source: The path of a CSV, TSV, Parquet or xlsx file, or a pandas DataFrame.
+        rewards: The arms' columns, `[n_arms]`; by default, all but `features` and `drop`.
+        features: The columns to learn from; by default, all the others.
+        drop: Columns to leave out.
+        categorical: Columns in which each spelling is a category, even if it is a number.
+        format: How the file is written, where that cannot be detected.
     """
     table = Table(source, [str(column) for column in rewards or ()], format)
     return rewards_from(table, rewards, features, drop, categorical)

@@ -23,7 +23,13 @@ def _context(key: Array, n_features: int) -> Array:
 
 @pytree("means", static=("n_arms", "n_features", "max_steps"))
 class Bernoulli(Environment):
-    """Arms that pay 1 with fixed probabilities. One uniform a round decides every arm's reward."""
+    """Arms that pay 1 with fixed probabilities, and otherwise 0. There is no context.
+
+    One uniform random number in each round decides every arm's reward.
+
+    Args:
+        means: Each arm's probability of paying 1, `[n_arms]`.
+    """
 
     def __init__(self, means: ArrayLike) -> None:
         self.means = validate.numbers("means", means, 1)
@@ -39,10 +45,12 @@ class Bernoulli(Environment):
 
 @pytree("means", "noise", static=("n_arms", "n_features", "max_steps"))
 class Gaussian(Environment):
-    """Rewards with Normal noise.
+    """Arms with normally distributed rewards, whose means are fixed or linear in a context.
 
-    `means` is one number an arm, or weights `[n_arms, n_features]` on a context that is an
-    intercept followed by standard normal features.
+    Args:
+        means: Each arm's mean, `[n_arms]`; or weights, `[n_arms, n_features]`, on a context that
+            is an intercept followed by standard normal features.
+        noise: The standard deviation of a reward, a scalar.
     """
 
     def __init__(self, means: ArrayLike, *, noise: float = 1.0) -> None:
@@ -61,9 +69,15 @@ class Gaussian(Environment):
 
 
 class FromPrior(Environment):
-    """Each run draws its truth from the model's prior, and its rewards from the likelihood.
+    """A world in which a model is true, so that mean regret over seeds is Bayesian regret.
 
-    The context is an intercept followed by standard normal features.
+    Each run draws its parameters from the prior, and its rewards from the likelihood. The context
+    is an intercept followed by standard normal features.
+
+    Args:
+        model: A NumPyro function `model(x, arm, reward=None)` with a proper prior.
+        n_arms: The number of arms.
+        n_features: The length of the context, with its intercept.
     """
 
     def __init__(self, model: Model, *, n_arms: int, n_features: int = 0) -> None:

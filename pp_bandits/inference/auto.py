@@ -50,13 +50,19 @@ def _checked(method: Inference, target: Target) -> Inference:
 @pytree()
 @dataclass(frozen=True)
 class Auto(Inference):
-    """The cheapest method that passes checks which need no NUTS; NUTS if none does.
+    """Choose the cheapest inference method that passes its diagnostics, or else NUTS.
 
     `pb.fit` tries the methods that suit the model in turn. `fit.attrs["path"]` names the one that
     passed at every checkpoint, and `fit.attrs["reason"]` says why the cheaper ones did not.
 
-    A loop cannot change its method, so it takes the most accurate one short of NUTS that the
-    model's structure allows. A simulated run warns if its last posterior fails the checks.
+    A policy cannot change its method during a run, so in `pb.Bayes` it takes the most accurate one
+    short of NUTS that the model's structure allows. A simulated run warns if its last posterior
+    fails the diagnostics.
+
+    Examples:
+        >>> log = pb.as_log(arm=[0, 1, 1], reward=[0, 1, 1], n_arms=2)
+        >>> pb.fit(pb.models.BetaBernoulli(2), pb.Auto(), log).attrs["path"]
+        'conjugate-beta'
     """
 
     def _candidates(self, target: Target) -> list[Inference]:

@@ -18,11 +18,16 @@ LOOP_TILTS, EXACT_TILTS = 2, 8
 @pytree()
 @dataclass(frozen=True, kw_only=True)
 class EP(Variational):
-    """A Gaussian with nearly the posterior's own mean and covariance.
+    """Expectation propagation: a Gaussian with nearly the posterior's own mean and covariance.
 
-    The reward may have any family, as long as a row's likelihood meets the parameters through one
-    linear predictor, which is proved from the model's trace. A prior that is not Gaussian is
-    treated as `Variational` treats it. The options, and the schedule in a loop, are `Laplace`'s.
+    The reward may have any family, as long as each row's likelihood depends on the parameters
+    through one linear predictor. That is proved from the model's trace, and other models are
+    refused. A prior that is not Gaussian is treated as `pb.Variational` treats it.
+
+    Args:
+        exact: Whether every refit of a policy visits all the rows, as in `pb.Laplace`.
+        restarts: The number of searches for a better mode, as in `pb.Laplace`.
+        max_steps: The number of iterations after which a fit counts as failed.
     """
 
     def specialise(self, target: Target) -> Inference:

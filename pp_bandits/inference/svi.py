@@ -36,11 +36,16 @@ class SVIState(NamedTuple):
 
 @dataclass(frozen=True)
 class SVI(Inference):
-    """`guide` makes an autoguide from a model: `AutoNormal`, or `partial(AutoIAFNormal, ...)`.
+    """Stochastic variational inference with any of NumPyro's autoguides, optimised by Adam.
 
-    The guide sees the model's sites under their own names, in unconstrained space. `pb.fit` takes
-    `steps` steps of Adam over all rows, at a rate that falls from `learning_rate` to 0. In a loop,
-    each refit takes `steps_per_refit` such steps from where the last one ended.
+    The guide sees the model's sites under their own names, in unconstrained space.
+
+    Args:
+        guide: What makes an autoguide from a model: a class such as `AutoNormal`, or a
+            `functools.partial` of one.
+        steps: The number of steps that `pb.fit` takes, each over all the rows; at least 40.
+        steps_per_refit: The number that each refit of a policy takes, from where the last ended.
+        learning_rate: The first step size, which falls to 0 over those steps.
     """
 
     guide: Callable[..., Any]

@@ -21,10 +21,27 @@ def as_log(
     arm_names: Sequence[str] | None = None,
     feature_names: Sequence[str] | None = None,
 ) -> xr.Dataset:
-    """A log from arrays with one row a decision. An arm is its position from 0, or its name.
+    """Make a log of decisions from arrays, for `pb.fit`, `pb.replay` or `pb.estimate`.
 
-    `prob` is the probability with which the logged arm was chosen: an array, one number for all
-    rows, or None (NaN) where it is unknown.
+    One simulated run, `runs.sel(policy=..., seed=...)`, is a log already.
+
+    Args:
+        x: The contexts, `[n, n_features]`, or None if there are none.
+        arm: The chosen arms, `[n]`: positions from 0, or names from `arm_names`.
+        reward: The rewards, `[n]`.
+        prob: The probability with which each logged arm was chosen: `[n]`, one number for all
+            rows, or None where it is unknown.
+        n_arms: The number of arms, including any that were never chosen.
+        arm_names: A name for each arm, `[n_arms]`.
+        feature_names: A name for each column of `x`, `[n_features]`.
+
+    Returns:
+        A Dataset with `arm`, `reward` and `prob` over `step`, and `x` over (step, feature).
+
+    Examples:
+        >>> log = pb.as_log(arm=["new", "old"], reward=[1, 0], n_arms=2, arm_names=["old", "new"])
+        >>> log["arm"].values.tolist()
+        [1, 0]
     """
     n_arms = validate.whole("n_arms", n_arms)
     arms = validate.names("arm_names", arm_names, n_arms, "")

@@ -9,7 +9,18 @@ _VERSION_KEY = "pp_bandits_format"
 
 
 def save(result: xr.Dataset | xr.DataTree, path: PathLike) -> None:
-    """Write runs, a log, a fit or a report atomically. Plain xarray and ArviZ open the file."""
+    """Write a result atomically as a netCDF file, which plain xarray and ArviZ can also open.
+
+    Args:
+        result: Runs, a log, a fit, a report or an estimate.
+        path: The file to write. An existing one is replaced.
+
+    Examples:
+        >>> log = pb.as_log(arm=[0, 1], reward=[1, 0], n_arms=2)
+        >>> pb.save(log, "log.nc")
+        >>> pb.load("log.nc").equals(log)
+        True
+    """
     if not isinstance(result, xr.Dataset | xr.DataTree):
         raise ValueError(f"save takes an xarray result, not {type(result).__name__}")
     stamped = result.copy()

@@ -31,7 +31,15 @@ def _weights(name: str, scale: Any, **sizes: int) -> Array:
 @pytree("alpha", "beta")
 @dataclass(frozen=True)
 class BetaBernoulli:
-    """Each arm succeeds with its own probability, `p ~ Beta(alpha, beta)`. Ignores the context."""
+    """Rewards of 0 or 1, where each arm succeeds with its own `p ~ Beta(alpha, beta)`.
+
+    The site `p` is `[n_arms]`. The model ignores the context, and `pb.Conjugate` fits it exactly.
+
+    Args:
+        n_arms: The number of arms.
+        alpha: The prior's successes: a number, or `[n_arms]`.
+        beta: The prior's failures: a number, or `[n_arms]`.
+    """
 
     n_arms: int
     _: KW_ONLY
@@ -81,9 +89,25 @@ class _OwnWeights(_Regression):
 @pytree("prior_scale")
 @dataclass(frozen=True, kw_only=True)
 class Logistic(_OwnWeights):
-    """A logistic regression for each arm, with `w ~ Normal(0, prior_scale)`.
+    """A logistic regression for each arm, for rewards of 0 or 1. Rules compare the arms' logits.
 
-    With `pooled`, one weight vector serves all arms, which then differ only by their `arm_x`.
+    The weights are the site `w ~ Normal(0, prior_scale)`, which is `[n_arms, n_features]`.
+
+    Args:
+        n_arms: The number of arms.
+        n_features: The length of a row, counting any intercept and any arm features.
+        prior_scale: The prior sd of the weights: a number, or an array that broadcasts to `w`.
+        pooled: Whether one `w`, `[n_features]`, serves all arms. They then differ only by their
+            `arm_x`.
+
+    Examples:
+        This model gives the intercept a wider prior than the slope.
+
+        >>> model = pb.models.Logistic(n_arms=3, n_features=2, prior_scale=[5, 1])
+        >>> prior = numpyro.infer.Predictive(model, num_samples=4000)
+        >>> w = prior(jax.random.key(0), jnp.ones((1, 2)), jnp.array([0]))["w"]
+        >>> w.shape, w.std((0, 1)).round().tolist()
+        ((4000, 3, 2), [5.0, 1.0])
     """
 
     pooled: bool = option(False)
@@ -96,9 +120,19 @@ class Logistic(_OwnWeights):
 @pytree("prior_scale", "noise")
 @dataclass(frozen=True, kw_only=True)
 class Linear(_OwnWeights):
-    """A linear regression for each arm, or with `pooled` one for all, as in `Logistic`.
+    """A linear regression with normal noise for each arm.
 
-    `noise` is one sd, or one for each arm. `noise=None` learns `noise ~ LogNormal(0, 1)`.
+    The weights are the site `w ~ Normal(0, prior_scale)`, which is `[n_arms, n_features]`. With
+    known noise, `pb.Conjugate` fits it exactly.
+
+    Args:
+        n_arms: The number of arms.
+        n_features: The length of a row, counting any intercept and any arm features.
+        prior_scale: The prior sd of the weights: a number, or an array that broadcasts to `w`.
+        noise: The sd of a reward: a number, or `[n_arms]`. None learns one for all arms, as the
+            site `noise ~ LogNormal(0, 1)`.
+        pooled: Whether one `w`, `[n_features]`, serves all arms. They then differ only by their
+            `arm_x`.
     """
 
     noise: Any = 1.0
@@ -121,9 +155,17 @@ class Linear(_OwnWeights):
 @pytree("prior_scale", "scale")
 @dataclass(frozen=True, kw_only=True)
 class Hierarchical(_Regression):
-    """Logistic arms with weights `shared + scale * own[arm]`.
+    """Partially pooled logistic regressions, in which an arm's weights are `shared + scale * own`.
 
-    `scale=None` learns `scale ~ HalfNormal(1)`, which needs NestedLaplace or NUTS.
+    The site `shared ~ Normal(0, prior_scale)` is `[n_features]`, and `own ~ Normal(0, 1)` is
+    `[n_arms, n_features]`.
+
+    Args:
+        n_arms: The number of arms.
+        n_features: The length of a row, counting any intercept.
+        prior_scale: The prior sd of the shared weights: a number, or `[n_features]`.
+        scale: How far the arms differ: a number, or an array that broadcasts to `own`. None learns
+            the site `scale ~ HalfNormal(1)`, which needs `pb.NestedLaplace` or `pb.NUTS`.
     """
 
     scale: Any = 0.5
@@ -144,10 +186,19 @@ class Hierarchical(_Regression):
 @pytree("prior_scale", "log_h_loc", "log_h_scale")
 @dataclass(frozen=True, kw_only=True)
 class Ordinal(_Regression):
-    """Ordered arms, of which one is right: the one whose interval holds `x @ w` + logistic noise.
+    """Ordered arms, such as doses, of which exactly one is right and pays 1.
 
-    Cut points are centred on 0, so give `x` an intercept. Each inner arm's interval has half-width
-    `h`, with `log h ~ Normal(log_h_loc, log_h_scale)`: for three arms the cuts are -h and h.
+    The right arm is the one whose interval holds `x @ w` plus logistic noise. The site `w` is
+    `[n_features]`. Each inner arm's interval has a half-width in the site `h`, `[n_arms - 2]`, so
+    that for three arms the cut points are -h and h. They are centred on 0, so give `x` an
+    intercept.
+
+    Args:
+        n_arms: The number of arms, at least 2.
+        n_features: The length of a row, counting the intercept.
+        prior_scale: The sd of the normal prior on `w`: a number, or `[n_features]`.
+        log_h_loc: The mean of the normal prior on log `h`: a number, or `[n_arms - 2]`.
+        log_h_scale: That prior's sd: a number, or `[n_arms - 2]`.
     """
 
     prior_scale: Any = 2.0

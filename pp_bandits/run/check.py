@@ -23,9 +23,22 @@ TRIAL_STEPS, TRIAL_DRAWS = 64, 4000
 
 
 def check(policy: Policy, env: Environment) -> None:
-    """Raise a ValueError that says what is wrong with a policy, its parts or an environment.
+    """Test a policy and an environment against their contracts, and return None if both hold.
 
-    It checks types, shapes and state, then runs a few steps to check values and purity.
+    It checks types, shapes and state, and then runs a few steps to check values and purity. Call it
+    after writing your own model, rule, inference method, policy or environment.
+
+    Args:
+        policy: The policy to test. For a model, a rule or a method, put it in a `pb.Bayes`.
+        env: The environment to run it in.
+
+    Raises:
+        ValueError: If a contract is broken. The message says what is wrong, and where.
+
+    Examples:
+        >>> pb.check(pb.policies.Fixed(2), pb.envs.Bernoulli([0.25, 0.75]))
+        Traceback (most recent call last):
+        ValueError: the fixed arm must be ...
     """
     steps = min(TRIAL_STEPS, getattr(env, "max_steps", None) or TRIAL_STEPS)
     name, env_name, rounds, runs = type(policy).__name__, type(env).__name__, [], []

@@ -33,19 +33,30 @@ def replay(
     uniform: bool = False,
     shuffle: bool = True,
 ) -> xr.Dataset:
-    """Estimate each policy's mean reward a step from logged decisions.
+    """Estimate each policy's mean reward per step from logged decisions: off-policy evaluation.
 
-    A policy is replayed by rejection sampling, learning as it goes. One that does not learn, or a
-    trained `Agent`, which is left as it is, gets IPS, self-normalised and doubly robust estimates.
+    A policy is replayed by rejection sampling, and learns as it goes. One that does not learn, or a
+    trained `pb.Agent`, gets inverse propensity (`ips`), self-normalised (`snips`) and doubly robust
+    (`dr`) estimates. docs/replay.md gives the intervals' coverage.
 
     Args:
-        uniform: declare that the log chose among its arms uniformly, in place of its `prob`.
-        shuffle: give each seed its own order of rows. Turn it off if the order matters.
+        log: A log with propensities, from `pb.as_log`, `pb.tables.read_log`, an agent or one run.
+        policies: Policies or agents, by name. An agent is left unchanged.
+        seeds: A count of replays, or their seeds, `[n_seeds]`.
+        uniform: Whether to declare that the log chose its arms uniformly, in place of its `prob`.
+        shuffle: Whether each seed has its own order of rows. Turn it off if the order matters.
 
     Returns:
-        Over (policy, estimator): `value`, `se`, a 95% interval `lower` to `upper`, and `ess`, NaN
-        where an estimator does not apply. Over policy: rows `accepted` in a replay, and `reliable`.
-        Values and intervals stay inside the rewards' range; docs/replay.md gives their coverage.
+        A Dataset. Over (policy, estimator), it has `value`, `se`, a 95% interval from `lower` to
+            `upper`, and `ess`; these are NaN where an estimator does not apply. Over policy, it
+            has the rows `accepted` in a replay, and `reliable`. Values and intervals stay inside
+            the rewards' range.
+
+    Examples:
+        >>> log = pb.as_log(arm=[0, 0, 1, 1] * 100, reward=[0, 1, 1, 1] * 100, prob=0.5, n_arms=2)
+        >>> found = pb.replay(log, {"first": pb.policies.Fixed(0)})
+        >>> found["value"].sel(policy="first", estimator="snips").item()
+        0.5
     """
     log, seed_list = checked_log(log), validate.seed_list(seeds)
     require_fixed_arms(log, "replay")

@@ -23,22 +23,39 @@ def simulate(
     delay: int = 0,
     history: xr.Dataset | None = None,
 ) -> xr.Dataset:
-    """Run every policy on the same rounds, once for each seed.
+    """Run every policy against an environment, once for each seed.
+
+    With one seed, all the policies meet the same rounds, so comparisons between them are paired.
 
     Args:
-        seeds: a count, for seeds 0, 1, ..., or the seeds themselves.
-        record_every: keep every n-th step, and the last.
-        propensity_draws: for a policy that states no probabilities, as Thompson does not, find
-            `prob` from this many repeats of each choice. With 0 it is NaN.
-        batch_size: the seeds in one unit of work. It does not change the runs.
-        checkpoint: a folder for finished batches. The same call then resumes from it.
-        delay: round t's reward is first known at round t + 1 + delay.
-        history: an earlier log, which every policy learns from before its first round.
+        env: The environment, from `pb.envs` or `pb.tables`, or your own.
+        policies: The policies to run, by name.
+        steps: The number of rounds in each run.
+        seeds: A count, for the seeds 0, 1 and so on, or the seeds themselves, `[n_seeds]`.
+        record_every: Keep only every n-th step, and the last, to save memory. A run that will
+            serve as a log needs 1.
+        propensity_draws: For a policy that states no probabilities, such as Thompson sampling,
+            estimate `prob` from this many repeats of each choice. With 0, it is NaN.
+        batch_size: The number of seeds in one unit of work. It does not change the runs.
+        checkpoint: A folder for finished batches, from which the same call resumes.
+        progress: Whether to show a progress bar.
+        delay: How late rewards are. Round t's reward is first known at round t + 1 + delay.
+        history: An earlier log, which every policy learns from before its first round.
 
     Returns:
-        Over (policy, seed, step): `arm`, `reward` and `prob` at that step, and the running totals
-        `regret` (expected), `realised_regret`, `total_reward` and `best_pulls`. Over (seed, step):
-        `x` and `best_arm`. Over (policy, seed): each count of trouble, such as `failed_fits`.
+        The runs. Over (policy, seed, step), they have `arm`, `reward` and `prob` at that step, and
+            the running totals `regret` (expected), `realised_regret`, `total_reward` and
+            `best_pulls`. `best_arm` is over (seed, step), and `x` over (seed, step, feature).
+            Diagnostic counts, such as `failed_fits`, are over (policy, seed).
+
+    Examples:
+        >>> env = pb.envs.Bernoulli([0.25, 0.75])
+        >>> policies = {"ucb": pb.policies.UCB1(), "first": pb.policies.Fixed(0)}
+        >>> runs = pb.simulate(env, policies, steps=100, seeds=8)
+        >>> dict(runs["regret"].sizes)
+        {'policy': 2, 'seed': 8, 'step': 100}
+        >>> pb.metrics.regret(runs)["mean"].sel(policy="first").item()
+        50.0
     """
     study = Study(
         {},

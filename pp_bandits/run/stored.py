@@ -22,10 +22,16 @@ FIRST_SEEDS_TRIED_BYTES = 2**30
 
 
 def load(path: PathLike) -> xr.Dataset | xr.DataTree:
-    """Read what `pb.save` wrote: a DataTree for a fit, else a Dataset.
+    """Read what `pb.save` wrote, or the runs finished so far in a checkpoint folder.
 
-    A checkpoint folder gives the runs finished so far. If some policies or points have finished a
-    seed and others have not, the missing runs are NaN, and `finished` says which they are.
+    In a folder, some policies or grid points may have finished a seed while others have not. The
+    missing runs are then NaN, and the variable `finished` says which they are.
+
+    Args:
+        path: A netCDF file, or a folder that was given to `pb.simulate` or `pb.sweep`.
+
+    Returns:
+        A DataTree for a fit, and otherwise a Dataset.
     """
     if not Path(path).is_dir():
         return netcdf.load(path)

@@ -31,18 +31,34 @@ def sweep(
     delay: int = 0,
     history: xr.Dataset | None = None,
 ) -> xr.Dataset:
-    """`pb.simulate` for every combination of the values in `grid`, on the same seeds.
+    """Run `pb.simulate` at every combination of the values in a grid, on the same seeds.
 
-    Points that differ only in their numbers share one compiled loop, and a seed meets the same
-    luck at every point, so differences between points are paired.
+    Points that differ only in their numbers share one compiled program. They also use common random
+    numbers, so differences between points are paired.
 
     Args:
-        study: takes one value of each name in `grid`, and returns `env, policies`.
-        grid: for each name, its values: numbers, text, or None.
+        study: A function that takes one value for each name in `grid`, as keyword arguments, and
+            returns `env, policies`. Every point must have the same policy names.
+        grid: For each name, a list of its values: numbers, text or None.
+        steps: The number of rounds in each run.
+        seeds: A count, for the seeds 0, 1 and so on, or the seeds themselves, `[n_seeds]`.
+        record_every: Keep only every n-th step, and the last, to save memory.
+        propensity_draws: The repeats of each choice that estimate `prob`, as in `pb.simulate`.
+        batch_size: The number of seeds in one unit of work. It does not change the runs.
+        checkpoint: A folder for finished batches, from which the same call resumes.
+        progress: Whether to show a progress bar.
+        delay: How late rewards are. Round t's reward is first known at round t + 1 + delay.
+        history: An earlier log, which every policy learns from before its first round.
 
     Returns:
-        The runs of `pb.simulate`, whose other options these are, with a leading dimension for
-        each name in `grid`.
+        The runs of `pb.simulate`, with a leading dimension for each name in `grid`.
+
+    Examples:
+        >>> def study(best):
+        ...     return pb.envs.Bernoulli([0.25, best]), {"first": pb.policies.Fixed(0)}
+        >>> runs = pb.sweep(study, {"best": [0.5, 0.75]}, steps=100, seeds=8)
+        >>> pb.metrics.regret(runs)["mean"].sel(policy="first").values.tolist()
+        [25.0, 50.0]
     """
     if not callable(study):
         raise ValueError("study must be a function that returns (environment, policies)")

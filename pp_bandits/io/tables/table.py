@@ -20,7 +20,15 @@ Source: TypeAlias = PathLike | pd.DataFrame
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """How a file is written. What is None is worked out from the file."""
+    """How a table's file is written. An option left as None is detected from the file.
+
+    Args:
+        encoding: The text encoding, such as "cp1252".
+        separator: The one character between cells.
+        decimal: The decimal mark, "." or ",".
+        header: Whether a row names the columns.
+        sheet: The name of a workbook's sheet.
+    """
 
     encoding: str = "utf-8"
     separator: str | None = None
