@@ -1,22 +1,43 @@
-"""The examples and the documentation's Python run, with public names only."""
+"""The examples and the documentation's code run, with public names only."""
 
+import json
 import re
 import runpy
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import assert_mean, long, slow
+from helpers import assert_mean, data_file, long
+from pages import PAGES, PYTHON, README, ROOT, blocks
 
 import pp_bandits as pb
+from pp_bandits.cli import main
 
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python\n" in page.read_text()
+NUMBER = r"-?\d+(?:\.\d+)?"
+SHELL_LINES = [
+    shlex.join(words)
+    for page in PAGES
+    for _, text in blocks(page, "sh")
+    for line in text.replace("\\\n", "").splitlines()
+    if (words := shlex.split(line, comments=True))
 ]
+COMMANDS = [line for line in SHELL_LINES if line.startswith("pp-bandits ")]
+SINGLE_TESTS = [line for line in SHELL_LINES if re.match(r"scripts/run pytest .*::", line)]
+NOT_RUN_HERE = {
+    "scripts/run pp-bandits demo": "test_cli.py runs it",
+    "scripts/run mkdocs build": "test_api.py runs it",
+    "scripts/run pytest -n 2": "it is this suite",
+    "pip install": "test_install.py installs the package, without its extras",
+    "python scripts/benchmark": "it needs an idle machine",
+    "srun": "it needs Slurm",
+}
 
 
 @pytest.mark.parametrize(
@@ -52,9 +73,32 @@ def test_a_real_experiment_takes_fifteen_lines(name):
 
 
 def readme(made):
-    assert_mean(made.runs["regret"].sel(policy="ts", step=5000), 246.8, 1.3)
+    assert_mean(made.runs["regret"].sel(policy="thompson", step=5000), 246.8, 1.3)
     shift = abs(pb.compare(made.laplace, reference=made.nuts)["mean_shift"]).max("parameter")
     assert ((shift > 0.1) & (shift < 0.8)).all()
+
+
+def tutorial(made):
+    assert not made.swept["failed_fits"].any() and not made.swept["poor_fits"].any()
+    assert made.report["verdict"].sel({"method": "laplace"}).values.tolist() == ["not trusted"] * 2
+    assert made.report["pulls"].sel(checkpoint=300).values.argmin() == 2
+    assert made.nuts["posterior"]["w"].shape == (4, 1000, 2, 3, 2)
+    assert pb.load("prior_scale.nc").equals(made.swept)
+    assert Path("prior_scale.pdf").exists() and Path("prior_scale.png").exists()
+
+
+def inference(made):
+    # Two successes in six, and four in six, on Beta(1, 1) priors.
+    means = made.mine["posterior"]["p"].mean(["chain", "draw"]).values.ravel()
+    assert means == pytest.approx([3 / 8, 5 / 8], abs=0.025)
+    uniform_regret = 64 * 0.2
+    assert pb.metrics.regret(made.runs)["upper"] < uniform_regret
+    assert not made.runs["too_few_particles"].any()
+
+
+def speed(made):
+    assert pb.load("runs.nc").equals(made.runs) and pb.load("batches").equals(made.runs)
+    assert pb.metrics.best_arm_share(made.runs)["lower"] > 0.9
 
 
 def compare(made):
@@ -68,7 +112,8 @@ def data(made):
 
 
 def extending(made):
-    assert pb.metrics.best_arm_share(made.runs, edges=[400, 500])["lower"] > 0.7
+    runs = pb.simulate(made.env, {"optimistic": made.policy}, steps=500, seeds=32)
+    assert pb.metrics.best_arm_share(runs, edges=[400, 500])["lower"] > 0.7
     assert (made.counted["pulls_so_far"].sum("arm_name") == np.arange(50)).all()
 
 
@@ -78,9 +123,9 @@ def replay(made):
     assert made.found["lower"].sel(policy="thompson", estimator="replay") > 0.6
 
 
-def rounds(made):
-    assert np.mean(made.clicks) > 0.8
-    assert made.larger.choose(arm_x=np.vstack([np.zeros((49, 3)), made.taste])).prob > 0.99
+def recommender(made):
+    assert np.mean(made.clicks) > 0.8 and made.agent.log.sizes["step"] == 300
+    assert made.larger.choose(arm_x=made.catalogue).probs[49] > 0.99
 
 
 def sweeps(made):
@@ -89,21 +134,123 @@ def sweeps(made):
 
 
 def trials(made):
-    assert_mean(made.runs["size"], 1496.9, 3.8)
-    assert (made.found["lower"] < [0.25, 0.25, 0.32]).all() and (made.found["upper"] > 0.25).all()
+    assert_mean(made.runs["size"].sel(best=0.32), 1496.9, 3.8)
+    assert_mean(made.runs["winner"].sel(best=0.32) >= 0, 0.6650, 0.0033)
+    assert made.design["upper"].sel(best=0.25, quantity="winner") < 0.15
+    assert made.agent.winner == 2 and Path("design.pdf").exists()
+    assert ((made.found["lower"] < made.cure_rates) & (made.found["upper"] > made.cure_rates)).all()
 
 
-@pytest.mark.parametrize("page", [*slow(PAGES[0]), *long(*PAGES[1:])], ids=lambda page: page.name)
-def test_documentation(page, tmp_path, monkeypatch):
+def assert_shows(shown, printed):
+    """The same words, and numbers as near as another JAX version's runs and draws would be."""
+    assert re.sub(NUMBER, "#", shown).split() == re.sub(NUMBER, "#", printed).split(), printed
+    ours, theirs = ([float(each) for each in re.findall(NUMBER, text)] for text in (shown, printed))
+    assert theirs == pytest.approx(ours, rel=0.2, abs=0.08), printed
+
+
+def test_a_wrong_output_would_be_noticed():
+    assert_shows("regret  33.6", "regret 34.1\n")
+    for printed in ("regret 50.0", "reward 33.6", "regret"):
+        with pytest.raises(AssertionError):
+            assert_shows("regret 33.6", printed)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(
+            page,
+            id=page.name,
+            marks=pytest.mark.slow if page.stem in ("README", "tutorial") else pytest.mark.long,
+        )
+        for page in PAGES
+        if blocks(page, *PYTHON)
+    ],
+)
+def test_documentation(page, tmp_path, monkeypatch, capsys):
     """Each page's code runs, and the function named after the page checks what it found."""
     monkeypatch.chdir(tmp_path)
+    # The script for a cluster runs here as one process, on a thousandth of its seeds.
+    monkeypatch.setattr(jax.distributed, "initialize", lambda: None)
     made = {"__name__": "page"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), made)
+    for kind, text in blocks(page, *PYTHON, "text"):
+        printed = capsys.readouterr().out
+        if kind == "text":
+            assert_shows(text, printed)
+        else:
+            exec(text.replace("seeds=1_000_000", "seeds=1_000"), made)
     globals()[page.stem.lower()](SimpleNamespace(**made))
 
 
+@pytest.fixture
+def users_files(tmp_path, monkeypatch):
+    """The files that the commands name. In each, a learner can earn well over a half."""
+    monkeypatch.chdir(tmp_path)
+    rng, n = np.random.default_rng(0), 1000
+    light, soil, arm = rng.normal(size=n), rng.choice(["clay", "sand"], n), rng.integers(3, size=n)
+    level, outcomes = np.digitize(light, [-0.4, 0.4]), rng.random((n, 3)) < [0.1, 0.2, 0.8]
+    won, size = outcomes[np.arange(n), arm].astype(int), np.array(["small", "medium", "large"])
+    tables = {
+        "plants.csv": {"light": light, "soil": soil, "size": size[level]},
+        "ads.csv": dict(zip(["red", "green", "blue"], outcomes.T.astype(int), strict=True)),
+        "trial.csv": {"treatment": arm + 1, "cured": won},
+        "log.csv": {"item": arm + 1, "click": won, "stars": rng.integers(1, 4, n) + 2 * (arm == 2)}
+        | {"p": 1 / 3, "age": 40 + 10 * light, "device": rng.choice(["phone", "desktop"], n)},
+    }
+    for name, columns in tables.items():
+        pd.DataFrame(columns).to_csv(name, index=False)
+    np.savetxt("shuttle.trn", np.column_stack([light, rng.normal(size=n), level + 1]), "%g")
+    Path("mine.py").write_text(
+        "import pp_bandits as pb\n\n\n"
+        "def model(x, arm, reward=None):\n"
+        "    pb.models.Logistic(3, x.shape[1])(x, arm, reward)\n"
+    )
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("users_files")
+@pytest.mark.parametrize("line", COMMANDS)
+def test_command(line, capsys):
+    """Each command in the docs runs, on fewer seeds and steps, and finds what its files hold."""
+    command, *words = shlex.split(line)[1:]
+    if "warfarin.csv" in words:
+        shutil.copy(data_file("warfarin.csv"), ".")
+    smaller = {
+        "trial": "--seeds 500",
+        "estimate": "",
+        "compare": "" if "--log" in words else "--seeds 2 --steps 60",
+        "table": "--seeds 4 --policies thompson",
+    }.get(command, "--seeds 4")
+    assert main([command, *words, *smaller.split(), "--json", "--quiet"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert list(Path("results").glob("*.png"))
+    if command == "trial":
+        winner = found["trial"]["winner"]
+        assert abs(winner["mean"] - 0.665) < 4 * winner["se"]
+    elif command == "estimate":
+        assert found["leader"] == "3" and found["leads"]["1"]["lower"] > 0
+    elif command == "compare":
+        assert 0 < max(found["comparison"]["worst_mean_shift"]) < 1
+    else:
+        assert found["policies"]["thompson"]["reward"]["mean"] > 0.55
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("line", SINGLE_TESTS)
+def test_a_command_for_one_test_selects_one(line):
+    command = [sys.executable, "-m", *shlex.split(line)[1:], "--collect-only"]
+    assert "1 test collected" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+def test_no_code_block_escapes_the_tests():
+    assert {kind for page in PAGES for kind, _ in blocks(page)} <= {*PYTHON, "sh", "text"}
+    assert len(blocks(README, *PYTHON)) == 1 and COMMANDS and SINGLE_TESTS
+    for line in set(SHELL_LINES) - {*COMMANDS, *SINGLE_TESTS}:
+        assert line.startswith(tuple(NOT_RUN_HERE))
+
+
 def test_every_link_in_the_docs_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"

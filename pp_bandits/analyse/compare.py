@@ -35,9 +35,8 @@ def compare(
 
     Returns:
         A report. Over checkpoint, it has `trusted`, `trusted_for_decisions`, a `verdict`, its
-            `reason`, and the `disagreement` between Thompson's choices. Over (checkpoint,
-            parameter), it has `mean_shift`, `sd_ratio` and `tail_error`. docs/compare.md explains
-            every variable.
+        `reason`, and the `disagreement` between Thompson's choices. Over (checkpoint, parameter),
+        it has `mean_shift`, `sd_ratio` and `tail_error`. docs/compare.md explains every variable.
 
     Examples:
         No successes in 20 trials give a skewed posterior, which Laplace misplaces.

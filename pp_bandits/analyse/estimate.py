@@ -40,7 +40,7 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
 
     Returns:
         A Dataset with `value`, `lower`, `upper` and `pulls` over arm, and `difference`,
-            `difference_lower` and `difference_upper` over (arm, versus).
+        `difference_lower` and `difference_upper` over (arm, versus).
 
     Examples:
         >>> log = pb.as_log(arm=[0, 0, 1, 1] * 100, reward=[0, 1, 1, 1] * 100, n_arms=2)

@@ -48,9 +48,9 @@ def replay(
 
     Returns:
         A Dataset. Over (policy, estimator), it has `value`, `se`, a 95% interval from `lower` to
-            `upper`, and `ess`; these are NaN where an estimator does not apply. Over policy, it
-            has the rows `accepted` in a replay, and `reliable`. Values and intervals stay inside
-            the rewards' range.
+        `upper`, and `ess`; these are NaN where an estimator does not apply. Over policy, it has the
+        rows `accepted` in a replay, and `reliable`. Values and intervals stay inside the rewards'
+        range.
 
     Examples:
         >>> log = pb.as_log(arm=[0, 0, 1, 1] * 100, reward=[0, 1, 1, 1] * 100, prob=0.5, n_arms=2)

@@ -44,9 +44,9 @@ def simulate(
 
     Returns:
         The runs. Over (policy, seed, step), they have `arm`, `reward` and `prob` at that step, and
-            the running totals `regret` (expected), `realised_regret`, `total_reward` and
-            `best_pulls`. `best_arm` is over (seed, step), and `x` over (seed, step, feature).
-            Diagnostic counts, such as `failed_fits`, are over (policy, seed).
+        the running totals `regret` (expected), `realised_regret`, `total_reward` and `best_pulls`.
+        `best_arm` is over (seed, step), and `x` over (seed, step, feature). Diagnostic counts, such
+        as `failed_fits`, are over (policy, seed).
 
     Examples:
         >>> env = pb.envs.Bernoulli([0.25, 0.75])

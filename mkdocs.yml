@@ -1,0 +1,60 @@
+site_name: pp_bandits
+strict: true
+use_directory_urls: false
+hooks: [scripts/docs_layout.py]
+theme:
+  name: readthedocs
+  highlightjs: false
+  navigation_depth: 3
+
+# Paths are from the repository's root; see the hook.
+nav:
+  - Home: README.md
+  - Learn:
+      - docs/tutorial.md
+      - docs/glossary.md
+  - How to:
+      - docs/trials.md
+      - docs/recommender.md
+      - docs/inference.md
+  - Topics:
+      - docs/compare.md
+      - docs/data.md
+      - docs/replay.md
+      - docs/sweeps.md
+      - docs/rounds.md
+      - docs/trial-details.md
+      - docs/extending.md
+  - Results:
+      - docs/experiments.md
+      - docs/speed.md
+  - Reference:
+      - docs/api.md
+      - docs/reference.md
+      - docs/files.md
+      - CONTRIBUTING.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false

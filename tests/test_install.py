@@ -1,0 +1,56 @@
+"""The package works outside the checkout, when installed from a wheel or from a git URL."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from pages import README, ROOT, blocks
+from test_examples import readme
+
+import pp_bandits as pb
+
+pytestmark = pytest.mark.long
+RESULTS = ("runs", "laplace", "nuts")
+KEEP_RESULTS = f"""
+for name in {RESULTS}:
+    pb.save(globals()[name], name + ".nc")
+print(pb.__file__)
+"""
+
+
+def pip(*args):
+    subprocess.run([sys.executable, "-m", "pip", *map(str, args), "--no-deps", "-q"], check=True)
+
+
+def wheel(folder):
+    pip("wheel", ROOT, "--wheel-dir", folder)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def git_url(folder):
+    """It installs the last commit, and so misses any edits since."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_the_readme_runs_from_an_installed_copy(source, tmp_path):
+    installed = tmp_path / "installed"
+    pip("install", source(tmp_path), "--target", installed)
+    assert (installed / "pp_bandits" / "py.typed").exists()
+
+    def run(*args):
+        env = os.environ | {"PYTHONPATH": str(installed)}
+        return subprocess.check_output([sys.executable, *args], cwd=tmp_path, env=env, text=True)
+
+    ((_, example),) = blocks(README, "python")
+    assert Path(run("-c", example + KEEP_RESULTS).splitlines()[-1]).is_relative_to(installed)
+    readme(SimpleNamespace(**{name: pb.load(tmp_path / f"{name}.nc") for name in RESULTS}))
+    version = run(installed / "bin" / "pp-bandits", "--version")
+    assert version.strip() == metadata.version("pp-bandits")
