@@ -53,20 +53,40 @@ def fit(
     log_likelihood: bool = False,
     predictive: bool = False,
 ) -> xr.DataTree:
-    """The posterior given the first n rows of the log, for each n in `at`; by default all rows.
+    """Fit a model to a log: the posterior given the first n rows, for each n in `at`.
 
     Args:
-        log_likelihood: add that group, for `loo`. It is NaN at rows past a checkpoint, so select
-            one with `fit.sel(checkpoint=n, step=slice(n))`.
-        predictive: add `posterior_predictive`: a new reward for each draw and row, and the
-            deterministic sites that have an entry for each row.
+        model: A NumPyro model `model(x, arm, reward=None)`, or one from `pb.models`.
+        inference: The method, such as `pb.Laplace()`, `pb.NUTS()` or `pb.Auto()`.
+        log: The rows: `x` `(step, feature)`, `arm` `(step,)` and `reward` `(step,)`. It comes from
+            `pb.as_log` or `Agent.log`, or is one policy and seed of `pb.simulate`.
+        at: The checkpoints, as numbers of rows; 0 gives the prior. By default, the whole log.
+        chains: The number of chains. A method without chains splits its draws into as many.
+        draws: The number of draws in each chain, at least 25.
+        seed: The random seed.
+        log_likelihood: Whether to add that group, for `loo`. It is NaN at rows past a checkpoint,
+            so select one with `fit.sel(checkpoint=n, step=slice(n))`.
+        predictive: Whether to add `posterior_predictive`: a new reward for each draw and row, and
+            the deterministic sites that have an entry for each row.
 
     Returns:
-        An ArviZ DataTree. `posterior` and `sample_stats` are (chain, draw, checkpoint, ...), and
-        `observed_data` and `constant_data` hold the rows up to the last checkpoint.
-        `diagnostics` has `pulls`, `seconds`, counts of trouble and, where the method has a density,
-        `pareto_k` and `estimated_shift`, the worst error of a mean in sds.
-        `decisions` has `p_best`, each arm's chance of being best, at up to 1,000 rows of the log.
+        An ArviZ DataTree with these groups.
+
+        - `posterior` and `sample_stats`: `(chain, draw, checkpoint, ...)`.
+        - `observed_data` and `constant_data`: the rows up to the last checkpoint.
+        - `diagnostics`: `pulls`, `seconds`, counts of trouble and, where the method has a density,
+          `pareto_k` and `estimated_shift`, the worst error of a mean in sds.
+        - `decisions`: `p_best` `(checkpoint, row, arm)`, each arm's chance of being best, at up to
+          1,000 rows of the log.
+        - `density`, where the posterior has a formula: each parameter's `family`, and over
+          `(checkpoint, parameter)` either `alpha` and `beta`, or the `mean` and `sd` of a Gaussian
+          on the unconstrained scale. Up to 256 parameters, that has its `covariance` too.
+
+    Example:
+        >>> log = pb.as_log(arm=[0, 1, 1], reward=[0, 1, 1], n_arms=2)
+        >>> fit = pb.fit(pb.models.BetaBernoulli(2), pb.Conjugate(), log)
+        >>> fit["density"]["alpha"].values.tolist()
+        [[1.0, 3.0]]
     """
     validate.instance("inference", inference, Inference)
     chains, draws = validate.whole("chains", chains), validate.whole("draws", draws, low=25)
@@ -106,10 +126,11 @@ class _Found(NamedTuple):
 
 
 class _Drawn(NamedTuple):
-    """`sample` is stacked over checkpoints. The times include those of methods turned down."""
+    """Arrays are stacked over checkpoints. The times include those of methods turned down."""
 
     method: Inference
     sample: Any
+    formula: dict[str, Any]
     seconds: Any
     compile_seconds: float
     reason: str
@@ -123,9 +144,9 @@ def _draw(request: _Request, target: Target, rows: Observation, methods: list[In
         compiling += sample.compile_seconds
         results, path = [], method.path(target)
         for at, count in enumerate(request.checkpoints):
-            result, taken = sample(count)
+            (result, formula), taken = sample(count)
             seconds[at] += taken
-            results.append(result)
+            results.append((result, formula))
             troubles = [kind.replace("_", " ") for kind, n in result.health.items() if n]
             if troubles and method is not methods[-1]:
                 why = result.errors.in_words() if troubles == ["failed checks"] else troubles[0]
@@ -134,12 +155,12 @@ def _draw(request: _Request, target: Target, rows: Observation, methods: list[In
         else:
             break
     if isinstance(result, CheckedSample):
-        worst = max((each.errors for each in results), key=lambda errors: errors.size.max())
+        worst = max((each.errors for each, _ in results), key=lambda errors: errors.size.max())
         reasons.append(f"{path} passed: {worst.in_words()}")
     elif isinstance(request.inference, Auto):
         reasons.append(f"that leaves {path}" if reasons else f"{path} is the cheapest that suits")
-    stacked = jax.tree.map(lambda *each: np.stack(each), *results)
-    return _Drawn(method, stacked, seconds, compiling, "; ".join(reasons))
+    drawn, formula = jax.tree.map(lambda *each: np.stack(each), *results)
+    return _Drawn(method, drawn, formula, seconds, compiling, "; ".join(reasons))
 
 
 def _run(request: _Request) -> _Found:
@@ -157,7 +178,9 @@ def _run(request: _Request) -> _Found:
     used = [column[:last] for column in (rows.x, rows.arm, rows.reward)]
     audit(target, used)
 
-    method, sample, seconds, compile_seconds, reason = _draw(request, target, rows, methods)
+    method, sample, formula, seconds, compile_seconds, reason = _draw(
+        request, target, rows, methods
+    )
     theta, stats = sample.theta, sample.stats
     audit(target, used, fitted=theta)
 
@@ -202,6 +225,8 @@ def _run(request: _Request) -> _Found:
     coords = {"chain": np.arange(chains), "draw": np.arange(draws), "checkpoint": checkpoints}
     coords |= {"arm": log["arm_name"].values, "feature": log["feature"].values, "row": shown}
     tree = groups.as_tree(parts, coords | {"step": log["step"].values[:last]})
+    if known := groups.density(tree, target, formula, thetas, sites):
+        tree["density"] = known
     tree.attrs = provenance() | {
         "model": describe(model),
         "inference": describe(inference),

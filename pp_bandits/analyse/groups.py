@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pp_bandits.analyse.draws import flat_draws
+from pp_bandits.analyse.marginals import LINKS
 from pp_bandits.model.sites import stored_name
 from pp_bandits.model.target import Target
 
@@ -24,6 +26,40 @@ def posterior(target: Target, sites: dict[str, Any]) -> dict[str, Any]:
         stored_name(name): by_draw(sites[name], (*map(stored_name, own),))
         for name, own in dims.items()
     }
+
+
+def density(
+    fit: xr.DataTree, target: Target, formula: dict[str, Any], thetas: Any, sites: dict[str, Any]
+) -> xr.Dataset:
+    """The formula of each parameter that has one. Arrays are `[checkpoint, ...]`."""
+    labels, families, places = [], [], []
+    one_draw = fit.isel(chain=[0], draw=[0], missing_dims="ignore")
+    for site in target.sites if formula else ():
+        values = sites[site.name].reshape(*thetas.shape[:2], -1)
+        if family := "beta" if "alpha" in formula else _family(thetas[..., site.span], values):
+            labels += flat_draws(one_draw, [stored_name(site.name)])["parameter"].values.tolist()
+            families += [family] * values.shape[-1]
+            places += range(target.size)[site.span]
+    if not places:
+        return xr.Dataset()
+    numbers = {name: values[:, places].astype(np.float64) for name, values in formula.items()}
+    found: dict[str, Any] = {"family": ("parameter", families)}
+    if (root := numbers.pop("root", None)) is not None:
+        found["covariance"] = ("checkpoint", "parameter", "other_parameter"), root @ root.mT
+    found |= {name: (("checkpoint", "parameter"), values) for name, values in numbers.items()}
+    checkpoints = fit["posterior"]["checkpoint"].values
+    return _group(
+        found, {"checkpoint": checkpoints, "parameter": labels, "other_parameter": labels}
+    )
+
+
+def _family(free: Any, values: Any) -> str | None:
+    """The family of a site's entries, if each is a known function of its own Gaussian entry."""
+    if free.shape != values.shape:
+        return None
+    with np.errstate(all="ignore"):
+        fitting = (n for n, link in LINKS.items() if np.allclose(link.value(free), values, 1e-5, 0))
+        return next(fitting, None)
 
 
 def by_row(found: Groups, n_rows: int, checkpoints: list[int]) -> Groups:

@@ -22,7 +22,15 @@ def with_dims(runs: Any, *dims: str) -> Any:
 
 
 def over_seeds(values: xr.DataArray) -> xr.Dataset:
-    """The summary of anything that has a `seed` dimension. NaN entries are left out."""
+    """The mean over seeds of any quantity, with its standard error and a 95% t interval.
+
+    Args:
+        values: Any array with a `seed` dimension, `(seed, ...)`. NaN entries are left out.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, over the other dimensions. With one seed, all but
+        `mean` are NaN.
+    """
     values = with_dims(values, "seed").astype(np.float64)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         n, mean = values.count("seed"), values.mean("seed")
@@ -32,13 +40,33 @@ def over_seeds(values: xr.DataArray) -> xr.Dataset:
 
 
 def regret(runs: xr.Dataset, *, realised: bool = False) -> xr.Dataset:
-    """Final regret, with its `median`. Realised, it is the oracle's reward minus the policy's."""
+    """Each policy's cumulative regret at the last step.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
+        realised: Whether to take the oracle's rewards minus the policy's. By default, regret is
+            expected: the sum of the best arm's mean minus the chosen arm's.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper` as in `over_seeds`, and `median`, each `(policy,)`.
+        A sweep's dimensions are kept, here and in every metric.
+    """
     final = runs["realised_regret" if realised else "regret"].isel(step=-1, drop=True)
     return over_seeds(final).assign(median=with_dims(final, "seed").median("seed"))
 
 
 def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
-    """Each policy's final regret minus the baseline policy's, seed by seed."""
+    """Each policy's final regret minus a baseline policy's, seed by seed.
+
+    Policies meet the same rounds under one seed, so this is sharper than two separate intervals.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
+        baseline: The name of the policy to subtract.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy,)`. Below 0 is better than the baseline.
+    """
     if baseline not in runs["policy"]:
         raise ValueError(
             f"no policy {baseline!r} among {validate.listing(runs['policy'].values.tolist())}"
@@ -48,21 +76,42 @@ def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
 
 
 def reward(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> xr.Dataset:
-    """Mean reward a step, which for 0/1 rewards is the share right.
+    """The mean reward a step, which for 0/1 rewards is the share right.
 
-    `edges=[0, 200, 1000]` gives the windows of steps 1-200 and 201-1000; each edge must be a
-    recorded step. Without edges it covers the whole run.
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
+        edges: Increasing recorded steps, `(windows + 1,)`. `[0, 200, 1000]` gives the windows of
+            steps 1-200 and 201-1000. By default, the whole run.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy,)`, or `(policy, window)` with `edges`.
     """
     return over_seeds(_rates(runs, "total_reward", edges))
 
 
 def best_arm_share(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> xr.Dataset:
-    """The share of steps in which the arm chosen had the highest mean; `edges` as in `reward`."""
+    """The share of steps in which the arm chosen had the highest mean.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
+        edges: The windows' edges, `(windows + 1,)`, as in `reward`. By default, the whole run.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy,)`, or `(policy, window)` with `edges`.
+    """
     return over_seeds(_rates(runs, "best_pulls", edges))
 
 
 def stuck(runs: xr.Dataset, *, last: int = 100) -> xr.Dataset:
-    """The share of runs that chose the best arm in fewer than half of their `last` steps."""
+    """The share of runs that chose the best arm in fewer than half of their last steps.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
+        last: How many steps to judge by. The window is widened to start at a recorded step.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy,)`.
+    """
     steps = runs["step"].values
     start = steps[steps <= steps[-1] - validate.whole("last", last)].max(initial=0)
     share = _rates(runs, "best_pulls", [start, steps[-1]]).squeeze("window", drop=True)
@@ -72,7 +121,13 @@ def stuck(runs: xr.Dataset, *, last: int = 100) -> xr.Dataset:
 def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dataset:
     """Each arm's share of the recorded steps, or of those in a subgroup.
 
-    For example, `where=(runs["best_arm"] == 2) & (runs["step"] > 3000)`.
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
+        where: Which steps count: booleans over any of `(policy, seed, step)`, such as
+            `(runs["best_arm"] == 2) & (runs["step"] > 3000)`. By default, all.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy, arm_name)`.
     """
     member = xr.ones_like(runs["step"], bool) if where is None else where
     size = (member & (runs["arm"] >= 0)).sum("step")
@@ -83,10 +138,16 @@ def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dat
 
 
 def trial(runs: xr.Dataset) -> xr.Dataset:
-    """A trial design's operating characteristics, along the dimension `quantity`.
+    """A trial design's operating characteristics.
 
-    `winner` and `right winner` are the shares of trials that declared one, and that declared the
-    arm whose mean is higher than every other's. Then come `size`, and each arm's `share of` it.
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep` with a `pb.Trial` among the policies,
+            `(policy, seed, step)`.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy, quantity)`. The quantities `winner` and
+        `right winner` are the shares of trials that declared one, and that declared the arm whose
+        mean is higher than every other's. Then come `size`, and each arm's `share of` it.
     """
     if "right_winner" not in runs:
         raise ValueError("these runs have no pb.Trial among their policies")
@@ -100,10 +161,33 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
     return over_seeds(xr.Dataset(found).to_dataarray("quantity")).transpose(..., "quantity")
 
 
-def _rates(runs: xr.Dataset, total: str, edges: Sequence[int] | None) -> xr.DataArray:
-    """The rise of a running total for each round played; a trial that has stopped plays none."""
+def sliding(runs: xr.Dataset, total: str, window: int, at: Any) -> xr.Dataset:
+    """A running total's rate in the `window` steps up to each of the steps in positions `at`.
+
+    A window is widened to start at a recorded step; `width` gives its length.
+    """
+    steps = np.append(0, runs["step"].values)
+    ends = steps[at + 1]
+    starts = steps[np.searchsorted(steps, ends - window, side="right").clip(1) - 1]
+
+    def rise(values: Any) -> xr.DataArray:
+        before = values.reindex(step=starts, fill_value=0).assign_coords(step=ends)
+        return values.sel(step=ends).astype(np.float64) - before
+
+    played = rise(_played(runs))
+    rates = rise(runs[total]) / played.where(played > 0)
+    return over_seeds(rates).assign_coords(width=("step", ends - starts))
+
+
+def _played(runs: xr.Dataset) -> Any:
+    """The rounds played by each step; a trial that has stopped plays no more."""
     steps = runs["step"].copy(data=runs["step"].values).rename("played")
-    played = _rises(np.minimum(steps, runs["size"]) if "right_winner" in runs else steps, edges)
+    return np.minimum(steps, runs["size"]) if "right_winner" in runs else steps
+
+
+def _rates(runs: xr.Dataset, total: str, edges: Sequence[int] | None) -> xr.DataArray:
+    """The rise of a running total for each round played."""
+    played = _rises(_played(runs), edges)
     return _rises(runs[total], edges) / played.where(played > 0)
 
 

@@ -17,6 +17,7 @@ from pp_bandits.core.settings import is_data, pytree, snapshot
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.threads import interruptibly
 from pp_bandits.inference.base import Inference, Sample, checked_start
+from pp_bandits.inference.formulas import Formula, sample_with_formula
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.select import is_best
 from pp_bandits.kernels.sums import Sum
@@ -37,7 +38,7 @@ class Timed:
         self.compile_seconds = time.perf_counter() - started
 
     def __call__(self, count: int) -> tuple[Any, float]:
-        """The sample given the first `count` rows, and the seconds that it took."""
+        """What the sampler gives for the first `count` rows, and the seconds that it took."""
         started = time.perf_counter()
         result = interruptibly(lambda: self._sample(self._rows, np.int32(count), self._seed))
         return result, time.perf_counter() - started
@@ -51,7 +52,7 @@ class Sampler:
     chains: int
     draws: int
 
-    def __call__(self, data: Observation, count: Array, seed: Array) -> Sample:
+    def __call__(self, data: Observation, count: Array, seed: Array) -> tuple[Sample, Formula]:
         method, target, key = self.method, self.target, fork(seed_key(seed), count)
         name = type(method).__name__
 
@@ -62,11 +63,11 @@ class Sampler:
             start = checked_start(method, target, fork(key, 0))
             state = lax.fori_loop(jnp.int32(0), count, note, start)
             rows = target.rows_from(data.x, data.arm, data.reward, count)
-            result = method.sample(
-                target, state, rows, fork(key, 1), chains=self.chains, draws=self.draws
+            result, formula = sample_with_formula(
+                method, target, state, rows, fork(key, 1), chains=self.chains, draws=self.draws
             )
         has_shape(f"{name}.sample's theta", result.theta, (self.chains, self.draws, target.size))
-        return result
+        return result, formula
 
 
 @pytree("target")
