@@ -61,9 +61,7 @@ def study(options: Options, means: Sequence[float] = MEANS) -> Report:
     report.figures["fig2_optimal_arm_selection"] = pb.plots.best_arm_share(shown)
     if isinstance(thompson := chosen.get("thompson"), pb.Bayes):
         log = options.first_run(env, thompson, runs, "thompson")
-        fit = pb.fit(
-            thompson.model, thompson.inference, log, at=checkpoints(steps, (50, 500)), draws=25_000
-        )
+        fit = pb.fit(thompson.model, thompson.inference, log, at=checkpoints(steps, (50, 500)))
         # The runner-up, a poor arm and the best.
         by_mean = np.argsort(means, kind="stable")
         arms = sorted({int(by_mean[at]) for at in (max(-2, -len(means)), len(means) // 4, -1)})

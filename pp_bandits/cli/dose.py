@@ -14,6 +14,7 @@ from pp_bandits.cli.options import Options, checkpoints, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
 from pp_bandits.core.contracts import Model
 from pp_bandits.model import sites
+from pp_bandits.plots.palette import words
 from pp_bandits.plots.studies import calibration
 
 MEDIUM, HIGH = 1, 2
@@ -126,10 +127,10 @@ def study(options: Options, people: Patients) -> Report:
         for name, log in logs.items()
     }
     if shown:
-        fit, method = fits[shown[0]], type(learners[shown[0]].inference).__name__
-        title = f"The posterior in one {shown[0]} run of {steps:,} {people.label}"
+        fit = fits[shown[0]]
+        title = f"The posterior in one {words(shown[0])} run of {steps:,} {people.label}"
         report.figures[f"{stem}_posterior"] = pb.plots.evolution(
-            {method: fit}, parameters=leading_parameters(fit), title=title
+            fit, parameters=leading_parameters(fit), title=title
         )
     if len({_name(learners[name].model) for name in shown}) == 2 and steps >= 200:
         log = logs["thompson"]

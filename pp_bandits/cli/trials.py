@@ -8,7 +8,7 @@ import xarray as xr
 import pp_bandits as pb
 from pp_bandits.cli.options import Options, announce
 from pp_bandits.cli.report import Report, policy_data
-from pp_bandits.plots.trials import arm_values
+from pp_bandits.plots.studies import arm_values
 
 STEPS, SEEDS, LOOKS = 2000, 10_000, 10
 

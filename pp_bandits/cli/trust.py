@@ -20,7 +20,8 @@ from pp_bandits.inference.nested import obstacle
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.target import Target
 from pp_bandits.plots.posteriors import MOST_PARAMETERS
-from pp_bandits.plots.studies import cost, race
+from pp_bandits.plots.reports import cost
+from pp_bandits.plots.studies import race
 
 
 def on_patients(options: Options, people: Patients, at: Sequence[int] | None) -> Report:
@@ -155,7 +156,7 @@ def on_log(
             fits, checkpoint=worst_at, parameters=worst, title=f"Both posteriors, on {source}"
         ),
         f"{stem}_errors": pb.plots.errors(
-            found, title=f"Laplace's error by arm (95% Monte Carlo intervals)\non {source}"
+            found, title=f"Laplace's error against NUTS, on {source}"
         ),
     }
     if len(names) > 1:

@@ -1,10 +1,16 @@
-"""Figures. Each function returns a matplotlib Figure and changes no global style."""
+"""Figures. Each plot returns a matplotlib Figure and changes no global style.
 
-from pp_bandits.plots.curves import arm_shares, best_arm_share, regret, reward
-from pp_bandits.plots.posteriors import errors, evolution, forest, pair
-from pp_bandits.plots.style import save
+With `ax=` a plot draws on your axes, in your style; `title=None` leaves out the heading, and
+`bands=False` the intervals.
+"""
+
+from pp_bandits.plots.bars import arm_shares, trial
+from pp_bandits.plots.curves import best_arm_share, regret, reward
+from pp_bandits.plots.palette import looks
+from pp_bandits.plots.posteriors import evolution, forest, pair
+from pp_bandits.plots.reports import errors
+from pp_bandits.plots.style import house_style, save
 from pp_bandits.plots.sweeps import sweep
-from pp_bandits.plots.trials import trial
 
 __all__ = [
     "arm_shares",
@@ -12,6 +18,8 @@ __all__ = [
     "errors",
     "evolution",
     "forest",
+    "house_style",
+    "looks",
     "pair",
     "regret",
     "reward",

@@ -1,56 +1,166 @@
-"""Figures of a trial's design, and of what a log says of its arms."""
+"""Bar charts of simulated runs: the arms chosen, and a trial's outcomes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pp_bandits.analyse import metrics
-from pp_bandits.plots.curves import heading, one_point
-from pp_bandits.plots.style import legend, literal, looks, new_figure, styled
+from pp_bandits.plots.curves import one_point, setting
+from pp_bandits.plots.palette import Look, arm_looks, looks, words
+from pp_bandits.plots.sheet import LETTERS_AN_INCH, Panels, Sheet, literal
+from pp_bandits.plots.style import styled
+
+MOST_BARS, MOST_NUMBERED = 50, 16
+HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
 
 
-@styled
-def trial(runs: xr.Dataset, *, title: str = "Operating characteristics") -> Figure:
-    """For each design in the runs: its winners, size and allocation, with 95% intervals."""
-    runs = one_point(runs)
-    found, designs = metrics.trial(runs), looks(runs["policy"].values)
-    arms = runs["arm_name"].values.tolist()
-    panels = (
-        (["winner", "right winner"], ["Any", "The best arm"], "Share of trials with this winner"),
-        (["size"], [""], "Mean size"),
-        ([f"share of {arm}" for arm in arms], arms, "Share of patients, by arm"),
+def _draw_bars(
+    axes: Axes,
+    summary: xr.Dataset,
+    series: str,
+    styles: Mapping[str, Look],
+    groups: Sequence[str],
+    bands: bool,
+) -> list[Any]:
+    """A bar for each entry of the dimension `series`, in a group for each entry of the other."""
+    places, width, handles = np.arange(len(groups)), 0.8 / len(styles), []
+    for at, look in enumerate(styles.values()):
+        own = summary.isel({series: at})
+        bars = axes.bar(
+            places - 0.4 + (at + 0.5) * width,
+            own["mean"],
+            width,
+            yerr=(own["upper"] - own["mean"]).fillna(0) if bands else None,
+            color=look["color"],
+            hatch=look.get("hatch"),
+            edgecolor="white",
+            linewidth=0,
+            error_kw={
+                "linewidth": 0.8,
+                "capsize": min(2, 20 * width / len(groups)),
+                "capthick": 0.8,
+            },
+        )
+        handles.append(bars)
+    _name_groups(axes, groups)
+    axes.set_xlim(-0.6, len(groups) - 0.4)
+    axes.grid(axis="x", visible=False)
+    return handles
+
+
+def _draw_grid(axes: Axes, shares: Any, policies: Sequence[str], arms: Sequence[str]) -> None:
+    image = axes.imshow(
+        shares, cmap="Greys", vmin=0, vmax=1, aspect="auto", interpolation="nearest"
     )
-    figure, handles = new_figure(heading(runs, title), height=3.2), {}
-    width, all_axes = 0.8 / len(designs), figure.subplots(1, 3, width_ratios=[2, 1, 3])
-    for axes, (quantities, labels, label) in zip(all_axes, panels, strict=True):
-        places = np.arange(len(quantities))
-        for at, (name, look) in enumerate(designs.items()):
-            own = found.sel(policy=name, quantity=quantities)
-            handles[name] = axes.bar(
-                places - 0.4 + (at + 0.5) * width,
-                own["mean"],
-                width,
-                yerr=(own["upper"] - own["mean"]).fillna(0),
-                color=look["color"],
-                hatch=("", "//", "..", "xx")[at % 4],
-                edgecolor="white",
-                error_kw={"linewidth": 0.8, "capsize": 2},
-            )
-        axes.set_xticks(places, map(literal, labels))
-        axes.set(ylabel=label, ylim=(0, int(runs["step"][-1]) if quantities == ["size"] else 1))
-        axes.grid(axis="x", visible=False)
-    legend(figure, handles, "outside lower center", ncols=min(4, len(handles)))
-    return figure
+    axes.figure.colorbar(image, ax=axes, label="Share of choices")
+    for (row, column), share in np.ndenumerate(shares if len(arms) <= MOST_NUMBERED else []):
+        ink = "white" if share > 0.55 else "black"
+        text = f"{share:.2f}" if np.isfinite(share) else ""
+        axes.text(column, row, text, color=ink, ha="center", va="center", fontsize="x-small")
+    axes.set_yticks(range(len(policies)), [literal(name, 28) for name in policies])
+    _name_groups(axes, arms, every=-(-len(arms) // 25))
+    axes.set_xlabel("Arm")
+    axes.grid(visible=False)
+
+
+def _name_groups(axes: Axes, groups: Sequence[str], every: int = 1) -> None:
+    places, names = range(0, len(groups), every), groups[::every]
+    room = max(1, int(LETTERS_AN_INCH * axes.bbox.width / axes.figure.dpi / len(names)))
+    crowded = any(len(word) > room for name in names for word in name.split())
+    slanted: Any = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    axes.set_xticks(places, [literal(name, 24 if crowded else room) for name in names], **slanted)
 
 
 @styled
-def arm_values(found: xr.Dataset, title: str) -> Figure:
-    """Each arm's value from `pb.estimate`, with its interval."""
-    figure = new_figure(title, height=1.3 + 0.25 * found.sizes["arm"])
-    axes, places = figure.subplots(), -np.arange(found.sizes["arm"])
-    axes.hlines(places, found["lower"], found["upper"], "black")
-    axes.scatter(found["value"], places, 14, "black")
-    axes.set_yticks(places, map(literal, found["arm"].values))
-    axes.set(xlabel="Mean reward (95% interval, valid at any stopping time)", ylabel="Arm")
-    axes.margins(y=0.5 / len(places))
-    return figure
+def arm_shares(
+    runs: xr.Dataset,
+    *,
+    where: xr.DataArray | None = None,
+    title: str | None = "Arms chosen",
+    bands: bool = True,
+    ax: Axes | None = None,
+) -> Figure:
+    """Plot each arm's share of each policy's choices.
+
+    Past 50 bars, it is a shaded grid of the mean shares.
+
+    Args:
+        runs: The result of `pb.simulate`, `(policy, seed, step)`.
+        where: Which steps count: booleans over any of `(policy, seed, step)`. By default, all.
+        title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
+        bands: Whether to draw the 95% intervals of the means over runs.
+        ax: One Axes to draw on. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    runs = one_point(runs)
+    arms, policies = arm_looks(runs["arm_name"].values), list(map(words, runs["policy"].values))
+    shares = metrics.arm_shares(runs, where=where)
+    if len(arms) * len(policies) > MOST_BARS:
+        sheet = Sheet(ax, height=max(2.2, 0.8 + 0.24 * len(policies)))
+        _draw_grid(sheet.panels[0], shares["mean"].values, policies, list(arms))
+        return sheet.finish(title, setting=setting(runs))
+    sheet = Sheet(ax, height=3)
+    (axes,) = sheet.panels
+    handles = _draw_bars(axes, shares, "arm_name", arms, policies, bands)
+    axes.set(ylabel="Share of choices" + " (95% interval)" * bands, ylim=(0, 1))
+    legend = list(zip(arms, handles, strict=True))
+    return sheet.finish(title, setting=setting(runs), legend=legend, legend_title="Arm")
+
+
+@styled
+def trial(
+    runs: xr.Dataset,
+    *,
+    title: str | None = "Operating characteristics",
+    bands: bool = True,
+    ax: Panels | None = None,
+) -> Figure:
+    """Plot each trial design's winners, size and allocation.
+
+    Args:
+        runs: The result of `pb.simulate` with a `pb.Trial` among the policies,
+            `(policy, seed, step)`.
+        title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
+        bands: Whether to draw the 95% intervals of the means over trials.
+        ax: Three Axes to draw on, `(3,)`. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    runs = one_point(runs)
+    found, arms = metrics.trial(runs), list(map(str, runs["arm_name"].values))
+    designs = {
+        name: look | {"hatch": HATCHES[at % len(HATCHES)]}
+        for at, (name, look) in enumerate(looks(runs["policy"].values).items())
+    }
+    most = int(runs["step"][-1])
+    panels = (
+        (["winner", "right winner"], ["Any arm", "Best arm"], "Share of trials", 1),
+        (["size"], [""], "Mean number of patients", most),
+        ([f"share of {arm}" for arm in arms], arms, "Share of patients", 1),
+    )
+    sheet = Sheet(ax, 3, height=2.6, width_ratios=[2, 1.2, 3])
+    for axes, (quantities, groups, label, top) in zip(sheet.panels, panels, strict=True):
+        handles = _draw_bars(axes, found.sel(quantity=quantities), "policy", designs, groups, bands)
+        axes.set(ylabel=label, ylim=(0, 1.1 * top))
+        # An error rate of 2% is a sliver, and the number that a protocol quotes.
+        for bars in handles if len(designs) * len(arms) <= 8 and len(designs) <= 2 else ():
+            axes.bar_label(
+                bars, fmt="{:.3f}" if top == 1 else "{:,.0f}", fontsize="x-small", padding=2
+            )
+    sheet.panels[0].set_xlabel("Winner")
+    sheet.panels[1].set_xticks([])
+    sheet.panels[2].set_xlabel("Arm")
+    about = f"{len(arms)} arms, {runs.sizes['seed']:,} trials of at most {most:,} patients"
+    return sheet.finish(
+        title,
+        setting=about + "; 95% intervals" * bands,
+        names=["Winner declared", "Size", "Allocation"],
+        legend=list(zip(map(words, designs), handles, strict=True)) if len(designs) > 1 else (),
+    )

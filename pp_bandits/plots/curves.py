@@ -1,21 +1,25 @@
-"""Figures of simulated runs. `title` replaces the first line of the heading."""
+"""Curves over the steps of simulated runs."""
 
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from pp_bandits.analyse import metrics
-from pp_bandits.plots.style import legend, literal, looks, new_figure, styled
+from pp_bandits.core import validate
+from pp_bandits.plots.palette import Look, looks, unmarked, words
+from pp_bandits.plots.sheet import Sheet
+from pp_bandits.plots.style import styled
 
-MOST_POINTS = 500
+MOST_POINTS, MOST_UNMARKED, MOST_BANDS, MOST_COLUMNS = 500, 7, 2, 5
 
 
-def heading(runs: xr.Dataset, title: str) -> str:
-    sizes = runs.sizes
-    steps = int(runs["step"][-1])
-    return f"{title}\n{sizes['arm_name']} arms, {sizes['seed']:,} runs of {steps:,} steps"
+def setting(runs: xr.Dataset) -> str:
+    arms, seeds = runs.sizes["arm_name"], runs.sizes["seed"]
+    return f"{arms} arms, {seeds:,} run{'s' * (seeds > 1)} of {int(runs['step'][-1]):,} steps"
 
 
 def one_point(runs: xr.Dataset) -> xr.Dataset:
@@ -26,95 +30,174 @@ def one_point(runs: xr.Dataset) -> xr.Dataset:
     return metrics.with_dims(runs, "policy", "seed").transpose("policy", "seed", ...)
 
 
-def _shown(runs: xr.Dataset) -> Any:
+def shown_steps(runs: xr.Dataset) -> Any:
     count = runs.sizes["step"]
     return np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(int)
 
 
+def draw_curves(axes: Axes, summary: xr.Dataset, *, bands: bool) -> list[tuple[str, Any]]:
+    """Each policy's `mean` between `lower` and `upper`. Gives a legend in the lines' last order."""
+    styles, entries = looks(summary["policy"].values), []
+    for at, (name, look) in enumerate(styles.items()):
+        # Among many lines, dashes alone do not survive greyscale.
+        marks = {"markevery": (0.03 + 0.2 * at / len(styles), 0.2)}
+        look = look | marks if len(styles) > MOST_UNMARKED else unmarked(look)
+        line = _draw_curve(axes, summary.isel(policy=at), look, band=bands)
+        line.set_label(words(name))
+        entries.append((words(name), line))
+    ends = summary["mean"].isel(step=-1).values
+    return [entries[at] for at in np.argsort(-ends, kind="stable")]
+
+
+def _draw_curve(axes: Axes, own: xr.Dataset, look: Look, *, band: bool) -> Any:
+    steps = own["step"].values
+    (line,) = axes.plot(steps, own["mean"].values, **look)
+    if band:
+        limits = own["lower"].values, own["upper"].values
+        axes.fill_between(steps, *limits, color=look["color"], alpha=0.22, linewidth=0)
+    axes.set_xlim(0, steps[-1])
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    return line
+
+
 @styled
-def regret(runs: xr.Dataset, *, title: str = "Cumulative regret") -> Figure:
-    """Mean expected regret, with a band of one standard deviation over runs."""
+def regret(
+    runs: xr.Dataset,
+    *,
+    title: str | None = "Cumulative regret",
+    bands: bool = True,
+    ax: Axes | None = None,
+) -> Figure:
+    """Plot each policy's mean expected regret, with a band of one standard deviation over runs.
+
+    Bands of three or more policies would hide each other, so each then has a small panel under
+    the means. With `ax`, they share that one panel.
+
+    Args:
+        runs: The result of `pb.simulate`, `(policy, seed, step)`.
+        title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
+        bands: Whether to draw the bands.
+        ax: One Axes to draw on. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
     runs = one_point(runs)
-    figure = new_figure(heading(runs, title))
-    axes, handles, shown = figure.subplots(), {}, _shown(runs)
-    steps = runs["step"].values[shown]
-    for name, look in looks(runs["policy"].values).items():
-        values = runs["regret"].sel(policy=name).values[:, shown]
-        mean, sd = np.nanmean(values, 0, float), np.nanstd(values, 0, float)
-        (handles[name],) = axes.plot(steps, mean, **look)
-        axes.fill_between(
-            steps, np.maximum(mean - sd, 0), mean + sd, color=look["color"], alpha=0.12, lw=0
-        )
-    axes.set(
-        xlabel="Step", ylabel="Expected regret (mean ± 1 sd)", xlim=(0, steps[-1]), ylim=(0, None)
-    )
-    legend(figure, handles)
-    return figure
+    values = runs["regret"].isel(step=shown_steps(runs))
+    summary = metrics.over_seeds(values)
+    mean, sd = summary["mean"], summary["se"] * np.sqrt(values.count("seed"))
+    summary = summary.assign(sd=sd, lower=(mean - sd).clip(min=0), upper=mean + sd)
+    spread = [name for name in runs["policy"].values if bands and sd.sel(policy=name).max() > 0]
+    apart = spread if ax is None and len(spread) > MOST_BANDS else []
+    rows = -(-len(apart) // MOST_COLUMNS)
+    small = 0.7 + 1.3 * rows
+    sheet = Sheet(ax, height=2.9 + small if rows else 3.4)
+    (main,) = sheet.panels
+    legend = draw_curves(main, summary, bands=bool(spread) and not apart)
+    label = "Expected regret (mean ± 1 sd)" if spread and not apart else "Mean expected regret"
+    main.set(xlabel="Step", ylabel=label)
+    _lift_off_axis(main)
+    if not apart:
+        return sheet.finish(title, setting=setting(runs), legend=legend)
+
+    upper, lower = sheet.figure.add_gridspec(2, height_ratios=[2.3, small])
+    main.set_subplotspec(upper)
+    cells = lower.subgridspec(rows, -(-len(apart) // rows))
+    sheet.panels += _draw_apart(sheet.figure, cells, summary, apart)
+    names = ["All policies", *map(words, apart)]
+    return sheet.finish(title, setting=setting(runs), names=names, legend=legend)
 
 
-def _sliding(runs: xr.Dataset, total: str, window: int, title: str, label: str) -> Figure:
-    runs = one_point(runs)
-    figure = new_figure(heading(runs, title))
-    axes, handles = figure.subplots(), {}
-    steps = np.append(0, runs["step"].values)
-    ends = _shown(runs) + 1
+def _draw_apart(figure: Figure, cells: Any, summary: xr.Dataset, apart: list[Any]) -> list[Axes]:
+    """A panel for each of these policies' bands, all on one scale."""
+    styles, panels = looks(summary["policy"].values), []
+    top = float(summary["upper"].max())
+    digits = max(0, 3 - int(np.log10(top)))
+    for at, name in enumerate(apart):
+        axes, own = figure.add_subplot(cells[at]), summary.sel(policy=name)
+        look = unmarked(styles[str(name)])
+        _draw_curve(axes, own, look | {"linewidth": 1}, band=True)
+        axes.collections[0].set(edgecolor=look["color"], linewidth=0.6, alpha=0.3)
+        last = f"{own['mean'].values[-1]:,.{digits}f} ± {own['sd'].values[-1]:,.{digits}f}"
+        axes.text(0.05, 0.97, last, transform=axes.transAxes, va="top", fontsize="small")
+        axes.set_ylim(0, 1.15 * top)
+        axes.xaxis.set_major_locator(MaxNLocator(2, integer=True))
+        axes.tick_params(labelleft=at % cells.ncols == 0, labelsize="small")
+        axes.set_xlabel("Step" if at + cells.ncols >= len(apart) else "")
+        axes.set_ylabel("" if at % cells.ncols else "Mean ± 1 sd")
+        panels.append(axes)
+    return panels
+
+
+def _lift_off_axis(axes: Axes) -> None:
+    """An oracle's regret is 0 throughout, and would lie on the spine."""
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, -0.04 * high), high)
+
+
+def _sliding(
+    runs: xr.Dataset, total: str, window: int, title: str | None, bands: bool, ax: Axes | None
+) -> Figure:
+    runs, window = one_point(runs), validate.whole("window", window)
+    steps, at = runs["step"].values, shown_steps(runs)
     # Part-filled windows are mostly noise, so they are left out of any run that fills one.
-    ends = ends[steps[ends] >= min(window, steps[-1] / 2)]
-    starts = np.searchsorted(steps, steps[ends] - window, side="right").clip(1) - 1
-    for name, look in looks(runs["policy"].values).items():
-        mean = np.append(0, np.nanmean(runs[total].sel(policy=name).values, 0, float))
-        # A trial that has stopped plays no more rounds.
-        sizes = runs["size"].sel(policy=name).values if "right_winner" in runs else steps[-1:]
-        before, after = (np.nanmean(np.minimum(steps[at, None], sizes), 1) for at in (starts, ends))
-        rate = (mean[ends] - mean[starts]) / np.where(after > before, after - before, np.nan)
-        (handles[name],) = axes.plot(steps[ends], rate, **look)
-    width = int(steps[ends[-1]] - steps[starts[-1]])
-    axes.set(xlabel="Step", ylabel=f"{label}, last {width:,} steps", xlim=(0, steps[-1]))
-    legend(figure, handles)
-    return figure
+    at = at[steps[at] >= min(window, steps[-1] / 2)]
+    # A policy at a time, since there may be tens of thousands of runs.
+    each = [runs.isel(policy=[index]) for index in range(runs.sizes["policy"])]
+    summary = xr.concat([metrics.sliding(own, total, window, at) for own in each], "policy")
+    label = "Best arm's share" if total == "best_pulls" else "Mean reward"
+    summary = summary.clip(0, 1) if total == "best_pulls" else summary
+    sheet, bands = Sheet(ax), bands and runs.sizes["seed"] > 1
+    legend = draw_curves(sheet.panels[0], summary, bands=bands)
+    label += f", last {int(summary['width'][-1]):,} steps" + "\n(95% interval)" * bands
+    sheet.label(x="Step", y=label)
+    return sheet.finish(title, setting=setting(runs), legend=legend)
 
 
 @styled
 def best_arm_share(
-    runs: xr.Dataset, *, window: int = 100, title: str = "Choosing the best arm"
+    runs: xr.Dataset,
+    *,
+    window: int = 100,
+    title: str | None = "Choosing the best arm",
+    bands: bool = True,
+    ax: Axes | None = None,
 ) -> Figure:
-    """The best arm's share of the choices in a sliding window."""
-    return _sliding(runs, "best_pulls", window, title, "Best arm's share")
+    """Plot the best arm's share of each policy's choices, in a sliding window.
+
+    Args:
+        runs: The result of `pb.simulate`, `(policy, seed, step)`.
+        window: The window's length in steps. It is widened to start at a recorded step.
+        title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
+        bands: Whether to draw the 95% interval of the mean over runs.
+        ax: One Axes to draw on. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    return _sliding(runs, "best_pulls", window, title, bands, ax)
 
 
 @styled
-def reward(runs: xr.Dataset, *, window: int = 200, title: str = "Learning curves") -> Figure:
-    """Mean reward in a sliding window."""
-    return _sliding(runs, "total_reward", window, title, "Mean reward")
-
-
-@styled
-def arm_shares(
-    runs: xr.Dataset, *, where: xr.DataArray | None = None, title: str = "Arms chosen"
+def reward(
+    runs: xr.Dataset,
+    *,
+    window: int = 200,
+    title: str | None = "Learning curves",
+    bands: bool = True,
+    ax: Axes | None = None,
 ) -> Figure:
-    """Each policy's share of each arm, with 95% intervals; `where` as in `metrics.arm_shares`."""
-    runs = one_point(runs)
-    shares = metrics.arm_shares(runs, where=where)
-    figure = new_figure(heading(runs, title), height=3.4)
-    axes, handles = figure.subplots(), {}
-    places, width = np.arange(runs.sizes["policy"]), 0.8 / runs.sizes["arm_name"]
-    for at, arm in enumerate(runs["arm_name"].values):
-        share, shade = (
-            shares.sel(arm_name=arm),
-            0.88 - 0.65 * at / max(1, runs.sizes["arm_name"] - 1),
-        )
-        handles[arm] = axes.bar(
-            places - 0.4 + (at + 0.5) * width,
-            share["mean"],
-            width,
-            yerr=(share["upper"] - share["mean"]).fillna(0),
-            color=str(shade),
-            edgecolor="black",
-            linewidth=0.4,
-            error_kw={"linewidth": 0.8},
-        )
-    axes.set_xticks(places, map(literal, runs["policy"].values), rotation=20, ha="right")
-    axes.set(ylabel="Share of choices (95% interval)", ylim=(0, 1))
-    axes.grid(axis="x", visible=False)
-    legend(figure, handles, title="Arm")
-    return figure
+    """Plot learning curves: each policy's mean reward in a sliding window.
+
+    Args:
+        runs: The result of `pb.simulate`, `(policy, seed, step)`.
+        window: The window's length in steps. It is widened to start at a recorded step.
+        title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
+        bands: Whether to draw the 95% interval of the mean over runs.
+        ax: One Axes to draw on. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    return _sliding(runs, "total_reward", window, title, bands, ax)

@@ -1,106 +1,132 @@
-"""Figures of posteriors, through ArviZ. `fits` maps a label to a result of `pb.fit`."""
+"""Figures of posteriors, drawn by ArviZ: from its formula where a fit has one, else from draws."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from pp_bandits.analyse.compare import flat_draws
-from pp_bandits.analyse.verdict import MAX_SHIFT
+from pp_bandits.analyse.marginals import Joint, Marginals
 from pp_bandits.core import validate
-from pp_bandits.plots.style import WIDTH, legend, literal, looks, new_figure, styled
+from pp_bandits.plots.arviz_layer import draw_densities, draw_intervals
+from pp_bandits.plots.palette import Look, looks, unmarked, words
+from pp_bandits.plots.sheet import Panels, Sheet, literal
+from pp_bandits.plots.style import styled
 
-Fits = Mapping[str, xr.DataTree]
-MOST_PARAMETERS = 24
-# With ArviZ's default, a Gaussian's draws can seem to have two modes.
-BANDWIDTH = "scott"
+Fits = xr.DataTree | Mapping[str, xr.DataTree]
+MOST_PARAMETERS, MOST_DOTS = 24, 1500
+MASSES = (0.5, 0.95)
 
 
-def _draws(fits: Fits, parameters: Sequence[str] | None) -> dict[str, xr.DataArray]:
-    """Draws of the named parameters, or of the first few."""
-    draws = {name: flat_draws(fit) for name, fit in fits.items()}
-    known = next(iter(draws.values()))["parameter"].values.tolist()
-    chosen = known[:MOST_PARAMETERS] if parameters is None else list(parameters)
+def _read(fits: Fits) -> dict[str, Marginals]:
+    # A DataTree is a mapping too.
+    if isinstance(fits, xr.DataTree):
+        fits = {fits.attrs.get("path", "Posterior").partition("-")[0]: fits}
+    each = list(fits.values()) if isinstance(fits, Mapping) else []
+    if not each or not all(isinstance(f, xr.DataTree) and "posterior" in f.children for f in each):
+        raise ValueError("fits must be a result of pb.fit, or a dict of them by name")
+    return {str(name): Marginals(fit) for name, fit in fits.items()}
+
+
+def _shared(fits: Mapping[str, Marginals], kind: str, wanted: Sequence[Any] | None) -> list[Any]:
+    """The wanted parameters or checkpoints; by default, those that every fit has."""
+    first, *others = (getattr(fit, f"{kind}s") for fit in fits.values())
+    known = [name for name in first if all(name in other for other in others)]
+    chosen = known if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
     if unknown := [name for name in chosen if name not in known]:
-        raise ValueError(f"no parameter {unknown[0]!r} among {validate.listing(known)}")
-    return {name: each.sel(parameter=chosen) for name, each in draws.items()}
+        raise ValueError(f"no {kind} {unknown[0]!r} among {validate.listing(known)}")
+    if not chosen:
+        raise ValueError(f"there is no {kind} to draw that every fit has")
+    return chosen
 
 
-def _at(
-    draws: dict[str, xr.DataArray], checkpoint: int | None
-) -> tuple[int, dict[str, xr.DataArray]]:
-    """One checkpoint, cut to a common shape, without which ArviZ draws nothing."""
-    known = next(iter(draws.values()))["checkpoint"].values.tolist()
-    count = known[-1] if checkpoint is None else checkpoint
-    if count not in known:
-        raise ValueError(f"no checkpoint {count} among {known}")
-    length = min(each.sizes["chain"] * each.sizes["draw"] for each in draws.values())
-    cut = {}
-    for name, each in draws.items():
-        values = each.sel(checkpoint=count).values.reshape(each.sizes["parameter"], 1, -1)[
-            ..., :length
-        ]
-        coords = {
-            "parameter": list(map(literal, each["parameter"].values)),
-            "chain": [0],
-            "draw": range(length),
-        }
-        cut[name] = xr.DataArray(values, coords, list(coords))
-    return count, cut
+def _parameters(fits: Mapping[str, Marginals], wanted: Sequence[str] | None) -> list[str]:
+    return _shared(fits, "parameter", wanted)[: MOST_PARAMETERS if wanted is None else None]
 
 
-def _tree(variables: Mapping[Any, xr.DataArray]) -> xr.DataTree:
-    return xr.DataTree.from_dict({"posterior": xr.Dataset(variables)})
+def _checkpoint(fits: Mapping[str, Marginals], wanted: int | None) -> int:
+    return _shared(fits, "checkpoint", None if wanted is None else [wanted])[-1]
 
 
-def _adopt(collection: Any, title: str, names: Sequence[str], **style: Any) -> Figure:
-    """Take a figure that ArviZ made out of pyplot's hands, and finish it."""
-    from matplotlib import pyplot
+def _looks(fits: Mapping[str, Marginals]) -> dict[str, Look]:
+    """Dashes only tell fits apart."""
+    return {
+        name: look | {"linestyle": "-"} if len(fits) == 1 else look
+        for name, look in looks(fits).items()
+    }
 
-    figure: Figure = collection.viz["figure"].item()
-    pyplot.close(figure)
-    figure.suptitle(literal(title))
-    handles = {name: Line2D([], [], **look | style) for name, look in looks(names).items()}
-    legend(figure, handles, "outside lower center", ncols=len(names))
-    return figure
+
+def _lines(styles: Mapping[str, Look]) -> list[tuple[str, Line2D]]:
+    return [(words(name), Line2D([], [], **unmarked(look))) for name, look in styles.items()]
+
+
+def _by_arm(fit: Marginals, names: list[str]) -> tuple[list[str], int]:
+    """The panels' order and number of columns: a column an arm, if a few have as many each."""
+    owned: dict[str, list[str]] = {}
+    for name in names:
+        owned.setdefault(fit.arms[fit.parameters.index(name)], []).append(name)
+    if 1 < len(owned) <= 4 and len(set(map(len, owned.values()))) == 1:
+        return list(itertools.chain(*zip(*owned.values(), strict=True))), len(owned)
+    return names, 3
 
 
 @styled
 def evolution(
-    fits: Fits, *, parameters: Sequence[str] | None = None, title: str = "How the posterior evolves"
+    fits: Fits,
+    *,
+    parameters: Sequence[str] | None = None,
+    title: str | None = "How the posterior evolves",
+    ax: Panels | None = None,
 ) -> Figure:
-    """ArviZ's density of each parameter at each checkpoint; by default the first 24 parameters."""
-    from arviz_stats.base import array_stats
+    """Plot each parameter's density at each checkpoint, in a panel of its own.
 
-    draws = _draws(fits, parameters)
-    first = next(iter(draws.values()))
-    names, checkpoints = first["parameter"].values, first["checkpoint"].values
-    by_arm = np.unique(first["parameter_arm"].values, return_counts=True)[1]
-    columns = len(by_arm) if 1 < len(by_arm) <= 4 and not np.ptp(by_arm) else min(3, len(names))
+    Args:
+        fits: A result of `pb.fit`, or a dict of them by name, which are overlaid.
+        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, the first 24.
+        title: The heading. None leaves it out.
+        ax: An Axes for each parameter, `(parameters,)`. By default, a new figure in the house
+            style.
+
+    Returns:
+        The figure.
+    """
+    found = _read(fits)
+    names, checkpoints = _parameters(found, parameters), _shared(found, "checkpoint", None)
+    names, columns = _by_arm(next(iter(found.values())), names) if ax is None else (names, 1)
     rows = -(-len(names) // columns)
-    figure = new_figure(title, height=1.1 + rows * (0.55 + 0.19 * len(checkpoints)))
-    panels, handles = figure.subplots(rows, columns, squeeze=False, sharey=True).T.ravel(), {}
-    for index, (axes, parameter) in enumerate(zip(panels, names, strict=False)):
-        for name, look in looks(draws).items():
-            for level, values in enumerate(draws[name].values[::-1, index]):
-                if np.ptp(values):
-                    grid, density, _ = array_stats.kde(values.ravel(), grid_len=128, bw=BANDWIDTH)
-                    top = level + 0.85 * density / density.max()
-                    (handles[name],) = axes.plot(grid, top, linewidth=1, **look)
-                    axes.fill_between(grid, level, top, color=look["color"], alpha=0.12, lw=0)
-        # A title with a given height spares matplotlib a search that takes most of the drawing.
-        axes.set_title(literal(parameter), y=1, pad=2)
+    height = 0.3 + max(1.8, rows * (0.5 + 0.2 * len(checkpoints)))
+    sheet, styles = (
+        Sheet(ax, len(names), columns=columns, height=height, sharey=True),
+        _looks(found),
+    )
+
+    # [fit, parameter, checkpoint, x or y, point]
+    curves = np.array(
+        [[[fit.of(n, c).curve() for c in checkpoints] for n in names] for fit in found.values()]
+    )
+    levels = np.arange(len(checkpoints))[::-1]
+    peaks = np.fmax.reduce(curves[..., 1, :], axis=(0, -1), keepdims=True)
+    curves[..., 1, :] = levels[:, None] + 0.85 * curves[..., 1, :] / peaks
+    panels = [axes for axes in sheet.panels for _ in checkpoints]
+    for own, look in zip(curves, styles.values(), strict=True):
+        draw_densities(
+            panels,
+            np.concatenate(own),
+            unmarked(look) | {"width": 1.1},
+            np.tile(levels, len(names)),
+        )
+    for axes in sheet.panels:
         axes.xaxis.set_major_locator(MaxNLocator(4))
-    panels[0].set_yticks(range(len(checkpoints)), [f"{count:,}" for count in checkpoints[::-1]])
-    for axes in panels[len(names) :]:
-        axes.set_visible(False)
-    figure.supylabel("Rows seen (densities scaled to one height)")
-    legend(figure, handles, "outside lower center", ncols=len(draws))
-    return figure
+        axes.set_yticks(levels, [f"{count:,}" for count in checkpoints])
+        axes.set_ylim(-0.05, len(checkpoints))
+    sheet.label(x="Value", y="Rows seen")
+    scaled = "Densities are scaled to one height in each row"
+    return sheet.finish(title, setting=scaled, names=names, legend=_lines(styles))
 
 
 @styled
@@ -109,30 +135,35 @@ def forest(
     *,
     checkpoint: int | None = None,
     parameters: Sequence[str] | None = None,
-    title: str = "Posterior intervals",
+    title: str | None = "Posterior intervals",
+    ax: Axes | None = None,
 ) -> Figure:
-    """Means with 50% and 95% intervals at one checkpoint, by default the last."""
-    import arviz_plots
+    """Plot each parameter's mean, with its central 50% and 95% intervals, at one checkpoint.
 
-    count, draws = _at(_draws(fits, parameters), checkpoint)
-    height = 1.3 + 0.27 * next(iter(draws.values())).sizes["parameter"]
-    collection = arviz_plots.plot_forest(
-        {name: _tree({"theta": each}) for name, each in draws.items()},
-        labels=["parameter"],
-        combined=True,
-        ci_kind="eti",
-        ci_probs=(0.5, 0.95),
-        backend="matplotlib",
-        aes={"color": ["model"]},
-        visuals={"point_estimate": {"size": 14}},
-        color=[look["color"] for look in looks(draws).values()],
-        figure_kwargs={"figsize": (WIDTH, height), "layout": "constrained"},
-    )
-    labels, intervals = collection.viz["plot"].values
-    labels.set_axis_off()
-    intervals.set_xlabel("Value")
-    heading = f"{title}\nafter {count:,} rows: mean, 50% and 95%"
-    return _adopt(collection, heading, list(draws), linestyle="-")
+    Args:
+        fits: A result of `pb.fit`, or a dict of them by name.
+        checkpoint: The number of rows seen. By default, the last checkpoint.
+        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, the first 24.
+        title: The heading, over a line that gives the checkpoint. None leaves out both.
+        ax: One Axes to draw on. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    found = _read(fits)
+    names, count = _parameters(found, parameters), _checkpoint(found, checkpoint)
+    sheet = Sheet(ax, height=0.9 + (0.1 + 0.085 * len(found)) * len(names))
+    (axes,), places, legend = sheet.panels, -np.arange(len(names)), []
+    for at, (name, look) in enumerate(looks(found).items()):
+        marginals = [found[name].of(parameter, count) for parameter in names]
+        offset = 0.7 * ((len(found) - 1) / 2 - at) / len(found)
+        draw_intervals(axes, marginals, places + offset, MASSES, look)
+        handle = Line2D([], [], color=look["color"], marker=look["marker"], mfc="white", ms=4.5)
+        legend.append((words(name), handle))
+    axes.set_yticks(places, [literal(name, 40) for name in names])
+    axes.set(xlabel="Value (mean, 50% and 95% intervals)", ylim=(places[-1] - 0.6, 0.6))
+    axes.grid(axis="y", visible=False)
+    return sheet.finish(title, setting=f"after {count:,} rows", legend=legend)
 
 
 @styled
@@ -141,75 +172,68 @@ def pair(
     *,
     parameters: Sequence[str],
     checkpoint: int | None = None,
-    title: str = "Joint posterior",
+    title: str | None = "Joint posterior",
+    ax: Panels | None = None,
 ) -> Figure:
-    """Draws of two or more parameters against each other, with their marginal densities."""
-    import arviz_plots
+    """Plot parameters against each other, with their marginal densities on the diagonal.
 
-    validate.whole("the number of parameters", len(parameters), low=2, high=6)
-    count, draws = _at(_draws(fits, parameters), checkpoint)
-    matrix = None
-    for name, look in looks(draws).items():
-        matrix = arviz_plots.plot_pair(
-            _tree(
-                {
-                    "theta": draws[name]
-                    .drop_vars("parameter")
-                    .assign_coords(parameter=range(len(parameters)))
-                }
-            ),
-            plot_matrix=matrix,
-            stats={"dist": {"bw": BANDWIDTH}},
-            backend="matplotlib",
-            visuals={
-                "scatter": {
-                    "color": look["color"],
-                    "alpha": 0.25,
-                    "size": 3,
-                    "width": 0,
-                    "rasterized": True,
-                },
-                "dist": look,
-                **dict.fromkeys(("xlabel", "ylabel", "credible_interval", "point_estimate"), False),
-            },
-            figure_kwargs={"figsize": (5.2, 5.2), "layout": "constrained"},
-        )
-    figure = _adopt(matrix, f"{title}\nafter {count:,} rows", list(draws))
-    panels = np.array(figure.axes[: len(parameters) ** 2], object).reshape(len(parameters), -1)
-    for index, parameter in enumerate(parameters):
-        panels[-1, index].set_xlabel(literal(parameter))
-        panels[index, 0].set_ylabel(literal(parameter) if index else "Density")
-    return figure
+    Contours hold 50% and 95% of each posterior. Unless it is a Gaussian, dots show its draws.
+
+    Args:
+        fits: A result of `pb.fit`, or a dict of them by name, which are overlaid.
+        parameters: Two to six names such as `"w[high, age]"`, `(n,)`.
+        checkpoint: The number of rows seen. By default, the last checkpoint.
+        title: The heading, over a line that gives the checkpoint. None leaves out both.
+        ax: A grid of Axes `(n, n)`, of which those above the diagonal are hidden. For two
+            parameters, one Axes gives the joint panel alone. By default, a new figure in the house
+            style.
+
+    Returns:
+        The figure.
+    """
+    found = _read(fits)
+    names, count = _parameters(found, parameters), _checkpoint(found, checkpoint)
+    n, styles = validate.whole("the number of parameters", len(names), low=2, high=6), _looks(found)
+    cells = [(1, 0)] if n == 2 and isinstance(ax, Axes) else list(np.ndindex(n, n))
+    side = min(6.8, 2.4 * n)
+    sheet = Sheet(ax, len(cells), columns=n, height=side - 0.2, width=side, sharex="col")
+    for axes, (row, column) in zip(list(sheet.panels), cells, strict=True):
+        if row < column:
+            sheet.panels.remove(axes)
+            axes.set_visible(False)
+            continue
+        if row == column:
+            for name, look in styles.items():
+                draw_densities([axes], [found[name].of(names[row], count).curve()], unmarked(look))
+            axes.set_ylim(0, None)
+        else:
+            both = names[column], names[row]
+            _draw_joints(axes, [fit.joint(both, count) for fit in found.values()], styles)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.set_xlabel(literal(names[column], 60 // n) if row == n - 1 else "")
+        if row == column or column == 0:
+            axes.set_ylabel("Density" if row == column else literal(names[row], 60 // n))
+    about = f"after {count:,} rows; contours hold 50% and 95%"
+    return sheet.finish(title, setting=about, legend=_lines(styles))
 
 
-@styled
-def errors(report: xr.Dataset, *, title: str = "Error of the approximation") -> Figure:
-    """From `pb.compare`: each arm's worst shift of a mean, and its worst ratio of sds."""
-    figure = new_figure(title, height=3.2)
-    (left, right), handles = figure.subplots(1, 2, sharex=True), {}
-    left.set_xscale("symlog", linthresh=10)
-    owners, counts = report["parameter_arm"].values, report["checkpoint"].values
-    worst_first = abs(report["mean_shift"]).max("checkpoint").fillna(0).values.argsort()[::-1]
-    shown = list(dict.fromkeys(owners[worst_first]))[:7]
-    for owner, look in looks(o for o in dict.fromkeys(owners) if o in shown).items():
-        own = report[["mean_shift", "mean_shift_se", "sd_ratio", "sd_ratio_se"]].isel(
-            parameter=owners == owner
-        )
-        for axes, name, ideal in ((left, "mean_shift", 0), (right, "sd_ratio", 1)):
-            worst = own.isel(parameter=abs(own[name] - ideal).fillna(0).argmax("parameter"))
-            handles[owner or "all arms"] = axes.errorbar(
-                counts,
-                abs(worst[name]),
-                1.96 * worst[f"{name}_se"],
-                marker="o",
-                markersize=3,
-                elinewidth=0.7,
-                **look,
-            )[0]
-    handles["limit of trust"] = left.axhline(MAX_SHIFT, color="black", linewidth=0.6)
-    left.set(xlabel="Rows seen", ylabel="Worst shift of a mean, in sds", ylim=(0, None))
-    left.set_xticks(counts, [f"{count:,}" for count in counts])
-    left.minorticks_off()
-    right.set(xlabel="Rows seen", ylabel="Worst ratio of sds")
-    legend(figure, handles)
-    return figure
+def _draw_joints(axes: Axes, joints: Sequence[Joint], styles: Mapping[str, Look]) -> None:
+    dots, colours = [], []
+    for joint, look in zip(joints, styles.values(), strict=True):
+        line: Any = {"colors": look["color"], "linestyles": [look["linestyle"]], "zorder": 3}
+        # A contour would stretch the axes to its whole mesh.
+        limits = axes.dataLim.frozen()
+        drawn = axes.contour(joint.x, joint.y, joint.mass, MASSES, linewidths=1.2, **line)
+        drawn.sticky_edges.x[:], drawn.sticky_edges.y[:] = [], []
+        axes.dataLim.set(limits)
+        for path in drawn.get_paths():
+            axes.update_datalim(path.vertices)
+        if joint.draws is not None:
+            dots.append(joint.draws[:, :: -(-joint.draws.shape[1] // MOST_DOTS)])
+            colours += [look["color"]] * dots[-1].shape[1]
+    if dots:
+        # Shuffled, so that no fit's dots lie on top of another's.
+        order = np.random.default_rng(0).permutation(len(colours))
+        x, y = np.hstack(dots)[:, order]
+        axes.scatter(x, y, 2.5, np.array(colours)[order], alpha=0.25, linewidths=0, rasterized=True)
+    axes.autoscale_view()

@@ -1,58 +1,56 @@
-"""Figures that belong to one study."""
+"""Figures that belong to one command."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from scipy import special
 
 from pp_bandits.analyse import metrics
-from pp_bandits.analyse.verdict import MAX_SD_FACTOR, MAX_SHIFT
+from pp_bandits.analyse.marginals import Marginals
 from pp_bandits.envs.dose import LEVELS
-from pp_bandits.plots.curves import heading
-from pp_bandits.plots.style import legend, literal, looks, new_figure, styled
+from pp_bandits.plots.arviz_layer import draw_densities
+from pp_bandits.plots.curves import draw_curves, setting, shown_steps
+from pp_bandits.plots.palette import arm_looks, looks, unmarked, words
+from pp_bandits.plots.sheet import Sheet, literal
+from pp_bandits.plots.style import styled
+
+ESTIMATORS = {
+    "replay": "replay",
+    "ips": "inverse propensity",
+    "snips": "self-normalised",
+    "dr": "doubly robust",
+}
 
 
 @styled
 def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float]) -> Figure:
     """A panel for each arm and checkpoint, each with its own height, so that all are legible."""
-    import arviz_plots
-
-    draws = fit["posterior"].to_dataset().isel(arm=list(arms)).astype(float)
-    counts = draws["checkpoint"].values
-    setting = f"{len(means)} arms, {counts[-1]:,} steps; true means dotted"
-    title = f"Posteriors in one Thompson run\n{setting}"
-    figure = new_figure(title, height=1.2 + 1.2 * len(arms))
-    panels = figure.subplots(len(arms), len(counts), sharex="row", squeeze=False)
-    grid = xr.Dataset(
-        {"figure": ((), np.array(figure, object)), "plot": (("arm", "checkpoint"), panels)},
-        {"arm": draws["arm"], "checkpoint": counts},
+    found, pulls = Marginals(fit), fit.children["diagnostics"].dataset["pulls"].values
+    counts, look = found.checkpoints, unmarked(looks(["thompson"])["thompson"])
+    shape = len(arms), len(counts)
+    sheet = Sheet(None, np.prod(shape), columns=len(counts), height=0.3 + 1.45 * len(arms))
+    curves = np.array(
+        [[found.of(found.parameters[arm], n).curve() for n in counts] for arm in arms]
     )
-    hidden = ("credible_interval", "point_estimate", "point_estimate_text", "title", "remove_axis")
-    look = looks(["thompson"])["thompson"]
-    visuals: Any = {"dist": look, "face": {"color": look["color"], "alpha": 0.2}}
-    arviz_plots.plot_dist(
-        xr.DataTree.from_dict({"posterior": draws}),
-        kind="kde",
-        plot_collection=arviz_plots.PlotCollection(draws, xr.DataTree(grid), backend="matplotlib"),
-        visuals=visuals | dict.fromkeys(hidden, False),
+    draw_densities(sheet.panels, np.concatenate(curves), look, floors=0)
+    names = []
+    for axes, (row, column) in zip(sheet.panels, np.ndindex(shape), strict=True):
+        arm, times = arms[row], pulls[column, arms[row]]
+        truth = axes.axvline(means[arm], color="black", linestyle=":", linewidth=1)
+        low = min(curves[row, :, 0].min(), means[arm] - 0.05)
+        axes.set(xlim=(low if low > 0.3 else 0, 1), ylim=(0, 1.1 * curves[row, column, 1].max()))
+        axes.set_ylabel("" if column else f"Arm {arm}\nDensity")
+        names.append(f"Step {counts[column]:,}: {times:,} pull{'s' * int(times != 1)}")
+    sheet.label(x="Probability of a reward")
+    return sheet.finish(
+        "Posteriors in one Thompson run",
+        setting=f"{len(means)} arms, {counts[-1]:,} steps",
+        names=names,
+        legend=[("Exact Beta posterior", sheet.panels[0].lines[0]), ("True mean", truth)],
     )
-    for (row, column), axes in np.ndenumerate(panels):
-        arm, pulls = arms[row], int(fit.children["diagnostics"].dataset["pulls"][column, arms[row]])
-        axes.axvline(means[arm], color="black", linestyle=":", linewidth=1)
-        low = min(float(draws["p"].isel(arm=row).min()), means[arm] - 0.05)
-        axes.set(
-            xlim=(low if low > 0.3 else 0, 1),
-            ylim=(0, None),
-            ylabel=f"Arm {arm}\ndensity" if column == 0 else "",
-        )
-        axes.set_title(f"step {counts[column]:,}: {pulls:,} pull{'s' * (pulls != 1)}")
-    figure.supxlabel("Probability of a reward")
-    return figure
 
 
 @styled
@@ -63,92 +61,74 @@ def calibration(
     score = x @ np.linalg.lstsq(x.astype(float), right.argmax(0))[0]
     bins = np.array_split(np.argsort(score), 20)
     percentile = (np.arange(len(bins)) + 0.5) * 100 / len(bins)
-    figure = new_figure(title, height=3)
-    panels, handles = figure.subplots(1, 3, sharey=True), {}
-    for arm, axes in enumerate(panels):
+    sheet, legend = Sheet(None, 3, height=2.5, sharey=True), dict[str, Any]()
+    styles = looks(f"{name} model" for name in chances)
+    for arm, axes in enumerate(sheet.panels):
         share = np.array([right[arm, rows].mean() for rows in bins])
         error = 1.96 * np.sqrt(share * (1 - share) / len(bins[-1]))
-        handles["observed (95%)"] = axes.errorbar(
+        legend["Observed (95% interval)"] = axes.errorbar(
             percentile, share, error, fmt="o", color="black", markersize=2.5, linewidth=0.7
         )
-        for name, look in looks(chances).items():
-            (handles[name],) = axes.plot(
-                percentile, [chances[name][arm, rows].mean() for rows in bins], **look
-            )
-        axes.set(title=f"{LEVELS[arm]} dose", xlim=(0, 100), ylim=(-0.02, 1.02))
-    panels[0].set_ylabel("Chance that the dose is right")
-    panels[1].set_xlabel("Patients by predicted need (percentile)")
-    legend(figure, handles, "outside lower center", ncols=len(handles))
-    return figure
+        for (name, look), chance in zip(styles.items(), chances.values(), strict=True):
+            believed = [chance[arm, rows].mean() for rows in bins]
+            (legend[words(name)],) = axes.plot(percentile, believed, **unmarked(look))
+        axes.set(xlim=(0, 100), ylim=(-0.02, 1.02))
+    sheet.panels[0].set_ylabel("Chance that the dose is right")
+    sheet.panels[1].set_xlabel("Patients by predicted need (percentile)")
+    names = [f"{level.capitalize()} dose" for level in LEVELS]
+    return sheet.finish(title, names=names, legend=list(legend.items()))
 
 
 @styled
 def race(runs: xr.Dataset, seconds: Mapping[str, float], title: str) -> Figure:
     """Regret and wall time of the same policy under each inference method."""
-    figure = new_figure(heading(runs, title), height=3.2)
-    (left, right), handles = figure.subplots(1, 2, width_ratios=[2.5, 1]), {}
-    regret = metrics.over_seeds(
-        runs["regret"].isel(step=slice(None, None, -(-runs.sizes["step"] // 500)))
+    sheet = Sheet(None, 2, height=2.7, width_ratios=[3, 2])
+    left, right = sheet.panels
+    regret = metrics.over_seeds(runs["regret"].isel(step=shown_steps(runs)))
+    legend = draw_curves(left, regret.sel(policy=list(seconds)), bands=True)
+    left.set(xlabel="Step", ylabel="Expected regret (95% interval)", ylim=(0, None))
+    bars = right.bar(
+        [literal(words(name), 12) for name in seconds],
+        list(seconds.values()),
+        color=[look["color"] for look in looks(seconds).values()],
     )
-    for name, look in looks(runs["policy"].values).items():
-        own = regret.sel(policy=name)
-        (handles[name],) = left.plot(own["step"], own["mean"], **look)
-        left.fill_between(
-            own["step"], own["lower"], own["upper"], color=look["color"], alpha=0.15, lw=0
-        )
-        right.bar_label(right.bar(literal(name), seconds[name], color=look["color"]), fmt="%.2f s")
-    left.set(xlabel="Step", ylabel="Expected regret (95% interval)", xlim=(0, None), ylim=(0, None))
-    left.legend(handles.values(), handles)
+    right.bar_label(bars, fmt="%.2f s")
     right.set(ylabel="Seconds for all runs, once compiled")
     right.margins(y=0.12)
     right.grid(axis="x", visible=False)
-    return figure
-
-
-@styled
-def cost(report: xr.Dataset, title: str) -> Figure:
-    """Each method's worst errors against its time, from `pb.compare` of a dict of fits."""
-    figure = new_figure(f"{title}\nOne mark a checkpoint; larger for more rows", 3.3)
-    handles: dict[str, Any] = {}
-    sizes = np.linspace(12, 60, report.sizes["checkpoint"])
-    panels = {
-        "Worst error of a mean, in sds": (abs(report["mean_shift"]), "mean_shift_se", MAX_SHIFT),
-        "Worst relative error of an sd": (
-            abs(report["sd_ratio"] - 1),
-            "sd_ratio_se",
-            MAX_SD_FACTOR - 1,
-        ),
-    }
-    styles = looks([*report["method"].values, "NUTS"])
-    for axes, (label, (errors, se, limit)) in zip(
-        figure.subplots(1, 2), panels.items(), strict=True
-    ):
-        # The worst of many errors is above 0 by chance alone, even for an exact method.
-        chance = special.ndtri((1 + 0.5 ** (1 / report.sizes["parameter"])) / 2)
-        noise = chance * report[se].mean(["parameter", "method"])
-        seconds = [*report["seconds"].values, report["reference_seconds"].values]
-        worst = [*errors.max("parameter").values, noise.values]
-        for (name, look), x, y, marker in zip(styles.items(), seconds, worst, cycle("os^vD")):
-            shown = "NUTS (noise alone)" if name == "NUTS" else name
-            handles[shown] = axes.scatter(
-                x, y, sizes, marker=marker, facecolors="none", edgecolors=look["color"]
-            )
-        handles["limit of trust"] = axes.axhline(limit, color="black", linestyle=":", linewidth=1)
-        axes.set(xscale="log", xlabel="Seconds for a fit, once compiled", ylabel=label)
-        axes.set_ylim(0, 1.1 * max(limit, np.nanmax(np.ma.masked_invalid(worst))))
-    legend(figure, dict(handles), "outside lower center", ncols=len(handles), handlelength=1.5)
-    return figure
+    return sheet.finish(title, setting=setting(runs), names=["Regret", "Time"], legend=legend)
 
 
 @styled
 def estimates(result: xr.Dataset, title: str) -> Figure:
     """Each estimate of `pb.replay`, with its interval."""
     rows = result[["value", "lower", "upper"]].to_dataframe().dropna(subset="value")
-    figure = new_figure(title, height=1.2 + 0.25 * len(rows))
-    axes, places = figure.subplots(), -np.arange(len(rows))
-    colours = [looks(result["policy"].values)[name]["color"] for name, _ in rows.index]
-    axes.hlines(places, rows["lower"], rows["upper"], colours)
-    axes.scatter(rows["value"], places, 14, colours)
-    axes.set_yticks(places, [literal(f"{name} ({estimator})") for name, estimator in rows.index])
-    axes.set_xlabel("Mean reward a step (95% interval)")
-    return figure
+    styles = looks(result["policy"].values)
+    labels = [f"{words(name)} ({ESTIMATORS[estimator]})" for name, estimator in rows.index]
+    sheet = _intervals(rows, labels, [styles[name]["color"] for name, _ in rows.index])
+    sheet.label(x="Mean reward a step (95% interval)")
+    return sheet.finish(title)
+
+
+@styled
+def arm_values(found: xr.Dataset, title: str) -> Figure:
+    """Each arm's value from `pb.estimate`, with its interval."""
+    styles = arm_looks(found["arm"].values)
+    labels = [
+        f"{arm} ({n:,} pull{'s' * (n != 1)})"
+        for arm, n in zip(styles, found["pulls"].values.tolist(), strict=True)
+    ]
+    sheet = _intervals(found, labels, [look["color"] for look in styles.values()])
+    sheet.label(x="Mean reward (95% interval, valid at any stopping time)", y="Arm")
+    return sheet.finish(title)
+
+
+def _intervals(rows: Any, labels: Sequence[str], colours: Sequence[str]) -> Sheet:
+    sheet, places = Sheet(None, height=0.9 + 0.25 * len(labels)), -np.arange(len(labels))
+    (axes,) = sheet.panels
+    axes.hlines(places, rows["lower"], rows["upper"], colours, linewidth=2)
+    axes.scatter(rows["value"], places, 24, colours, edgecolors="black", linewidths=0.5, zorder=3)
+    axes.set_yticks(places, [literal(label, 45) for label in labels])
+    axes.set_ylim(0.4 - max(len(labels), 1), 0.6)
+    axes.grid(axis="y", visible=False)
+    return sheet

@@ -1,8 +1,8 @@
-"""The journal style, and one look for each policy everywhere."""
+"""The house style, and saving in it."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -13,27 +13,6 @@ from matplotlib.figure import Figure
 from pp_bandits.io.files import PathLike, atomic
 
 P = ParamSpec("P")
-WIDTH = 6.8
-_LOOKS = {
-    "greedy": ("#888888", ":"),
-    "epsilon": ("#D6604D", "--"),
-    "decaying": ("#762A83", (0, (3, 1, 1, 1, 1, 1))),
-    "ucb": ("#2166AC", "-."),
-    "thompson": ("#4DAC26", "-"),
-    "ordinal": ("#E08214", (0, (7, 1.5))),
-    "oracle": ("#000000", (0, (1, 1))),
-    "fixed": ("#8C510A", (0, (2, 3))),
-    "clinical": ("#01665E", (0, (5, 3))),
-    "pharmacogenetic": ("#C51B7D", (0, (6, 1, 1, 1))),
-    "logistic": ("#4DAC26", "-"),
-    "laplace": ("#4DAC26", "-"),
-    "ep": ("#2166AC", "-."),
-    "variational": ("#E08214", ":"),
-    "nested": ("#01665E", "-."),
-    "nestedlaplace": ("#01665E", "-."),
-    "nuts": ("#542788", "--"),
-}
-_SPARE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#444444")
 _OTHER_SCRIPTS = ("Noto Serif CJK SC", "Noto Sans CJK SC", "Arial Unicode MS", "Microsoft YaHei")
 
 
@@ -60,51 +39,56 @@ def _settings() -> Any:
         "lines.linewidth": 1.4,
         "legend.frameon": False,
         "legend.handlelength": 3,
+        "legend.columnspacing": 1.5,
+        "lines.markersize": 3.5,
         "text.usetex": False,
         "pdf.fonttype": 42,
     }
 
 
+def house_style() -> AbstractContextManager[None]:
+    """A context in which matplotlib draws in the plots' style, for figures of your own.
+
+    The style is serif type at 8.5 points, no top or right spine, a light dashed grid and embedded
+    TrueType fonts. The settings in force before come back when the context ends.
+
+    Example:
+        >>> from matplotlib.figure import Figure
+        >>> with pb.plots.house_style():
+        ...     axes = Figure().subplots()
+        >>> axes.spines["top"].get_visible()
+        False
+    """
+    return mpl.rc_context(_settings())
+
+
 def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+    """Draw in the house style, unless on a user's axes, whose style is the user's."""
+
     @functools.wraps(draw)
     def in_style(*args: P.args, **kwargs: P.kwargs) -> Figure:
-        with mpl.rc_context(_settings()):
+        with house_style() if kwargs.get("ax") is None else mpl.rc_context({"text.usetex": False}):
             return draw(*args, **kwargs)
 
     return in_style
 
 
-def new_figure(title: str, height: float = 3.8, width: float = WIDTH) -> Figure:
-    figure = Figure(figsize=(width, height), layout="constrained")
-    figure.suptitle(literal(title))
-    return figure
-
-
-def literal(text: Any) -> str:
-    """Users' text, which matplotlib would read as mathematics between dollar signs."""
-    return str(text).replace("$", r"\$")
-
-
-def looks(names: Iterable[Any]) -> dict[str, dict[str, Any]]:
-    """A colour, and a line style that survives greyscale, for each name."""
-    spare = zip(itertools.cycle(_SPARE), itertools.cycle(("-", "--", "-.", ":")))
-    pairs = {str(name): _LOOKS.get(str(name).lower()) or next(spare) for name in names}
-    return {name: {"color": colour, "linestyle": line} for name, (colour, line) in pairs.items()}
-
-
-def legend(
-    figure: Figure, handles: dict[str, Any], loc: Any = "outside right center", **options: Any
-) -> None:
-    figure.legend(list(handles.values()), list(map(literal, handles)), loc=loc, **options)
-
-
 def save(figure: Figure, stem: PathLike) -> None:
-    """Write `stem.pdf`, with embedded TrueType fonts, and `stem.png`, each atomically."""
-    with mpl.rc_context(_settings()):
+    """Write a figure as PDF, with embedded TrueType fonts, and as PNG, each atomically.
+
+    Args:
+        figure: Any matplotlib figure.
+        stem: The path without a suffix: `"out/regret"` gives `out/regret.pdf` and `out/regret.png`.
+    """
+    engine = figure.get_layout_engine()
+    with house_style():
         with atomic(Path(f"{stem}.png")) as scratch:
             figure.savefig(scratch, format="png", dpi=150)
         # The layout is solved now, and solving it again would take as long as drawing.
         figure.set_layout_engine("none")
         figure.set_layout_engine(None)
-        with atomic(Path(f"{stem}.pdf")) as scratch:
-            figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
+        try:
+            with atomic(Path(f"{stem}.pdf")) as scratch:
+                figure.savefig(scratch, format="pdf", dpi=300, metadata={"CreationDate": None})
+        finally:
+            figure.set_layout_engine(engine)

@@ -1,6 +1,7 @@
 """A metric against a swept value."""
 
 import math
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -8,19 +9,38 @@ from matplotlib.figure import Figure
 
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
-from pp_bandits.plots.style import legend, literal, looks, new_figure, styled
+from pp_bandits.plots.palette import looks, words
+from pp_bandits.plots.sheet import Panels, Sheet, literal
+from pp_bandits.plots.style import styled
 
-MOST_PANELS = 24
+MOST_PANELS, MOST_TICKS = 24, 8
 
 
 @styled
 def sweep(
-    metric: xr.Dataset, *, along: str | None = None, label: str | None = None, title: str = "Sweep"
+    metric: xr.Dataset,
+    *,
+    along: str | None = None,
+    label: str | None = None,
+    title: str | None = "Sweep",
+    bands: bool = True,
+    ax: Panels | None = None,
 ) -> Figure:
-    """A metric's mean and 95% interval against the swept value `along`, by default the first.
+    """Plot a metric against a swept value, with a line for each policy.
 
-    `metric` comes from `pb.metrics`; the runs themselves give their final regret. Each policy has a
-    line, and each combination of the other dimensions a panel. `label` names the metric.
+    Each combination of the metric's other dimensions has a panel, up to 24.
+
+    Args:
+        metric: A result of `pb.metrics` on a sweep, `(swept..., policy)`; or the runs of
+            `pb.sweep` themselves, which give their final regret.
+        along: The swept dimension on the horizontal axis. By default, the first.
+        label: The metric's name, for the vertical axis.
+        title: The heading. None leaves it out.
+        bands: Whether to draw the 95% intervals of the means over runs.
+        ax: An Axes for each panel, `(panels,)`. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
     """
     if "regret" in metric:
         metric, label = metrics.regret(metric), label or "Final regret"
@@ -41,28 +61,32 @@ def sweep(
     numeric = metric[along].dtype.kind in "iuf" and bool(np.isfinite(metric[along]).all())
     metric = metric.sortby(along) if numeric else metric
     values = metric[along].values
-    places = values if numeric else np.arange(len(values))
-    columns = min(count, 3)
-    rows = -(-count // columns)
-    figure = new_figure(title, height=1 + 2.2 * rows)
-    panels, handles = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel(), {}
-    for axes, index in zip(panels, np.ndindex(*shape), strict=False):
-        point = metric.isel(dict(zip(others, index, strict=True)))
-        for name, look in looks(metric["policy"].values).items():
-            own = point.sel(policy=name)
-            errors = (own["mean"] - own["lower"], own["upper"] - own["mean"])
-            handles[name] = axes.errorbar(
-                places, own["mean"], errors, marker="o", markersize=3, capsize=2, **look
-            )[0]
-        if numeric and values[0] > 0 and values[-1] > 3 * np.median(values) > 6 * values[0]:
-            axes.set_xscale("log")
-        if len(values) <= 8 or not numeric:
-            axes.set_xticks(places, [f"{v:.3g}" if numeric else literal(v) for v in values])
+    scale = _scale(values) if numeric else None
+    places = values if scale else np.arange(len(values))
+    columns = 2 if count == 4 else 3
+    height = 3.2 if count == 1 else 0.4 + 2.1 * -(-count // columns)
+    sheet = Sheet(ax, count, columns=columns, height=height, sharey=True)
+    styles, names = looks(metric["policy"].values), []
+    for axes, index in zip(sheet.panels, np.ndindex(*shape), strict=True):
+        point, legend = metric.isel(dict(zip(others, index, strict=True))), []
+        for at, (name, look) in enumerate(styles.items()):
+            own = point.isel(policy=at)
+            errors = (own["mean"] - own["lower"], own["upper"] - own["mean"]) if bands else None
+            drawn = axes.errorbar(places, own["mean"], errors, capsize=2, elinewidth=0.8, **look)
+            legend.append((words(name), drawn[0]))
+        axes.set_xscale(scale or "linear")
+        if len(values) <= MOST_TICKS or not numeric:
+            axes.set_xticks(places, [f"{v:.4g}" if numeric else literal(v, 14) for v in values])
             axes.minorticks_off()
-        axes.set_xlabel(literal(along))
-        axes.set_title(literal(", ".join(f"{dim} = {point[dim].item()}" for dim in others)))
-    for axes in panels[count:]:
-        axes.set_visible(False)
-    figure.supylabel(f"{literal(label or 'Mean')} (95% interval)")
-    legend(figure, handles)
-    return figure
+        names.append(", ".join(f"{dim} = {point[dim].item()}" for dim in others))
+    sheet.label(x=literal(along), y=literal(label or "Mean") + " (95% interval)" * bands)
+    return sheet.finish(title, names=names, legend=legend)
+
+
+def _scale(values: Any) -> str | None:
+    """The scale for these ascending values; None to space them evenly, where ticks would touch."""
+    is_log = values[0] > 0 and values[-1] > 3 * np.median(values) > 6 * values[0]
+    gaps = np.diff(np.log(values) if is_log else values)
+    if 1 < len(values) <= MOST_TICKS and gaps.min() < gaps.sum() / 15:
+        return None
+    return "log" if is_log else "linear"

@@ -1,0 +1,184 @@
+"""Figures of what `pb.compare` reports, against the limits behind its verdicts."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from scipy import special
+
+from pp_bandits.analyse import metrics
+from pp_bandits.analyse.verdict import MAX_DISAGREEMENT, MAX_SD_FACTOR, MAX_SHIFT, MAX_TAIL_ERROR
+from pp_bandits.plots.palette import Look, arm_looks, looks, words
+from pp_bandits.plots.sheet import Panels, Sheet
+from pp_bandits.plots.style import styled
+
+MOST_ARMS = 6
+LIMIT: Any = {"color": "black", "linewidth": 0.9}
+WHOLE = {"color": "#555555", "linestyle": "-", "marker": "D"}
+VERDICTS: Any = {
+    "not trusted": {"facecolor": "#F0F0F0", "linewidth": 0},
+    "no verdict": {"facecolor": "none", "edgecolor": "#D5D5D5", "hatch": "///", "linewidth": 0},
+}
+
+
+class _Error(NamedTuple):
+    name: str
+    label: str
+    limits: tuple[float, ...]
+
+
+ERRORS = {
+    "mean_shift": _Error("Means", "Worst shift, in sds", (MAX_SHIFT,)),
+    "sd_ratio": _Error("Widths", "Worst ratio of sds", (1 / MAX_SD_FACTOR, MAX_SD_FACTOR)),
+    "tail_error": _Error("Tails", "Worst error of a 5% tail", (MAX_TAIL_ERROR,)),
+    "disagreement": _Error("Decisions", "Thompson choices changed", (MAX_DISAGREEMENT,)),
+}
+
+
+def _severity(report: xr.Dataset, kind: str) -> Any:
+    """An error as a multiple of its limit, measured as the verdict measures it."""
+    if kind != "sd_ratio":
+        return abs(report[kind]) / ERRORS[kind].limits[0]
+    with np.errstate(divide="ignore"):
+        return abs(np.log(report[kind])) / math.log(MAX_SD_FACTOR)
+
+
+def _worst(report: xr.Dataset, kind: str) -> tuple[Any, Any]:
+    """The worst parameter's error at each checkpoint, and its standard error."""
+    own = report[[kind, f"{kind}_se"]]
+    if "parameter" in own.dims:
+        own = own.isel(parameter=_severity(own, kind).fillna(0).argmax("parameter"))
+    return abs(own[kind]).values, own[f"{kind}_se"].values
+
+
+def _by_arm(report: xr.Dataset) -> list[tuple[str, xr.Dataset, Look]]:
+    """Each arm's parameters, and the shared ones. Of many arms, the better ones go together."""
+    owners, styles = report["parameter_arm"].values, arm_looks(report["arm"].values)
+    kinds = [kind for kind in ERRORS if "parameter" in report[kind].dims]
+    worst = np.max([_severity(report, k).fillna(0).max("checkpoint") for k in kinds], 0)
+    ranked = [arm for arm in dict.fromkeys(owners[np.argsort(-worst)]) if arm in styles]
+    shown = [arm for arm in styles if arm in ranked[:MOST_ARMS]]
+    groups = [(f"Arm: {arm}", report.isel(parameter=owners == arm), styles[arm]) for arm in shown]
+    if (rest := ~np.isin(owners, shown)).any():
+        name = "Other parameters" if shown else "All arms"
+        groups.append(
+            (name, report.isel(parameter=rest), WHOLE | {"marker": "x"} if shown else WHOLE)
+        )
+    return groups
+
+
+@styled
+def errors(
+    report: xr.Dataset,
+    *,
+    title: str | None = "Error of the approximation",
+    bands: bool = True,
+    ax: Panels | None = None,
+) -> Figure:
+    """Plot the four errors that a verdict rests on, each against its limits of trust.
+
+    A line gives the worst error among an arm's parameters, and shading marks the checkpoints that
+    are not trusted. In a report on several fits, each fit has a line, and nothing is shaded.
+
+    Args:
+        report: The result of `pb.compare`, `(checkpoint, parameter)` or
+            `(method, checkpoint, parameter)`.
+        title: The heading. None leaves it out.
+        bands: Whether to draw the 95% Monte Carlo intervals.
+        ax: Four Axes to draw on, `(4,)` or `(2, 2)`. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    if not isinstance(report, xr.Dataset) or "mean_shift" not in report:
+        raise ValueError("plots.errors takes a result of pb.compare")
+    report = metrics.with_dims(report, "checkpoint")
+    if "method" in report["mean_shift"].dims:
+        styles = looks(report["method"].values)
+        parts = wholes = [(words(m), report.sel({"method": m}), styles[m]) for m in styles]
+        verdicts = []
+    else:
+        parts, wholes = _by_arm(report), [("All arms", report, WHOLE)]
+        verdicts = report["verdict"].values.tolist()
+    sheet, legend = Sheet(ax, len(ERRORS), columns=2, height=4.4), dict[str, Any]()
+    places = np.arange(report.sizes["checkpoint"])
+    for axes, (kind, error) in zip(sheet.panels, ERRORS.items(), strict=True):
+        groups = parts if "parameter" in report[kind].dims else wholes
+        for at, (name, own, look) in enumerate(groups):
+            value, se = _worst(own, kind)
+            beside = places + 0.4 * (at - (len(groups) - 1) / 2) / len(groups)
+            interval = 1.96 * se if bands else None
+            legend[name] = axes.errorbar(
+                beside, value, interval, linewidth=1.1, elinewidth=0.7, **look
+            )[0]
+        _draw_limits(axes, error.limits)
+        for place, verdict in enumerate(verdicts):
+            if verdict in VERDICTS:
+                axes.axvspan(place - 0.5, place + 0.5, zorder=0, **VERDICTS[verdict])
+        axes.set_xticks(places, [f"{count:,}" for count in report["checkpoint"].values])
+        axes.set(ylabel=error.label, xlim=(-0.5, len(places) - 0.5))
+        axes.grid(axis="x", visible=False)
+    for axes in sheet.panels[2:]:
+        axes.yaxis.set_major_formatter(_percent)
+    sheet.label(x="Rows seen")
+    legend["Limit of trust"] = Line2D([], [], **LIMIT)
+    legend |= {v.capitalize(): Patch(**look) for v, look in VERDICTS.items() if v in verdicts}
+    return sheet.finish(
+        title,
+        setting="with 95% Monte Carlo intervals" * bands,
+        names=[error.name for error in ERRORS.values()],
+        legend=list(legend.items()),
+    )
+
+
+def _percent(share: float, _: Any) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def _draw_limits(axes: Axes, limits: tuple[float, ...]) -> None:
+    """One limit is on a size, which starts from 0; two are on a ratio."""
+    for limit in limits:
+        axes.axhline(limit, **LIMIT)
+    low, high = min(axes.dataLim.y0, limits[0]), max(axes.dataLim.y1, limits[-1])
+    low = 0 if len(limits) == 1 else max(low, 0)
+    margin = (high - low) / 10
+    axes.set_ylim(low - (margin if len(limits) > 1 else margin / 3), high + margin)
+
+
+@styled
+def cost(report: xr.Dataset, title: str) -> Figure:
+    """Each method's worst errors against its time, from `pb.compare` of a dict of fits."""
+    sheet, legend = Sheet(None, 2, height=2.7), dict[str, Any]()
+    sizes = np.linspace(12, 60, report.sizes["checkpoint"])
+    styles = looks([*report["method"].values, "NUTS"])
+    seconds = [*report["seconds"].values, report["reference_seconds"].values]
+    # The worst of many errors is above 0 by chance alone, even for an exact method.
+    chance = special.ndtri((1 + 0.5 ** (1 / report.sizes["parameter"])) / 2)
+    # Too narrow by a factor is as bad as too wide by it.
+    excess = np.maximum(report["sd_ratio"], 1 / report["sd_ratio"]) - 1
+    panels = {
+        "mean_shift": (abs(report["mean_shift"]), MAX_SHIFT, "Worst shift, in sds"),
+        "sd_ratio": (excess, MAX_SD_FACTOR - 1, "Worst excess of the larger sd"),
+    }
+    for axes, (kind, (error, limit, label)) in zip(sheet.panels, panels.items(), strict=True):
+        noise = chance * report[f"{kind}_se"].mean(["parameter", "method"])
+        worst = [*error.max("parameter").values, noise.values]
+        for (name, look), x, y in zip(styles.items(), seconds, worst, strict=True):
+            legend["NUTS (noise alone)" if name == "NUTS" else name] = axes.scatter(
+                x, y, sizes, marker=look["marker"], facecolors="none", edgecolors=look["color"]
+            )
+        axes.set(xscale="log", ylabel=label)
+        _draw_limits(axes, (limit,))
+    sheet.panels[1].yaxis.set_major_formatter(_percent)
+    sheet.label(x="Seconds for a fit, once compiled")
+    return sheet.finish(
+        title,
+        setting="one mark a checkpoint, larger for more rows",
+        names=[ERRORS[kind].name for kind in panels],
+        legend=[*legend.items(), ("Limit of trust", Line2D([], [], **LIMIT))],
+    )

@@ -1,0 +1,123 @@
+"""A plot's panels, on a new figure or a user's axes, with its heading, letters and legend."""
+
+import itertools
+import string
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+Panels = Axes | Sequence[Axes] | NDArray[Any]
+WIDTH = 6.8
+LETTERS_AN_INCH, LINE_HEIGHT = 14, 0.17
+MOST_BESIDE = 16
+
+
+def literal(text: Any, width: int | None = None) -> str:
+    """Users' text, which matplotlib would read as mathematics between dollar signs."""
+    lines = str(text).split("\n")
+    wrapped = [textwrap.fill(line, width) for line in lines] if width else lines
+    return "\n".join(wrapped).replace("$", r"\$")
+
+
+class Sheet:
+    """`count` panels in rows of `columns`, `height` inches in all before the heading and legend.
+
+    `grid` goes to `Figure.subplots`. With `ax`, the layout and the letters are the user's affair.
+    """
+
+    def __init__(
+        self,
+        ax: Panels | None,
+        count: int = 1,
+        *,
+        columns: int | None = None,
+        height: float = 3.4,
+        width: float = WIDTH,
+        **grid: Any,
+    ) -> None:
+        self.is_ours, self._has_margin = ax is None, count == 1
+        if ax is None:
+            columns = min(columns or count, count)
+            self.figure = Figure(figsize=(width, height), layout="constrained")
+            cells = self.figure.subplots(-(-count // columns), columns, squeeze=False, **grid)
+            self.panels: list[Axes] = cells.ravel().tolist()
+            while len(self.panels) > count:
+                self.panels.pop().remove()
+        else:
+            self.panels = np.ravel(np.array(ax, object)).tolist()
+            if len(self.panels) != count or not all(isinstance(p, Axes) for p in self.panels):
+                wanted = "one matplotlib Axes" if count == 1 else f"{count} matplotlib Axes"
+                raise ValueError(f"ax must be {wanted}, one for each panel of this plot")
+            self.figure = self.panels[0].figure.figure
+
+    def label(self, *, x: str | None = None, y: str | None = None) -> None:
+        """Label an axis that all panels share, once if the figure is ours."""
+        if self.is_ours and len(self.panels) > 1:
+            if y:
+                self.figure.supylabel(y)
+            # `supxlabel` would take the legend's place.
+            for axes in self.panels[-self.panels[0].get_gridspec().ncols :] if x else ():  # type: ignore[union-attr]
+                axes.set_xlabel(x)
+            return
+        for axes in self.panels:
+            axes.set(**{name: text for name, text in (("xlabel", x), ("ylabel", y)) if text})
+
+    def finish(
+        self,
+        title: str | None,
+        *,
+        setting: str = "",
+        names: Sequence[str] = (),
+        legend: Sequence[tuple[Any, Any]] = (),
+        legend_title: str | None = None,
+    ) -> Figure:
+        """`setting` goes under the title, `names` over the panels; `legend` is (text, handle)."""
+        heading = f"{title}\n{setting}".strip() if title else ""
+        lettered = self.is_ours and len(self.panels) > 1
+        names = [*names, *[""] * (len(self.panels) - len(names))]
+        for axes, letter, name in zip(self.panels, _letters(), names, strict=False):
+            room = int(LETTERS_AN_INCH * 1.1 * axes.bbox.width / self.figure.dpi) + 4
+            if lettered:
+                # A given height spares matplotlib a search that takes most of the drawing.
+                axes.set_title(literal(f"({letter}) {name}", room), loc="left", y=1, pad=4)
+            elif heading and not self.is_ours and axes is self.panels[0]:
+                axes.set_title(literal(f"{heading}\n{name}".strip(), room))
+            elif name:
+                axes.set_title(literal(name, room))
+        if heading and self.is_ours:
+            text = literal(heading, int(0.95 * LETTERS_AN_INCH * self.figure.get_figwidth()))
+            self.figure.suptitle(text)
+            self._lengthen(text.count("\n") + 1)
+        if legend:
+            self._legend(legend, legend_title)
+        return self.figure
+
+    def _legend(self, entries: Sequence[tuple[Any, Any]], title: str | None) -> None:
+        texts = [literal(text, 28) for text, _ in entries]
+        handles = [handle for _, handle in entries]
+        lines = [line for text in texts for line in text.split("\n")]
+        if not self.is_ours:
+            self.panels[0].legend(handles, texts, title=title)
+        elif self._has_margin and len(lines) <= MOST_BESIDE:
+            beside: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
+            self.panels[0].legend(handles, texts, title=title, **beside)
+        else:
+            room = LETTERS_AN_INCH * self.figure.get_figwidth()
+            fits_a_row = sum(len(line) + 7 for line in lines) <= room
+            columns = len(texts) if fits_a_row else int(room // (max(map(len, lines)) + 7))
+            below: Any = {"loc": "outside lower center", "ncols": columns, "title": title}
+            self.figure.legend(handles, texts, **below)
+            self._lengthen(-(-len(lines) // columns) + 1)
+
+    def _lengthen(self, lines: int) -> None:
+        self.figure.set_figheight(self.figure.get_figheight() + LINE_HEIGHT * lines)
+
+
+def _letters() -> Iterator[str]:
+    for length in itertools.count(1):
+        yield from map("".join, itertools.product(string.ascii_lowercase, repeat=length))
