@@ -22,6 +22,7 @@ nav:
       - docs/data.md
       - docs/replay.md
       - docs/sweeps.md
+      - docs/figures.md
       - docs/rounds.md
       - docs/trial-details.md
       - docs/extending.md

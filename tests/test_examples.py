@@ -128,6 +128,11 @@ def recommender(made):
     assert made.larger.choose(arm_x=made.catalogue).probs[49] > 0.99
 
 
+def figures(made):
+    assert len(made.right.collections) == 2 and not made.left.collections
+    assert Path("two_panels.pdf").exists()
+
+
 def sweeps(made):
     assert made.so_far.identical(made.runs) and Path("regret_by_scale.pdf").exists()
     assert (made.regret["mean"].sel(scale=0.03) != made.regret["mean"].sel(scale=3)).all()

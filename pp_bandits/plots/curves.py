@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
 from pp_bandits.plots.palette import Look, looks, unmarked, words
-from pp_bandits.plots.sheet import Sheet
+from pp_bandits.plots.sheet import MOST_BESIDE, Sheet
 from pp_bandits.plots.style import styled
 
 MOST_POINTS, MOST_UNMARKED, MOST_BANDS, MOST_COLUMNS = 500, 7, 2, 5
@@ -38,23 +38,24 @@ def shown_steps(runs: xr.Dataset) -> Any:
 def draw_curves(axes: Axes, summary: xr.Dataset, *, bands: bool) -> list[tuple[str, Any]]:
     """Each policy's `mean` between `lower` and `upper`. Gives a legend in the lines' last order."""
     styles, entries = looks(summary["policy"].values), []
+    shade = bands * min(0.22, 1.1 / len(styles))
     for at, (name, look) in enumerate(styles.items()):
         # Among many lines, dashes alone do not survive greyscale.
         marks = {"markevery": (0.03 + 0.2 * at / len(styles), 0.2)}
         look = look | marks if len(styles) > MOST_UNMARKED else unmarked(look)
-        line = _draw_curve(axes, summary.isel(policy=at), look, band=bands)
+        line = _draw_curve(axes, summary.isel(policy=at), look, shade)
         line.set_label(words(name))
         entries.append((words(name), line))
     ends = summary["mean"].isel(step=-1).values
     return [entries[at] for at in np.argsort(-ends, kind="stable")]
 
 
-def _draw_curve(axes: Axes, own: xr.Dataset, look: Look, *, band: bool) -> Any:
+def _draw_curve(axes: Axes, own: xr.Dataset, look: Look, shade: float) -> Any:
     steps = own["step"].values
     (line,) = axes.plot(steps, own["mean"].values, **look)
-    if band:
+    if shade:
         limits = own["lower"].values, own["upper"].values
-        axes.fill_between(steps, *limits, color=look["color"], alpha=0.22, linewidth=0)
+        axes.fill_between(steps, *limits, color=look["color"], alpha=shade, linewidth=0)
     axes.set_xlim(0, steps[-1])
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -91,8 +92,9 @@ def regret(
     spread = [name for name in runs["policy"].values if bands and sd.sel(policy=name).max() > 0]
     apart = spread if ax is None and len(spread) > MOST_BANDS else []
     rows = -(-len(apart) // MOST_COLUMNS)
-    small = 0.7 + 1.3 * rows
-    sheet = Sheet(ax, height=2.9 + small if rows else 3.4)
+    # Tall enough for the legend beside it.
+    large, small = max(2.6, 0.9 + 0.19 * min(runs.sizes["policy"], MOST_BESIDE)), 0.7 + 1.3 * rows
+    sheet = Sheet(ax, height=large + small + 0.3 if rows else max(large, 3.4))
     (main,) = sheet.panels
     legend = draw_curves(main, summary, bands=bool(spread) and not apart)
     label = "Expected regret (mean ± 1 sd)" if spread and not apart else "Mean expected regret"
@@ -101,7 +103,7 @@ def regret(
     if not apart:
         return sheet.finish(title, setting=setting(runs), legend=legend)
 
-    upper, lower = sheet.figure.add_gridspec(2, height_ratios=[2.3, small])
+    upper, lower = sheet.figure.add_gridspec(2, height_ratios=[large - 0.3, small])
     main.set_subplotspec(upper)
     cells = lower.subgridspec(rows, -(-len(apart) // rows))
     sheet.panels += _draw_apart(sheet.figure, cells, summary, apart)
@@ -117,12 +119,12 @@ def _draw_apart(figure: Figure, cells: Any, summary: xr.Dataset, apart: list[Any
     for at, name in enumerate(apart):
         axes, own = figure.add_subplot(cells[at]), summary.sel(policy=name)
         look = unmarked(styles[str(name)])
-        _draw_curve(axes, own, look | {"linewidth": 1}, band=True)
-        axes.collections[0].set(edgecolor=look["color"], linewidth=0.6, alpha=0.3)
+        _draw_curve(axes, own, look | {"linewidth": 1}, shade=0.3)
+        axes.collections[0].set(edgecolor=look["color"], linewidth=0.6)
         last = f"{own['mean'].values[-1]:,.{digits}f} ± {own['sd'].values[-1]:,.{digits}f}"
         axes.text(0.05, 0.97, last, transform=axes.transAxes, va="top", fontsize="small")
         axes.set_ylim(0, 1.15 * top)
-        axes.xaxis.set_major_locator(MaxNLocator(2, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(2, steps=[1, 2, 2.5, 5, 10], integer=True))
         axes.tick_params(labelleft=at % cells.ncols == 0, labelsize="small")
         axes.set_xlabel("Step" if at + cells.ncols >= len(apart) else "")
         axes.set_ylabel("" if at % cells.ncols else "Mean ± 1 sd")

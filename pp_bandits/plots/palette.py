@@ -27,7 +27,7 @@ _KNOWN = {
     "ordinal": _Known("Ordinal Thompson", "#E08214", (0, (7, 1.5)), "P"),
     "oracle": _Known("Oracle", "#000000", (0, (1, 0.8)), "*"),
     "fixed": _Known("Fixed choice", "#8C510A", (0, (2, 3)), "X"),
-    "uniform": _Known("Uniformly random", "#BFA58A", (0, (4, 4)), "h"),
+    "uniform": _Known("Uniformly random", "#9DB4C8", (0, (4, 4)), "h"),
     "clinical": _Known("Clinical formula", "#01665E", (0, (5, 3)), "<"),
     "pharmacogenetic": _Known("Pharmacogenetic formula", "#C51B7D", (0, (6, 1, 1, 1)), ">"),
     # Inference methods

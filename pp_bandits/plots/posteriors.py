@@ -235,5 +235,5 @@ def _draw_joints(axes: Axes, joints: Sequence[Joint], styles: Mapping[str, Look]
         # Shuffled, so that no fit's dots lie on top of another's.
         order = np.random.default_rng(0).permutation(len(colours))
         x, y = np.hstack(dots)[:, order]
-        axes.scatter(x, y, 2.5, np.array(colours)[order], alpha=0.25, linewidths=0, rasterized=True)
+        axes.scatter(x, y, 2, np.array(colours)[order], alpha=0.18, linewidths=0, rasterized=True)
     axes.autoscale_view()

@@ -53,6 +53,7 @@ def _worst(report: xr.Dataset, kind: str) -> tuple[Any, Any]:
     own = report[[kind, f"{kind}_se"]]
     if "parameter" in own.dims:
         own = own.isel(parameter=_severity(own, kind).fillna(0).argmax("parameter"))
+    own = own.where(np.isfinite(own))
     return abs(own[kind]).values, own[f"{kind}_se"].values
 
 
