@@ -32,7 +32,8 @@ def density(
     fit: xr.DataTree, target: Target, formula: dict[str, Any], thetas: Any, sites: dict[str, Any]
 ) -> xr.Dataset:
     """The formula of each parameter that has one. Arrays are `[checkpoint, ...]`."""
-    labels, families, places = [], [], []
+    places: list[int] = []
+    labels, families = [], []
     one_draw = fit.isel(chain=[0], draw=[0], missing_dims="ignore")
     for site in target.sites if formula else ():
         values = sites[site.name].reshape(*thetas.shape[:2], -1)

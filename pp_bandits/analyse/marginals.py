@@ -138,10 +138,12 @@ class Marginals:
         draws = np.stack([each.draws for each in drawn])
         if isinstance(x, Beta) and isinstance(y, Beta):
             (xs, across), (ys, up) = x.curve(), y.curve()
-            return Joint(*np.meshgrid(xs, ys), _enclosed(np.outer(up, across)), draws)
+            xs, ys = np.meshgrid(xs, ys)
+            return Joint(xs, ys, _enclosed(np.outer(up, across)), draws)
         if all(each.varies for each in drawn):
             return _smoothed(draws)
-        return Joint(*np.zeros((3, 2, 2)), draws)
+        nowhere = np.zeros((2, 2))
+        return Joint(nowhere, nowhere, nowhere, draws)
 
     def _drawn(self, parameter: str, checkpoint: int) -> Drawn:
         place = self.checkpoints.index(checkpoint), self.parameters.index(parameter)

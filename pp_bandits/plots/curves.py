@@ -103,9 +103,9 @@ def regret(
     if not apart:
         return sheet.finish(title, setting=setting(runs), legend=legend)
 
-    upper, lower = sheet.figure.add_gridspec(2, height_ratios=[large - 0.3, small])
-    main.set_subplotspec(upper)
-    cells = lower.subgridspec(rows, -(-len(apart) // rows))
+    halves = sheet.figure.add_gridspec(2, height_ratios=[large - 0.3, small])
+    main.set_subplotspec(halves[0])
+    cells = halves[1].subgridspec(rows, -(-len(apart) // rows))
     sheet.panels += _draw_apart(sheet.figure, cells, summary, apart)
     names = ["All policies", *map(words, apart)]
     return sheet.finish(title, setting=setting(runs), names=names, legend=legend)

@@ -224,7 +224,7 @@ def _draw_joints(axes: Axes, joints: Sequence[Joint], styles: Mapping[str, Look]
         # A contour would stretch the axes to its whole mesh.
         limits = axes.dataLim.frozen()
         drawn = axes.contour(joint.x, joint.y, joint.mass, MASSES, linewidths=1.2, **line)
-        drawn.sticky_edges.x[:], drawn.sticky_edges.y[:] = [], []
+        axes.use_sticky_edges = False
         axes.dataLim.set(limits)
         for path in drawn.get_paths():
             axes.update_datalim(path.vertices)

@@ -161,7 +161,7 @@ def cost(report: xr.Dataset, title: str) -> Figure:
     # The worst of many errors is above 0 by chance alone, even for an exact method.
     chance = special.ndtri((1 + 0.5 ** (1 / report.sizes["parameter"])) / 2)
     # Too narrow by a factor is as bad as too wide by it.
-    excess = np.maximum(report["sd_ratio"], 1 / report["sd_ratio"]) - 1
+    excess: Any = np.maximum(report["sd_ratio"], 1 / report["sd_ratio"]) - 1
     panels = {
         "mean_shift": (abs(report["mean_shift"]), MAX_SHIFT, "Worst shift, in sds"),
         "sd_ratio": (excess, MAX_SD_FACTOR - 1, "Worst excess of the larger sd"),

@@ -42,7 +42,7 @@ class Sheet:
     ) -> None:
         self.is_ours, self._has_margin = ax is None, count == 1
         if ax is None:
-            columns = min(columns or count, count)
+            self._columns = columns = min(columns or count, count)
             self.figure = Figure(figsize=(width, height), layout="constrained")
             cells = self.figure.subplots(-(-count // columns), columns, squeeze=False, **grid)
             self.panels: list[Axes] = cells.ravel().tolist()
@@ -55,17 +55,18 @@ class Sheet:
                 raise ValueError(f"ax must be {wanted}, one for each panel of this plot")
             self.figure = self.panels[0].figure.figure
 
-    def label(self, *, x: str | None = None, y: str | None = None) -> None:
-        """Label an axis that all panels share, once if the figure is ours."""
+    def label(self, *, x: str, y: str = "") -> None:
+        """Label the axes that all panels share; on our own figure, only round the outside."""
+        bottom = left = self.panels
         if self.is_ours and len(self.panels) > 1:
+            # `supxlabel` would take the legend's place.
+            bottom, left = self.panels[-self._columns :], []
             if y:
                 self.figure.supylabel(y)
-            # `supxlabel` would take the legend's place.
-            for axes in self.panels[-self.panels[0].get_gridspec().ncols :] if x else ():  # type: ignore[union-attr]
-                axes.set_xlabel(x)
-            return
-        for axes in self.panels:
-            axes.set(**{name: text for name, text in (("xlabel", x), ("ylabel", y)) if text})
+        for axes in bottom:
+            axes.set_xlabel(x)
+        for axes in left if y else ():
+            axes.set_ylabel(y)
 
     def finish(
         self,

@@ -1,5 +1,6 @@
 """Figures that belong to one command."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
     found, pulls = Marginals(fit), fit.children["diagnostics"].dataset["pulls"].values
     counts, look = found.checkpoints, unmarked(looks(["thompson"])["thompson"])
     shape = len(arms), len(counts)
-    sheet = Sheet(None, np.prod(shape), columns=len(counts), height=0.3 + 1.45 * len(arms))
+    sheet = Sheet(None, math.prod(shape), columns=len(counts), height=0.3 + 1.45 * len(arms))
     curves = np.array(
         [[found.of(found.parameters[arm], n).curve() for n in counts] for arm in arms]
     )
