@@ -103,7 +103,8 @@ class Sheet:
         handles = [handle for _, handle in entries]
         lines = [line for text in texts for line in text.split("\n")]
         if not self.is_ours:
-            self.panels[0].legend(handles, texts, title=title)
+            # Inside a panel, an entry without a frame could pass for data.
+            self.panels[0].legend(handles, texts, title=title, frameon=True)
         elif self._has_margin and len(lines) <= MOST_BESIDE:
             beside: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
             self.panels[0].legend(handles, texts, title=title, **beside)
