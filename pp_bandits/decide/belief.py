@@ -77,7 +77,7 @@ class PosteriorBelief:
         return self._method.moments(self._target, self._state, self._x, self._key)
 
     def _values(self, key: Array) -> Array:
-        return self._target.values(self._method.draw(self._target, self._state, key), self._x)
+        return self._method._draw_values(self._target, self._state, self._x, key)
 
     def _masked(self, values: Array) -> Array:
         return values if self._mask is None else jnp.where(self._mask, values, -jnp.inf)

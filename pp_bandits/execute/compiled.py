@@ -11,6 +11,7 @@ import numpy as np
 
 from pp_bandits.core.runtime import COMPILER_OPTIONS, active_device
 from pp_bandits.core.settings import Packed
+from pp_bandits.execute.fusing import fuse_loops
 from pp_bandits.execute.resources import cores
 
 _ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
@@ -19,6 +20,8 @@ _CPU_OPTIONS = COMPILER_OPTIONS | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    # This library's kernels cannot be called from within a fused loop.
+    "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
 
@@ -49,6 +52,8 @@ class _Machine:
         """
         with self._lock:
             if self._ready is None:
+                if self._options:
+                    fuse_loops(self._lowered.compiler_ir())
                 risky = batches_lapack(self._lowered)
                 turn = _ALL_CORES_BUT_ONE if risky else contextlib.nullcontext()
                 self._ready, self._lowered = (self._lowered.compile(self._options), turn), None

@@ -58,6 +58,12 @@ class Gaussian:
         """Of the root: half that of the covariance."""
         return jnp.log(jnp.abs(jnp.diagonal(self.root, axis1=-2, axis2=-1))).sum()
 
+    def along(self, x: Array) -> tuple[Array, Array]:
+        """The mean and sd of each block's product with `x`, `[width]` or `[blocks, width]`."""
+        x = jnp.broadcast_to(x, self.mean.shape)
+        loadings = matmul(x[:, None], self.root)[:, 0]
+        return (self.mean * x).sum(-1), jnp.sqrt((loadings**2).sum(-1))
+
     def project(self, design: Array, members: Array) -> tuple[Array, Array]:
         """Each row's predictor is its mean `[n]` plus `z` times its loadings, `[width, n]`.
 

@@ -78,7 +78,7 @@ class Inference(ABC):
 
     def draw_best(self, target: Target, state: State, x: Array, key: Array) -> Array:
         """The best arm in one draw."""
-        values = target.values(self.draw(target, state, fork(key, 0)), x)
+        values = self._draw_values(target, state, x, fork(key, 0))
         return select.any_best(values, fork(key, 1))
 
     def moments(self, target: Target, state: State, x: Array, key: Array) -> tuple[Array, Array]:
@@ -101,10 +101,14 @@ class Inference(ABC):
         """Counts from checks too dear to make more than once, when a run ends."""
         return {}
 
+    def _draw_values(self, target: Target, state: State, x: Array, key: Array) -> Array:
+        """Each arm's value in one draw."""
+        return target.values(self.draw(target, state, key), x)
+
     def _draw_best_among(
         self, arms: Array, target: Target, state: State, x: Array, key: Array
     ) -> Array:
-        values = target.values(self.draw(target, state, fork(key, 0)), x)
+        values = self._draw_values(target, state, x, fork(key, 0))
         return select.any_best(values, fork(key, 1), arms)
 
     def _curves(self, target: Target, state: State, x: Array) -> Any:

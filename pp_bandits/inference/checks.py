@@ -144,6 +144,9 @@ class Checked(Inference):
     def moments(self, target: Target, state: State, x: Array, key: Array) -> tuple[Array, Array]:
         return self.method.moments(target, state, x, key)
 
+    def _draw_values(self, target: Target, state: State, x: Array, key: Array) -> Array:
+        return self.method._draw_values(target, state, x, key)
+
     def _curves(self, target: Target, state: State, x: Array) -> Any:
         return self.method._curves(target, state, x)
 

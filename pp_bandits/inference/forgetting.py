@@ -93,6 +93,9 @@ class Forgetting(Inference):
     ) -> dict[str, Array]:
         return self.inner._closing_health(target, state, self._remembered(rows), key)
 
+    def _draw_values(self, target: Target, state: State, x: Array, key: Array) -> Array:
+        return self.inner._draw_values(target, state, x, key)
+
     def _curves(self, target: Target, state: State, x: Array) -> Any:
         return self.inner._curves(target, state, x)
 

@@ -16,8 +16,7 @@ from pp_bandits.inference import modes
 from pp_bandits.inference.approximation import Approximation
 from pp_bandits.inference.base import Inference, traced_once
 from pp_bandits.kernels.best import normal_curves
-from pp_bandits.kernels.linalg import SMALL
-from pp_bandits.kernels.random import seed_key
+from pp_bandits.kernels.random import normals
 from pp_bandits.model.proof import MAX_PARAMETERS
 from pp_bandits.model.rows import Rows, is_untouched, vouched_for
 from pp_bandits.model.target import Target
@@ -68,8 +67,7 @@ class GaussianMethod(Approximation):
         )
 
     def lanes(self, target: Target) -> int:
-        # Searches for a mode vary in length, and large ones are factored one at a time anyway.
-        return 1 if target.size > SMALL and not target.structure.convex else super().lanes(target)
+        return 1
 
     @abstractmethod
     def _fit(
@@ -143,6 +141,15 @@ class GaussianMethod(Approximation):
     def draw(self, target: Target, state: GaussianState, key: Array) -> Array:
         return state.gaussian.draw(key)
 
+    def _draw_values(self, target: Target, state: GaussianState, x: Array, key: Array) -> Array:
+        if not self._values_are_independent(target):
+            return super()._draw_values(target, state, x, key)
+        mean, sd = state.gaussian.along(x)
+        return mean + sd * normals(key, target.n_arms)
+
+    def _values_are_independent(self, target: Target) -> bool:
+        return target.structure.is_separate_regressions and is_data(self)
+
     def log_prob(self, target: Target, state: GaussianState, theta: Array) -> Array:
         """The Gaussian's log density at `theta`, up to a constant."""
         return -(state.gaussian.whiten(theta) ** 2).sum() / 2
@@ -151,6 +158,8 @@ class GaussianMethod(Approximation):
         self, target: Target, state: GaussianState, x: Array, key: Array
     ) -> tuple[Array, Array]:
         """Linearised at the centre, which is exact where the value is linear, as a logit is."""
+        if target.structure.is_separate_regressions:
+            return state.gaussian.along(x)
 
         def values(z: Array) -> Array:
             return target.values(state.gaussian.at(z), x)
@@ -160,10 +169,9 @@ class GaussianMethod(Approximation):
         return mean, jnp.sqrt((slopes**2).sum(-1))
 
     def _curves(self, target: Target, state: GaussianState, x: Array) -> Any:
-        # With a block for each arm, a built-in model's values are linear, each in its own block.
-        if len(state.gaussian.mean) < target.n_arms or target.is_users or not is_data(self):
+        if not self._values_are_independent(target):
             return None
-        return normal_curves(*self.moments(target, state, x, seed_key(0)))
+        return normal_curves(*state.gaussian.along(x))
 
     def health(self, state: GaussianState) -> dict[str, Array]:
         gaussian = state.gaussian

@@ -1,6 +1,7 @@
 """Find a model's structure. Nothing is declared: its form is proved from the traced program."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -56,35 +57,40 @@ def _draws(forward: Program, numbers: Any) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _linear_form(kind: Any, shapes: Any) -> tuple[str, bool] | None:
-    """The linear predictor's name, and whether it is affine in the row too."""
+def _linear_form(kind: Any, shapes: Any) -> tuple[str, bool, bool] | None:
+    """The linear predictor's name; whether it is affine in the row too; and if the value is."""
     density = kind.unflatten([np.zeros(each.shape, each.dtype) for each in shapes])
     name = next((each for each in ("residual", "logit") if density.has(each)), None)
     if name is None or density.terms(of_rows=True):
         return None
     theta, x, arm, reward = density.probe[0], *(column[0] for column in density.probe[1:])
-    predictor = functools.partial(density.read, name)
-    if degree(predictor, theta, x, arm, reward) > 1 or degree(density.log_prior, theta) > 2:
+
+    def degrees(entry: str) -> Iterator[float]:
+        read = functools.partial(density.read, entry)
+        yield degree(read, theta, x, arm, reward)
+        yield degree(lambda own, point: read(point, own, arm, reward), x, theta)
+        yield degree(lambda own, point: read(point, x, arm, own), reward, theta)
+
+    own = degrees(name)
+    if next(own) > 1 or degree(density.log_prior, theta) > 2:
         return None
-    in_x = degree(lambda own, point: predictor(point, own, arm, reward), x, theta)
-    in_reward = degree(lambda own, point: predictor(point, x, arm, own), reward, theta)
-    return name, max(in_x, in_reward) <= 1
+    return name, max(own) <= 1, all(each <= 1 for each in degrees("value"))
 
 
 @run_now
-def _derivatives(density: Density, predictor: Program) -> tuple[Array, Array, Array]:
+def _derivatives(density: Density, entries: list[Program]) -> tuple[Array, Array, Any]:
+    """At 0: the prior's slope and curvature, and for each arm the entries and their slopes."""
     theta, x, _, _ = density.probe
     zero = jnp.zeros_like(theta)
 
-    def slopes(arm: Array) -> Array:
-        row = x[0], arm, x.dtype.type(0.37)
-        return jax.grad(lambda at: predictor(density.numbers, density.outline.split(at), *row))(
-            zero
-        )
+    def read(entry: Program, at: Array, arm: Array, reward: float) -> Array:
+        return entry(density.numbers, density.outline.split(at), x[0], arm, x.dtype.type(reward))
 
     arms = jnp.arange(density.n_arms, dtype=jnp.int32)
+    each_arm = jax.vmap(jax.value_and_grad(read, 1), (None, None, 0, None))
     prior = density.log_prior
-    return jax.grad(prior)(zero), -jax.hessian(prior)(zero), jax.vmap(slopes)(arms)
+    found = [each_arm(each, zero, arms, 0.37 * (1 + at)) for at, each in enumerate(entries)]
+    return jax.grad(prior)(zero), -jax.hessian(prior)(zero), found
 
 
 def _as_glm(density: Density) -> GLM | None:
@@ -92,12 +98,17 @@ def _as_glm(density: Density) -> GLM | None:
     form = _linear_form(kind, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves))
     if form is None:
         return None
-    name, affine = form
-    slope, curvature, design = _derivatives(density, density.entry(name))
+    name, affine, affine_value = form
+    # The predictor a second time, at another reward.
+    names = (name, name, "value") if affine and affine_value else (name,)
+    slope, curvature, ((_, design), *more) = _derivatives(density, [*map(density.entry, names)])
     index = np.arange(density.outline.size)[None]
     # Only where the design is affine in the row does one row show every weight that an arm reads.
     if affine:
         index = _independent_arms(design != 0, curvature)
+    gains = None
+    if more and (more[0][1] == design).all():
+        gains = _gains(density.probe[1][0], index, design, *more[1])
     blocks = curvature[index[:, :, None], index[:, None]].astype(np.float64)
     try:
         factor = np.linalg.cholesky(blocks, upper=True)
@@ -107,7 +118,18 @@ def _as_glm(density: Density) -> GLM | None:
     in_order = (np.diff(index.ravel()) > 0).all()
     dtype, order = precision(), None if in_order else tuple(index.ravel().tolist())
     prior = Gaussian(mean.astype(dtype), np.linalg.inv(factor).astype(dtype), order)
-    return GLM(density, prior, None, factor.astype(dtype), name)
+    return GLM(density, prior, None, factor.astype(dtype), name, gains)
+
+
+def _gains(x: Any, index: Any, design: Any, offsets: Any, slopes: Any) -> NDArray[Any] | None:
+    """Of `GLM`. Both entries are affine in the row, so what holds at a random one holds at all."""
+    if index.shape != (len(design), len(x)) or offsets.any():
+        return None
+    plain = np.zeros_like(slopes)
+    np.put_along_axis(plain, index, x[None], 1)
+    gains = np.take_along_axis(design, index[:, :1], 1) / x[0]
+    proved = (slopes == plain).all() and np.allclose(design, gains * plain, 3e-7, 0)
+    return gains[:, 0] if proved else None
 
 
 def _independent_arms(reads: NDArray[np.bool_], curvature: NDArray[Any]) -> NDArray[Any]:

@@ -37,6 +37,11 @@ class Structure:
     """Whether the energy has one minimum, which Newton's method finds from anywhere."""
     chunk: ClassVar[int] = 64
 
+    @property
+    def is_separate_regressions(self) -> bool:
+        """Whether arm k's value is exactly `x` times block k."""
+        return False
+
     def start(self, key: Array) -> Gaussian:
         """Where a first search begins. Exactly 0 is often a stationary point, or a kink."""
         nudge = 0.01 * random.normals(key, self.prior.mean.size)
@@ -116,18 +121,20 @@ class BetaArms(Structure):
     shapes: Any
 
 
-@pytree("density", "prior", "starts", "prior_factor")
+@pytree("density", "prior", "starts", "prior_factor", "gains")
 @dataclass(frozen=True, eq=False)
 class GLM(Structure):
     """A Gaussian prior, and rows that each read one block through one linear predictor.
 
     There is a block an arm where arms are independent, else one. `predictor` names the entry of
     the density that is linear, and with it the family. The prior's precision is
-    `prior_factor.T @ prior_factor`.
+    `prior_factor.T @ prior_factor`. Where arm k's value is just `x @ block[k]`, `gains[k]` is its
+    predictor's slope in that value.
     """
 
     prior_factor: Any
     predictor: str
+    gains: Any = None
     name: ClassVar[str] = "glm"
     convex: ClassVar[bool] = True
     chunk: ClassVar[int] = 32
@@ -135,6 +142,10 @@ class GLM(Structure):
     @property
     def family(self) -> Callable[[Array, Array], tuple[Array, Array, Array]]:
         return {"residual": families.normal, "logit": families.logistic}[self.predictor]
+
+    @property
+    def is_separate_regressions(self) -> bool:
+        return self.gains is not None
 
     def start(self, key: Array) -> Gaussian:
         return jax.tree.map(jnp.asarray, self.prior)
@@ -148,6 +159,8 @@ class GLM(Structure):
             return self.density.read(self.predictor, theta, x, arm, reward)
 
         zero = jnp.zeros(self.prior.mean.shape[1])
+        if self.is_separate_regressions:
+            return jnp.append(jnp.asarray(self.gains)[arm] * x, predictor(zero))
         return jnp.append(jax.jacfwd(predictor)(zero), predictor(zero))
 
     def members(self, chunk: Rows) -> Array:

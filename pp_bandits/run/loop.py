@@ -64,6 +64,9 @@ class Loop:
 
     def __call__(self, seeds: Array) -> tuple[dict[str, Any], list[Any]]:
         """The runs of these seeds, and the evidence for an audit of the first."""
+        if len(seeds) == 1:
+            runs, found = self.run(seeds[0])
+            return jax.tree.map(lambda each: each[None], runs), found
         runs, found = jax.vmap(self.run)(seeds)
         return runs, jax.tree.map(lambda each: each[0], found)
 

@@ -1,0 +1,110 @@
+"""Have XLA compile a whole loop into one CPU kernel.
+
+XLA runs a loop as a list of small kernels, and in one run of a bandit starting them costs more than
+they do. It makes one kernel of a tiny loop, by moving it into a marked call that takes one tuple.
+This does the same for every loop that needs nothing from XLA's runtime, whatever its size.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+
+_MARK = {"xla_cpu_small_call": "true", "inlineable": "false"}
+_PREFIX = "fused_loop"
+_NEEDS_THE_RUNTIME = (
+    *("custom_call", "scatter", "select_and_scatter", "sort", "top_k", "fft", "convolution"),
+    *("cholesky", "triangular_solve", "ragged_dot", "rng", "composite"),
+    *("infeed", "outfeed", "send", "recv", "all_", "collective_", "reduce_scatter"),
+    *("partition_id", "replica_id"),
+)
+LARGEST_PRODUCT = 2**16
+"""In multiplications. Within a kernel, a larger product of matrices loses its tuned library."""
+
+
+def fuse_loops(module: Any) -> None:
+    """Rewrite the outermost such loops of a StableHLO module, in place."""
+    functions, numbers = ir.SymbolTable(module.operation), itertools.count()
+    if f"{_PREFIX}0" in functions:
+        return
+
+    @functools.cache
+    def function_fits(name: str) -> bool:
+        return fits(functions[name].operation)
+
+    def fits(operation: Any) -> bool:
+        kind = operation.name.partition(".")[2]
+        if kind == "call":
+            return function_fits(operation.attributes["callee"].value)
+        if kind.startswith(_NEEDS_THE_RUNTIME):
+            return False
+        if kind == "dot_general":
+            return not _is_large_product(operation)
+        return all(map(fits, _children(operation)))
+
+    @functools.cache
+    def fuse_function(name: str) -> None:
+        fuse(functions[name].operation)
+
+    def fuse(operation: Any) -> None:
+        if operation.name == "func.call":
+            fuse_function(operation.attributes["callee"].value)
+        elif operation.name == "stablehlo.while" and fits(operation):
+            _outline(operation, module, f"{_PREFIX}{next(numbers)}")
+        else:
+            for child in list(_children(operation)):
+                fuse(child)
+
+    with module.context:
+        fuse_function("main")
+
+
+def _children(parent: Any) -> Iterator[Any]:
+    for region in parent.regions:
+        for block in region.blocks:
+            yield from (each.operation for each in block.operations)
+
+
+def _is_large_product(operation: Any) -> bool:
+    sizes = [math.prod(each.type.shape) for each in (*operation.operands, operation.result)]
+    # A product with a vector does no more work than reading the matrix.
+    return math.sqrt(math.prod(sizes)) > max(LARGEST_PRODUCT, 2 * max(sizes))
+
+
+def _outline(loop: Any, module: Any, name: str) -> None:
+    """One tuple, because XLA aborts on a kernel with a parameter that it has optimised away."""
+    inside: set[Any] = set()
+    uses: dict[Any, list[tuple[Any, int]]] = {}
+
+    def read(operation: Any) -> None:
+        for at, value in enumerate(operation.operands):
+            if value not in inside:
+                uses.setdefault(value, []).append((operation, at))
+        inside.update(a for region in operation.regions for b in region for a in b.arguments)
+        for child in _children(operation):
+            read(child)
+        inside.update(operation.results)
+
+    read(loop)
+    types = [each.type for each in loop.results]
+    with loop.location:
+        with ir.InsertionPoint(loop):
+            packed = stablehlo.tuple(list(uses))
+            call = func.CallOp(types, name, [packed])
+        attributes = {key: ir.StringAttr.get(value) for key, value in _MARK.items()}
+        call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(attributes)
+        for old, new in zip(loop.results, call.results, strict=True):
+            old.replace_all_uses_with(new)
+        with ir.InsertionPoint(module.body):
+            body = func.FuncOp(name, ([packed.type], types), visibility="private").add_entry_block()
+        with ir.InsertionPoint(body):
+            for index, places in enumerate(uses.values()):
+                value = stablehlo.get_tuple_element(body.arguments[0], index)
+                for operation, at in places:
+                    operation.operands[at] = value
+            body.append(loop)
+            func.ReturnOp(list(loop.results))
