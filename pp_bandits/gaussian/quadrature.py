@@ -53,12 +53,13 @@ def sites(losses: Array, tilts: int) -> tuple[Array, ...]:
     be swapped for the true loss with no change to the mean and variance of `z`.
     """
     z, weights = hermite(len(losses))
-    mean = (weights * losses).sum(0, keepdims=True)
-    centred = losses - mean
-    site = (weights * z * centred).sum(0), (weights * (z**2 - 1) * centred).sum(0)
-    if not tilts:
-        return mean[0], *site
     excess = losses - losses[len(losses) // 2][None]
+    # Sums over the nodes are products of matrices, which XLA vectorises.
+    powers = jnp.hstack([jnp.ones_like(z), z, z**2]).T
+    mean, first, second = matmul(weights.T * powers, excess)
+    mean, site = mean + losses[len(losses) // 2], (first, second - mean)
+    if not tilts:
+        return mean, *site
 
     def tilt(_: Array, site: tuple[Array, Array]) -> tuple[Array, Array]:
         # A bend above 1 would leave the other rows a negative precision.
@@ -66,12 +67,12 @@ def sites(losses: Array, tilts: int) -> tuple[Array, ...]:
         log_ratio = slope[None] * z + bend[None] * z**2 / 2 - excess
         tilted = weights * jnp.exp(log_ratio - log_ratio.max(0, keepdims=True))
         # As a difference, so that the weights' own rounding does not add up over the rows.
-        change = tilted / tilted.sum(0, keepdims=True) - weights
-        shift = (change * z).sum(0)
-        growth = jnp.maximum((change * z**2).sum(0) - shift**2, NARROWEST - 1)
+        change = tilted / matmul(powers[:1], tilted) - weights
+        shift, square = matmul(powers[1:], change)
+        growth = jnp.maximum(square - shift**2, NARROWEST - 1)
         return slope - shift / (1 + growth), bend - growth / (1 + growth)
 
-    return mean[0], *lax.fori_loop(0, tilts, tilt, site)
+    return mean, *lax.fori_loop(0, tilts, tilt, site)
 
 
 def along_predictors(

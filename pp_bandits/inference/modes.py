@@ -1,6 +1,5 @@
 """Find posterior modes, and the Gaussians at them."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax import Array
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Optimum, minimise
 from pp_bandits.kernels import random
-from pp_bandits.model.rows import Rows, sum_chunks
+from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
@@ -35,8 +34,8 @@ def find_mode(
     base = structure.prior_expansion(None if fold is None else start, fold)
 
     def expansion(at: Gaussian) -> tuple[Array, ...]:
-        term = functools.partial(structure.expansion, at)
-        return jax.tree.map(jnp.add, base(at), sum_chunks(term, rows, first_row, structure.chunk))
+        own = structure.total(structure.expansion, at, rows, first_row)
+        return jax.tree.map(jnp.add, base(at), own)
 
     # If new rows barely move the Gaussian, the energy is all but quadratic, and one step will do.
     first = tolerance if fold is None else jnp.where(fold, ONE_STEP_TOLERANCE, tolerance)

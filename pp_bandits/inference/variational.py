@@ -17,7 +17,7 @@ from pp_bandits.inference import modes
 from pp_bandits.inference.single import GaussianMethod, GaussianState
 from pp_bandits.kernels.lockstep import largest_of_any_run, when
 from pp_bandits.model.analysis import degree
-from pp_bandits.model.rows import Rows, sum_chunks
+from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
@@ -40,8 +40,8 @@ def fit_averages(
     first = tolerance if fold is None else jnp.where(fold, ONE_STEP_TOLERANCE, tolerance)
 
     def averages(at: Gaussian) -> tuple[Array, ...]:
-        term = functools.partial(structure.averages, at, grade=grade)
-        return jax.tree.map(jnp.add, base(at), sum_chunks(term, rows, first_row, structure.chunk))
+        term = functools.partial(structure.averages, grade=grade)
+        return jax.tree.map(jnp.add, base(at), structure.total(term, at, rows, first_row))
 
     def search(at: Gaussian) -> Optimum:
         return match(averages, at, tolerance=tolerance, first_tolerance=first, max_steps=max_steps)

@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pp_bandits.core.runtime import active_device
 from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian import families, quadrature
 from pp_bandits.gaussian.blocks import Gaussian, sum_rows
 from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
+from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
 from pp_bandits.model.density import Density
+from pp_bandits.model.grouping import sum_by_arm
 from pp_bandits.model.predictor import one_predictor
-from pp_bandits.model.rows import LARGEST_CHUNK, Rows, weighted_sum
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks, weighted_sum
 
 
 @pytree("density", "prior", "starts")
@@ -59,6 +61,10 @@ class Structure:
         design = lax.map(lambda row: self.design(*row), columns, batch_size=LARGEST_CHUNK)
         is_data = jnp.arange(len(design), dtype=jnp.int32) < rows.count
         return replace(rows, design=jnp.where(is_data[:, None], design, 0))
+
+    def total(self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any) -> Any:
+        """The sum of `term`, which is `expansion` or `averages`, over the rows from `first` on."""
+        return sum_chunks(functools.partial(term, at), rows, first, self.chunk)
 
     def log_likelihood(self, theta: Array, chunk: Rows) -> Array:
         """Of each row, up to a constant."""
@@ -163,11 +169,17 @@ class GLM(Structure):
             return jnp.append(jnp.asarray(self.gains)[arm] * x, predictor(zero))
         return jnp.append(jax.jacfwd(predictor)(zero), predictor(zero))
 
-    def members(self, chunk: Rows) -> Array:
+    def total(self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any) -> Any:
+        # A GPU would rather spread each row over all the blocks than sort the rows.
+        if len(at.mean) == 1 or active_device().platform != "cpu" or not len(rows.arm):
+            return super().total(term, at, rows, first)
+        return sum_by_arm(term, at, rows, first, self.chunk * (1 + (at.mean.shape[1] > SMALL)))
+
+    def members(self, chunk: Rows, at: Gaussian) -> Array:
         """`[blocks, n]`: 1 at the block that each row reads."""
-        if len(self.prior.mean) == 1:
+        if len(at.mean) == 1:
             return jnp.ones((1, len(chunk.arm)))
-        blocks = jnp.arange(len(self.prior.mean), dtype=jnp.int32)
+        blocks = jnp.arange(len(at.mean), dtype=jnp.int32)
         return (chunk.arm[None] == blocks[:, None]).astype(float)
 
     def log_likelihood(self, theta: Array, chunk: Rows) -> Array:
@@ -177,17 +189,17 @@ class GLM(Structure):
             )
         else:
             weights = jnp.pad(self.prior.blocks(theta), ((0, 0), (0, 1)), constant_values=1)
-            predictor = (self.members(chunk) * matmul(weights, chunk.design.T)).sum(0)
+            predictor = (self.members(chunk, self.prior) * matmul(weights, chunk.design.T)).sum(0)
         return -self.family(predictor, chunk.reward)[0]
 
     def log_likelihoods(self, thetas: Array, chunk: Rows) -> Array:
-        slopes = self.members(chunk).T[..., None] * chunk.design[:, None, :-1]
+        slopes = self.members(chunk, self.prior).T[..., None] * chunk.design[:, None, :-1]
         weights = jax.vmap(self.prior.blocks, out_axes=-1)(thetas).reshape(-1, len(thetas))
         predictors = matmul(slopes.reshape(len(slopes), -1), weights) + chunk.design[:, -1:]
         return -self.family(predictors, chunk.reward[:, None])[0]
 
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
-        members = self.members(chunk)
+        members = self.members(chunk, at)
         predictor, loadings = at.project(chunk.design, members)
         loss, slope, bend = self.family(predictor, chunk.reward)
         return (loss * weight).sum(), *sum_rows(loadings, members * weight[None], slope, bend)
@@ -205,7 +217,7 @@ class GLM(Structure):
     def averages(self, at: Gaussian, chunk: Rows, weight: Array, grade: Grade) -> tuple[Array, ...]:
         if self.family is families.normal:
             return quadrature.of_quadratic(lambda own: self.expansion(own, chunk, weight))(at)
-        members = self.members(chunk)
+        members = self.members(chunk, at)
         return quadrature.along_predictors(
             lambda predictors: self.family(predictors, chunk.reward[None])[0],
             *at.project(chunk.design, members),
