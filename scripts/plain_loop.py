@@ -67,22 +67,46 @@ def newton(x: Floats, y: Floats, start: Floats, prior_scale: float = 1.0) -> tup
 def dose_run(policy: str, seed: int, steps: int = 5000, refit_every: int = 10) -> float:
     """Expected regret of one run of fixed, greedy, epsilon, ucb or thompson."""
     rng = np.random.default_rng(seed)
-    x, level, chances = patients(rng, steps)
-    d, best = x.shape[1], chances.max(axis=1)
-    rows, rewards = np.empty((3, steps, d)), np.empty((3, steps))
-    count, fitted = [0, 0, 0], [0, 0, 0]
-    mode, root, regret = np.zeros((3, d)), np.tile(np.eye(d), (3, 1, 1)), 0.0
+    return logistic_run(policy, rng, *patients(rng, steps), refit_every)
+
+
+def wide_table(n_arms: int, d: int, n_rows: int = 5000) -> tuple[Floats, NDArray[np.int64]]:
+    """Features and labels: an intercept and d - 1 normals, and a multinomial logit of them."""
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(n_rows), rng.normal(0, math.sqrt(6 / d), (n_rows, d - 1))])
+    return x, (x @ rng.normal(size=(d, n_arms)) + rng.gumbel(size=(n_rows, n_arms))).argmax(1)
+
+
+def table_run(x: Floats, labels: NDArray[np.int64], n_arms: int, seed: int) -> float:
+    """The mistakes of Thompson on one shuffle of a table."""
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(len(x))
+    return logistic_run("thompson", rng, x[order], labels[order], np.eye(n_arms)[labels[order]])
+
+
+def logistic_run(
+    policy: str,
+    rng: np.random.Generator,
+    x: Floats,
+    level: NDArray[np.int64],
+    chances: Floats,
+    refit_every: int = 10,
+) -> float:
+    (steps, d), k, best = x.shape, chances.shape[1], chances.max(axis=1)
+    rows, rewards = np.empty((k, steps, d)), np.empty((k, steps))
+    count, fitted = [0] * k, [0] * k
+    mode, root, regret = np.zeros((k, d)), np.tile(np.eye(d), (k, 1, 1)), 0.0
     for t in range(steps):
         if policy == "fixed":
             arm = 1
         elif policy == "epsilon" and rng.random() < 0.1:
-            arm = int(rng.integers(3))
+            arm = int(rng.integers(k))
         else:
             score = mode @ x[t]
             if policy in ("ucb", "thompson"):
                 sd = np.sqrt(((x[t] @ root) ** 2).sum(axis=1))
-                score = score + sd * (1 if policy == "ucb" else rng.standard_normal(3))
-            arm = int((score + 1e-12 * rng.random(3)).argmax())
+                score = score + sd * (1 if policy == "ucb" else rng.standard_normal(k))
+            arm = int((score + 1e-12 * rng.random(k)).argmax())
         rows[arm, count[arm]], rewards[arm, count[arm]] = x[t], level[t] == arm
         count[arm] += 1
         regret += best[t] - chances[t, arm]

@@ -8,6 +8,7 @@ from jax.extend.random import threefry_2x32
 from scipy import special, stats
 
 from pp_bandits.kernels import beta, linalg, random, select
+from pp_bandits.kernels.linalg import eigen
 from pp_bandits.kernels.sums import Sum
 
 words = st.integers(0, 2**32 - 1)
@@ -103,3 +104,13 @@ def test_factors_and_inverses_match_numpy(size):
     for found in (inverse, linalg.invert_upper(factor)):
         assert np.allclose(found, np.linalg.inv(expected), atol=1e-4)
     assert np.isnan(linalg.factorise(jnp.asarray(-matrices[0, 0]))[0]).any()
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 24, 30])
+def test_eigenvalues_and_vectors_are_lapacks(size):
+    halves = np.random.default_rng(size).normal(size=(4, size, size))
+    matrices = halves + halves.mT
+    matrices[0], matrices[1] = 0, np.ones((size, size))
+    values, vectors = map(np.asarray, jax.jit(eigen)(jnp.asarray(matrices)))
+    assert np.allclose(np.sort(values), np.linalg.eigvalsh(matrices), atol=2e-4)
+    assert np.allclose(vectors * values[:, None] @ vectors.mT, matrices, atol=2e-4)

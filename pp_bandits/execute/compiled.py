@@ -20,6 +20,8 @@ _CPU_OPTIONS = COMPILER_OPTIONS | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    # At level 3, LLVM unrolls short loops over exp and log before it can vectorise them.
+    "xla_backend_optimization_level": 2,
     # This library's kernels cannot be called from within a fused loop.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }

@@ -14,10 +14,14 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
+from pp_bandits.core.runtime import COMPILER_OPTIONS
+
 _MARK = {"xla_cpu_small_call": "true", "inlineable": "false"}
 _PREFIX = "fused_loop"
 _NEEDS_THE_RUNTIME = (
-    *("custom_call", "scatter", "select_and_scatter", "sort", "top_k", "fft", "convolution"),
+    # The older code generator turns a scatter into a loop.
+    *(() if COMPILER_OPTIONS else ("scatter",)),
+    *("custom_call", "select_and_scatter", "sort", "top_k", "fft", "convolution"),
     *("cholesky", "triangular_solve", "ragged_dot", "rng", "composite"),
     *("infeed", "outfeed", "send", "recv", "all_", "collective_", "reduce_scatter"),
     *("partition_id", "replica_id"),
@@ -70,7 +74,10 @@ def _children(parent: Any) -> Iterator[Any]:
 
 
 def _is_large_product(operation: Any) -> bool:
-    sizes = [math.prod(each.type.shape) for each in (*operation.operands, operation.result)]
+    about = stablehlo.DotDimensionNumbers(operation.attributes["dot_dimension_numbers"])
+    stacked = math.prod(operation.operands[0].type.shape[a] for a in about.lhs_batching_dimensions)
+    parts = *operation.operands, operation.result
+    sizes = [math.prod(each.type.shape) / max(1, stacked) for each in parts]
     # A product with a vector does no more work than reading the matrix.
     return math.sqrt(math.prod(sizes)) > max(LARGEST_PRODUCT, 2 * max(sizes))
 

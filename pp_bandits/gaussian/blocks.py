@@ -72,7 +72,7 @@ class Gaussian:
         """
         n_blocks, width = self.mean.shape
         basis = jnp.concatenate([self.root, self.mean[..., None]], -1).reshape(n_blocks * width, -1)
-        columns = _spread(design.T[:-1], members)
+        columns = spread(design.T[:-1], members)
         # The same product either way; which layout XLA runs faster depends on the width.
         projected = matmul(basis.T, columns) if width < 12 else matmul(columns.T, basis).T
         return projected[-1] + design[:, -1], projected[:-1]
@@ -87,10 +87,11 @@ class Gaussian:
 def sum_rows(loadings: Array, members: Array, slope: Array, bend: Array) -> tuple[Array, Array]:
     """The gradient and Hessian in `z` of rows whose energies have these two derivatives."""
     width = len(loadings)
-    sums = matmul(_spread(loadings, members), jnp.vstack([loadings * bend[None], slope]).T)
+    sums = matmul(spread(loadings, members), jnp.vstack([loadings * bend[None], slope]).T)
     sums = sums.reshape(len(members), width, width + 1)
     return sums[..., -1], sums[..., :-1]
 
 
-def _spread(columns: Array, members: Array) -> Array:
+def spread(columns: Array, members: Array) -> Array:
+    """`[blocks * width, n]`: each row's column in its own block, and 0 in the others."""
     return (members[:, None] * columns[None]).reshape(-1, columns.shape[-1])

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.kernels.linalg import factorise, matmul, matvec, one_at_a_time
+from pp_bandits.kernels.linalg import eigen, factorise, matmul, matvec
 
 ROUNDING_STEPS = 2
 
@@ -57,9 +57,7 @@ def _factor_any(hessian: Array) -> tuple[Any, Array, Array]:
     """Mirror negative eigenvalues, so that steps lead away from a saddle."""
 
     def repair(carry: Any) -> Any:
-        values, vectors = one_at_a_time(
-            lambda each: tuple(jnp.linalg.eigh(each)), hessian, "(n,n)->(n),(n,n)"
-        )
+        values, vectors = eigen(jnp.where(carry[3], hessian, 0))
         flat = jnp.abs(values) < 1e-6
         safe = jnp.where(flat, 1, jnp.abs(values).clip(0.1 + 1e-5 * jnp.abs(values).max()))
         factors = factorise(matmul(vectors * safe[..., None, :], vectors.mT))
@@ -67,7 +65,8 @@ def _factor_any(hessian: Array) -> tuple[Any, Array, Array]:
 
     factors = factorise(hessian)
     start = factors, jnp.array(True), jnp.array(False), jnp.isnan(factors[0]).any()
-    # Under vmap, a cond would always run the repair; a loop runs only if some run needs it.
+    # Under vmap, a cond would always run the repair; a loop runs only if some run needs it. The
+    # repair reads the loop's state, or XLA would move it out of the loop.
     factors, at_minimum, flat, _ = lax.while_loop(lambda carry: carry[3], repair, start)
     return factors, at_minimum, flat
 

@@ -1,5 +1,6 @@
 """A method whose posterior has a density, so that importance weights can check it."""
 
+import functools
 import math
 from abc import abstractmethod
 from typing import ClassVar
@@ -10,7 +11,6 @@ from jax import Array, lax, nn
 
 from pp_bandits.core.contracts import State
 from pp_bandits.inference.base import Inference, Sample
-from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.density import WIDE_ROWS
 from pp_bandits.model.rows import Rows, sum_chunks
@@ -25,11 +25,7 @@ def log_densities(target: Target, rows: Rows, thetas: Array) -> Array:
     rows, structure = target.prepared(rows), target.structure
 
     def likelihoods(batch: Array) -> Array:
-        def term(chunk: Rows, weight: Array) -> Array:
-            each = structure.log_likelihoods(batch, chunk)
-            return matmul(weight, jnp.where(weight[:, None] > 0, each, 0))
-
-        return sum_chunks(term, rows, 0, WIDE_ROWS)
+        return sum_chunks(functools.partial(structure.log_likelihoods, batch), rows, 0, WIDE_ROWS)
 
     n_batches = -(-len(thetas) // BATCH)
     batches = jnp.resize(thetas, (n_batches, -(-len(thetas) // n_batches), target.size))

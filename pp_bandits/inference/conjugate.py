@@ -92,20 +92,15 @@ class _BetaCounts(Inference):
         )
 
     def draw(self, target: Target, state: _Counts, key: Array) -> Array:
-        draw = functools.partial(beta_logits, key, state.alpha, state.beta)
-        return lax.cond(
-            _shapes(target).min() < 1,
-            lambda: draw(small_shapes=True),
-            lambda: draw(small_shapes=False),
-        )
+        return _logits(target, state, key)
 
     def draw_best(self, target: Target, state: _Counts, x: Array, key: Array) -> Array:
-        return self.draw(target, state, key).argmax()
+        return _logits(target, state, key, order_only=True).argmax()
 
     def _draw_best_among(
         self, arms: Array, target: Target, state: _Counts, x: Array, key: Array
     ) -> Array:
-        return jnp.where(arms, self.draw(target, state, key), -jnp.inf).argmax()
+        return jnp.where(arms, _logits(target, state, key, order_only=True), -jnp.inf).argmax()
 
     def _curves(self, target: Target, state: _Counts, x: Array) -> best.Curves:
         return best.beta_curves(state.alpha, state.beta)
@@ -157,6 +152,13 @@ def _counted(state: _Counts, arm: Array, won: Array, times: int) -> _Counts:
     return state._replace(
         wins=state.wins + times * (pulled & won).astype(dtype),
         losses=state.losses + times * (pulled & ~won).astype(dtype),
+    )
+
+
+def _logits(target: Target, state: _Counts, key: Array, order_only: bool = False) -> Array:
+    draw = functools.partial(beta_logits, key, state.alpha, state.beta, order_only=order_only)
+    return lax.cond(
+        _shapes(target).min() < 1, lambda: draw(small_shapes=True), lambda: draw(small_shapes=False)
     )
 
 

@@ -147,8 +147,17 @@ class NUTS(Inference):
         draws: int,
         step_size: Any,
     ) -> tuple[Array, dict[str, Array], Array]:
+        likelihood = target.structure.likelihood_on(rows)
+
+        def energy(z: Array) -> Array:
+            # The likelihood's tangent, which has the same value and gradient here.
+            theta = frame.at(z)
+            here = lax.stop_gradient(theta)
+            value, gradient = likelihood(here)
+            return -(target.log_prior(theta) + value + (gradient * (theta - here)).sum())
+
         # Built and started afresh: a carried state would keep the energy of the old data.
-        begin, advance = hmc(lambda z: -target.log_density(frame.at(z), rows))
+        begin, advance = hmc(energy)
         state = begin(
             start,
             warmup,

@@ -13,7 +13,7 @@ from pp_bandits.core.settings import changed, is_data
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Optimum, where
 from pp_bandits.inference import modes
-from pp_bandits.inference.approximation import Approximation
+from pp_bandits.inference.approximation import Approximation, log_densities
 from pp_bandits.inference.base import Inference, traced_once
 from pp_bandits.kernels.best import normal_curves
 from pp_bandits.kernels.random import normals
@@ -134,7 +134,7 @@ class GaussianMethod(Approximation):
             max_steps=self.max_steps if self.exact else RESTART_STEPS,
         )
         starts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), current, found.gaussian)
-        density = jax.vmap(lambda start: target.log_density(start.centre, rows))(starts)
+        density = log_densities(target, rows, jax.vmap(lambda start: start.centre)(starts))
         best = jnp.where(jnp.isnan(density), -jnp.inf, density).argmax()
         return jax.tree.map(lambda each: each[best], starts)
 

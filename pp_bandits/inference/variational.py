@@ -22,7 +22,7 @@ from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
 LOOP_TOLERANCE, ONE_STEP_TOLERANCE, EXACT_TOLERANCE = 0.1, 0.3, 0.005
-IN_A_LOOP, EXACTLY = Grade(nodes=12, points=48), Grade(nodes=48, points=256)
+IN_A_LOOP, EXACTLY = Grade(nodes=12, points=48, few_nodes=4), Grade(nodes=48, points=256)
 
 
 def fit_averages(

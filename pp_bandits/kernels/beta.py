@@ -43,17 +43,21 @@ def gamma_quantile(shape: Array, z: Array) -> Array:
     return shape * cube_root**3
 
 
-def beta_logits(key: Array, alpha: Array, beta: Array, *, small_shapes: bool) -> Array:
+def beta_logits(
+    key: Array, alpha: Array, beta: Array, *, small_shapes: bool, order_only: bool = False
+) -> Array:
     """The logit of one Beta draw for each arm. Logits stay apart where draws round to 0 or 1.
 
-    Shapes below 1 need `small_shapes`, which uses Gamma(a) = Gamma(a + 1) * U**(1/a).
+    Shapes below 1 need `small_shapes`, which uses Gamma(a) = Gamma(a + 1) * U**(1/a). With
+    `order_only`, the result may be any increasing function of the logits.
     """
 
     def one(arguments: tuple[Array, Array, Array]) -> Array:
         arm, a, b = arguments
         u, v = map(random.to_normal, random.uniform_pair(key, 2 * arm))
         if not small_shapes:
-            return jnp.log(gamma_quantile(a, u) / gamma_quantile(b, v))
+            odds = gamma_quantile(a, u) / gamma_quantile(b, v)
+            return odds if order_only else jnp.log(odds)
         boost_a, boost_b = random.uniform_pair(key, 2 * arm + 1)
         ratio = gamma_quantile(a + 1, u) / gamma_quantile(b + 1, v)
         return jnp.log(ratio) + jnp.log(boost_a) / a - jnp.log(boost_b) / b

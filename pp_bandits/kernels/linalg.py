@@ -10,6 +10,7 @@ from jax.custom_batching import sequential_vmap
 
 # Up to this size, calling LAPACK for each matrix costs more than the arithmetic.
 SMALL = 24
+JACOBI_SWEEPS = 8
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -21,7 +22,7 @@ def matvec(matrices: Array, vectors: Array) -> Array:
     return (matrices * vectors[..., None, :]).sum(-1)
 
 
-def one_at_a_time(function: Callable[[Array], Any], matrices: Array, signature: str) -> Any:
+def _one_at_a_time(function: Callable[[Array], Any], matrices: Array, signature: str) -> Any:
     """On a CPU, give LAPACK single matrices even under vmap: see `execute.compiled`."""
     each = jnp.vectorize(sequential_vmap(function), signature=signature)
     return lax.platform_dependent(matrices, cpu=each, default=function)
@@ -34,7 +35,7 @@ def invert_upper(matrices: Array) -> Array:
         return jnp.broadcast_to(jnp.eye(size), like.shape)
 
     if size > SMALL:
-        return one_at_a_time(
+        return _one_at_a_time(
             lambda each: lax.linalg.triangular_solve(each, identity(each), left_side=True),
             matrices,
             "(n,n)->(n,n)",
@@ -58,7 +59,7 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
     size = matrices.shape[-1]
     if size > SMALL:
         lower = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
-        factor = one_at_a_time(lower, matrices, "(n,n)->(n,n)").mT
+        factor = _one_at_a_time(lower, matrices, "(n,n)->(n,n)").mT
         return factor, invert_upper(factor)
     rows = jnp.arange(size).reshape(*[1] * (matrices.ndim - 2), size, 1)
 
@@ -72,3 +73,33 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
     identity = jnp.broadcast_to(jnp.eye(size), matrices.shape)
     both = lax.fori_loop(0, size, eliminate, jnp.concatenate([matrices, identity], -1))
     return jnp.triu(both[..., :size]), both[..., size:].mT
+
+
+def eigen(matrices: Array) -> tuple[Array, Array]:
+    """The eigenvalues of symmetric matrices, in any order, and the eigenvectors as columns.
+
+    Small ones take Jacobi's rotations, many at a time as in Brent and Luk (1985).
+    """
+    size = matrices.shape[-1]
+    if size > SMALL:
+        return _one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m)), matrices, "(n,n)->(n),(n,n)")
+    index, identity = jnp.arange(size, dtype=jnp.int32), jnp.eye(size)
+
+    def rotate(turn: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
+        # In `size` turns, each index meets every other once.
+        matrix, partner = both[0], (turn - index) % size
+        pairs = ((index[None] == partner[:, None]) & (index != partner)[:, None]).astype(float)
+        diagonal = (matrix * identity).sum(1)
+        link = ((matrix + matrix.T) * pairs).sum(1)
+        gap = matvec(pairs, diagonal) - diagonal
+        side = jnp.where(gap == 0, (partner - index).astype(float), gap)
+        tangent = jnp.where(link == 0, 0, jnp.sign(side) * link / (abs(gap) + jnp.hypot(gap, link)))
+        rotation = (identity + tangent[:, None] * pairs) * lax.rsqrt(1 + tangent**2)[:, None]
+        return matmul(rotation.T, matmul(matrix, rotation)), matmul(both[1], rotation)
+
+    def solve(matrix: Array) -> tuple[Array, Array]:
+        ends = jnp.int32(0), jnp.int32(JACOBI_SWEEPS * size)
+        matrix, vectors = lax.fori_loop(*ends, rotate, (matrix, identity))
+        return jnp.diagonal(matrix), vectors
+
+    return jnp.vectorize(solve, signature="(n,n)->(n),(n,n)")(matrices)

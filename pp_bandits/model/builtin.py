@@ -217,9 +217,9 @@ class Ordinal(_Regression):
         if self.n_arms > 2:
             prior = dist.LogNormal(self.log_h_loc, self.log_h_scale).expand((self.n_arms - 2,))
             h = jnp.asarray(numpyro.sample("h", prior.to_event()))
-        inner = jnp.arange(1, self.n_arms - 1)
-        centre = jnp.sign(arm[:, None] - inner) @ h - x @ w
-        half = (arm[:, None] == inner) @ h
+        # With the rows last, derivatives vectorise over them.
+        past = arm[None] - jnp.arange(1, self.n_arms - 1)[:, None]
+        centre, half = h @ jnp.sign(past) - w @ x.T, h @ (past == 0)
         # The log odds of landing between the cuts. Going through probabilities would lose the
         # gradient near a logit of 18.
         inside = (arm > 0) & (arm < self.n_arms - 1)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from pp_bandits.core.runtime import active_device
 from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian import families, quadrature
-from pp_bandits.gaussian.blocks import Gaussian, sum_rows
+from pp_bandits.gaussian.blocks import Gaussian, spread, sum_rows
 from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.kernels import random
@@ -21,6 +21,9 @@ from pp_bandits.model.density import Density
 from pp_bandits.model.grouping import sum_by_arm
 from pp_bandits.model.predictor import one_predictor
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks, weighted_sum
+
+PAGE = 128
+NARROW_LOGIT = 0.9
 
 
 @pytree("density", "prior", "starts")
@@ -70,9 +73,21 @@ class Structure:
         """Of each row, up to a constant."""
         return self.density.log_likelihood(theta, chunk.x, chunk.arm, chunk.reward)
 
-    def log_likelihoods(self, thetas: Array, chunk: Rows) -> Array:
-        """`[rows, points]`, for many points at once."""
-        return jax.vmap(self.log_likelihood, (0, None), 1)(thetas, chunk)
+    def log_likelihoods(self, thetas: Array, chunk: Rows, weight: Array) -> Array:
+        """Of the whole chunk, at each of many points."""
+        return random.each(lambda at: weighted_sum(self.log_likelihood(at, chunk), weight), thetas)
+
+    def total_likelihood(self, theta: Array, rows: Rows, transform: Any = lambda f: f) -> Any:
+        """Of all the rows; or with `jax.value_and_grad` as the transform, its gradient too."""
+
+        def term(point: Array, chunk: Rows, weight: Array) -> Array:
+            return weighted_sum(self.log_likelihood(point, chunk), weight)
+
+        return sum_chunks(functools.partial(transform(term), theta), rows, 0, LARGEST_CHUNK)
+
+    def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
+        """`total_likelihood` with its gradient, to be taken at point after point."""
+        return lambda theta: self.total_likelihood(theta, rows, jax.value_and_grad)
 
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
         """The chunk's energy, and its gradient and Hessian in `z`, at `at.mean + at.root @ z`."""
@@ -98,9 +113,11 @@ class Structure:
             each_row = jax.vmap(functools.partial(cut.log_likelihood, density))
             return -jax.vmap(lambda at_node: each_row(at_node, *rows))(predictors)
 
-        linear = jax.value_and_grad(functools.partial(cut.predictor, density))
-        mean, slopes = jax.vmap(lambda *row: linear(at.mean[0], *row))(*rows)
-        projection = mean, matmul(at.root[0].T, slopes.T), jnp.ones((1, len(weight)))
+        def predictors(theta: Array) -> Array:
+            return jax.vmap(functools.partial(cut.predictor, density, theta))(*rows)
+
+        mean, along = jax.linearize(predictors, at.mean[0])
+        projection = mean, jax.vmap(along)(at.root[0].T), jnp.ones((1, len(weight)))
         return quadrature.along_predictors(losses, *projection, weight, grade)
 
     def prior_averages(self, instead: Gaussian | None, when: Any, grade: Grade) -> Expansion:
@@ -192,11 +209,42 @@ class GLM(Structure):
             predictor = (self.members(chunk, self.prior) * matmul(weights, chunk.design.T)).sum(0)
         return -self.family(predictor, chunk.reward)[0]
 
-    def log_likelihoods(self, thetas: Array, chunk: Rows) -> Array:
+    def log_likelihoods(self, thetas: Array, chunk: Rows, weight: Array) -> Array:
+        # The points are the last axis, which is the one that XLA vectorises.
         slopes = self.members(chunk, self.prior).T[..., None] * chunk.design[:, None, :-1]
         weights = jax.vmap(self.prior.blocks, out_axes=-1)(thetas).reshape(-1, len(thetas))
         predictors = matmul(slopes.reshape(len(slopes), -1), weights) + chunk.design[:, -1:]
-        return -self.family(predictors, chunk.reward[:, None])[0]
+        return -matmul(weight, self.family(predictors, chunk.reward[:, None])[0])
+
+    def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
+        if rows.design is None:
+            return super().likelihood_on(rows)
+        # Laid out once with the rows last, so that each point takes two vectorised products.
+        size = min(PAGE, len(rows.arm))
+
+        def paged(column: Array) -> Array:
+            padded = jnp.pad(column, [(0, -len(column) % size), *[(0, 0)] * (column.ndim - 1)])
+            return jnp.moveaxis(padded.reshape(-1, size, *column.shape[1:]), 1, -1)
+
+        is_data = jnp.arange(len(rows.arm), dtype=jnp.int32) < rows.count
+        weight = jnp.where(is_data, 1.0 if rows.weight is None else rows.weight, 0.0).astype(float)
+        pages = jax.tree.map(paged, replace(rows, x=None, count=None, weight=weight))
+
+        def likelihood(theta: Array) -> tuple[Array, Array]:
+            def add(number: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+                page = jax.tree.map(lambda column: column[number], pages)
+                slopes = spread(page.design[:-1], self.members(page, self.prior))
+                predictor = matmul(self.prior.blocks(theta).ravel(), slopes) + page.design[-1]
+                loss, slope, _ = self.family(predictor, page.reward)
+                return totals[0] - loss * page.weight, totals[1] - matmul(
+                    slopes, slope * page.weight
+                )
+
+            zeros = jnp.zeros(size), jnp.zeros_like(theta)
+            each, gradient = lax.fori_loop(jnp.int32(0), -(-rows.count // size), add, zeros)
+            return each.sum(), self.prior.flat(gradient)
+
+        return likelihood
 
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
         members = self.members(chunk, at)
@@ -224,6 +272,7 @@ class GLM(Structure):
             members,
             weight,
             grade,
+            narrow_below=NARROW_LOGIT,
         )
 
     def prior_averages(self, instead: Gaussian | None, when: Any, grade: Grade) -> Expansion:

@@ -1,6 +1,5 @@
 """A NumPyro model as a log density over one flat vector `theta` of unconstrained parameters."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,9 +19,7 @@ from pp_bandits.model.rows import (
     Rows,
     is_untouched,
     normalised,
-    sum_chunks,
     vouched_for,
-    weighted_sum,
 )
 from pp_bandits.model.sites import Site
 from pp_bandits.model.structure import Structure
@@ -156,22 +153,16 @@ class Target:
         return replace(rows, **filled, count=rows.count + 1)
 
 
-def _summed(function: Any, theta: Array, structure: Structure, rows: Rows) -> Any:
-    def chunk_likelihood(point: Array, chunk: Rows, weight: Array) -> Array:
-        return weighted_sum(structure.log_likelihood(point, chunk), weight)
-
-    return sum_chunks(functools.partial(function(chunk_likelihood), theta), rows, 0, LARGEST_CHUNK)
-
-
 # A loop of varying length has no reverse derivative, so gradients are summed in it.
 @jax.custom_jvp
 def _total_likelihood(theta: Array, structure: Structure, rows: Rows) -> Array:
-    return _summed(lambda function: function, theta, structure, rows)
+    return structure.total_likelihood(theta, rows)
 
 
 @_total_likelihood.defjvp
 def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, gradient = _summed(jax.value_and_grad, *primals)
+    theta, structure, rows = primals
+    value, gradient = structure.total_likelihood(theta, rows, jax.value_and_grad)
     return value, (gradient * tangents[0]).sum()
 
 
