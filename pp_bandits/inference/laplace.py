@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian.blocks import Gaussian
@@ -33,12 +34,21 @@ class Laplace(GaussianMethod):
     def _fit(
         self, target: Target, rows: Rows, start: Gaussian, first_row: Any, fold: Array | None
     ) -> Optimum:
-        return modes.find_mode(
-            target.structure,
-            rows,
-            start,
-            first_row=first_row,
-            fold=fold,
-            tolerance=EXACT_TOLERANCE if self.exact else LOOP_TOLERANCE,
-            max_steps=self.max_steps,
-        )
+        def search() -> Optimum:
+            return modes.find_mode(
+                target.structure,
+                rows,
+                start,
+                first_row=first_row,
+                fold=fold,
+                tolerance=EXACT_TOLERANCE if self.exact else LOOP_TOLERANCE,
+                max_steps=self.max_steps,
+            )
+
+        if fold is None:
+            return search()
+        first_single = jnp.where(fold, first_row, rows.count)
+        if (folded := target.structure.fold_singly(start, rows, first_single)) is None:
+            return search()
+        quick = Optimum(folded[0], jnp.zeros(()), jnp.array(True), jnp.array(False))
+        return lax.cond(fold & folded[1], lambda: quick, search)

@@ -1,7 +1,6 @@
 """Add up rows a block at a time, so that a row costs the same however many arms there are."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.gaussian.blocks import Gaussian
+from pp_bandits.kernels.slices import entry, with_entry
 from pp_bandits.model.rows import Rows
 
 
@@ -20,25 +20,16 @@ class _Queues(NamedTuple):
     rows: Array
 
 
-def _at(array: Array, index: Array) -> Array:
-    return lax.dynamic_slice_in_dim(array, index, 1, allow_negative_indices=False)
-
-
-def _put(array: Array, part: Array, *index: Array) -> Array:
-    start = *index, *[jnp.int32(0)] * (array.ndim - len(index))
-    return lax.dynamic_update_slice(array, part, start, allow_negative_indices=False)
-
-
 def sum_by_arm(term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int) -> Any:
     """As `sum_chunks`, for the expansion `term(block, chunk, weight)` of one arm's rows."""
 
     def fill(queues: _Queues) -> _Queues:
         def add(both: tuple[_Queues, Array]) -> tuple[_Queues, Array]:
             row, lengths, waiting = both[0]
-            arm = _at(rows.arm, row)[0]
-            length = _at(lengths, arm)
-            waiting = _put(waiting, row[None, None], arm, length[0])
-            return _Queues(row + 1, _put(lengths, length + 1, arm), waiting), length[0] + 1
+            arm = entry(rows.arm, row)
+            length = entry(lengths, arm)
+            waiting = with_entry(waiting, row, arm, length)
+            return _Queues(row + 1, with_entry(lengths, length + 1, arm), waiting), length + 1
 
         def has_room(both: tuple[_Queues, Array]) -> Array:
             return (both[0].next_row < rows.count) & (both[1] < size)
@@ -48,17 +39,13 @@ def sum_by_arm(term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, s
     def add_longest(both: tuple[_Queues, Any]) -> tuple[_Queues, Any]:
         queues, (energy, *sums) = fill(both[0]), both[1]
         arm = queues.lengths.argmax().astype(jnp.int32)
-        index = _at(queues.rows, arm)[0]
+        index = entry(queues.rows, arm)
         chunk = jax.tree.map(lambda c: c.at[index].get(mode="clip") if c.ndim else c, rows)
-        waits = jnp.arange(size, dtype=jnp.int32) < _at(queues.lengths, arm)
+        waits = jnp.arange(size, dtype=jnp.int32) < entry(queues.lengths, arm)
         weight = jnp.where(waits, 1.0 if rows.weight is None else chunk.weight, 0.0).astype(float)
-        own, *parts = term(
-            replace(at, mean=_at(at.mean, arm), root=_at(at.root, arm)), chunk, weight
-        )
-        sums = [
-            _put(all_, _at(all_, arm) + part, arm) for all_, part in zip(sums, parts, strict=True)
-        ]
-        emptied = _put(queues.lengths, jnp.zeros(1, jnp.int32), arm)
+        own, *parts = term(jax.tree.map(lambda each: entry(each, arm)[None], at), chunk, weight)
+        sums = jax.tree.map(lambda a, b: with_entry(a, entry(a, arm) + b[0], arm), sums, parts)
+        emptied = with_entry(queues.lengths, jnp.int32(0), arm)
         return queues._replace(lengths=emptied), (energy + own, *sums)
 
     def unfinished(both: tuple[_Queues, Any]) -> Array:

@@ -15,14 +15,17 @@ from pp_bandits.gaussian import families, quadrature
 from pp_bandits.gaussian.blocks import Gaussian, spread, sum_rows
 from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
+from pp_bandits.gaussian.sequential import fold_row
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
+from pp_bandits.kernels.slices import entry
 from pp_bandits.model.density import Density
 from pp_bandits.model.grouping import sum_by_arm
 from pp_bandits.model.predictor import one_predictor
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks, weighted_sum
 
 PAGE = 128
+WIDE_BLOCK = 10
 NARROW_LOGIT = 0.9
 
 
@@ -96,6 +99,10 @@ class Structure:
             return weighted_sum(self.log_likelihood(theta, chunk), weight)
 
         return _differentiate(total, at, always=chunk.count > 0)
+
+    def fold_singly(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array] | None:
+        """Where it is quick: Laplace's step for each row from `first`, and if all went well."""
+        return None
 
     @property
     def has_one_predictor(self) -> bool:
@@ -251,6 +258,25 @@ class GLM(Structure):
         predictor, loadings = at.project(chunk.design, members)
         loss, slope, bend = self.family(predictor, chunk.reward)
         return (loss * weight).sum(), *sum_rows(loadings, members * weight[None], slope, bend)
+
+    def fold_singly(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array] | None:
+        if at.mean.shape[1] < WIDE_BLOCK or active_device().platform != "cpu" or not len(rows.arm):
+            return None
+
+        def fold(number: Array, so_far: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
+            row = jax.tree.map(lambda c: entry(c, number) if c.ndim else c, rows)
+            weight = 1.0 if row.weight is None else row.weight
+
+            def derivatives(predictor: Array) -> list[Array]:
+                return [weight * each for each in self.family(predictor, row.reward)[1:]]
+
+            block = jnp.minimum(row.arm, len(at.mean) - 1)
+            after, settled = fold_row(so_far[0], block, row.design, derivatives)
+            return after, so_far[1] & settled
+
+        start = replace(at, root=at.root.mT), jnp.array(True)
+        after, settled = lax.fori_loop(first, rows.count, fold, start)
+        return replace(after, root=after.root.mT), settled & jnp.isfinite(after.mean).all()
 
     def prior_expansion(self, instead: Gaussian | None = None, when: Any = False) -> Expansion:
         own = jnp.asarray(self.prior.mean), jnp.asarray(self.prior_factor)
