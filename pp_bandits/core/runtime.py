@@ -5,7 +5,6 @@ from importlib import metadata
 from typing import Any
 
 import jax
-import numpy as np
 
 COMPILER_OPTIONS: dict[str, Any] = (
     # JAX 0.10 still has XLA's older CPU code generator. It compiles our loops in half the time.
@@ -14,7 +13,7 @@ COMPILER_OPTIONS: dict[str, Any] = (
 
 
 def precision() -> str:
-    return np.dtype(jax.dtypes.canonicalize_dtype(float)).name
+    return "float64" if jax.enable_x64.value else "float32"
 
 
 def active_device() -> Any:

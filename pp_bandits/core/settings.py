@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +21,9 @@ T = TypeVar("T")
 
 class _Registration(NamedTuple):
     data: Sequence[str]
-    methods: dict[str, Any]
+    method_names: frozenset[str]
+    read_methods: Callable[[type], Any]
+    methods: Any
 
 
 _REGISTERED: dict[type, _Registration] = {}
@@ -47,9 +50,9 @@ def pytree(*data: str, static: Sequence[str] | None = None) -> Callable[[type[T]
             return value
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
-        members = {name: getattr(cls, name, None) for name in dir(cls) if name != "__class__"}
-        methods = {name: member for name, member in members.items() if inspect.isfunction(member)}
-        _REGISTERED[cls] = _Registration(data, methods)
+        names = [name for name in dir(cls) if inspect.isfunction(getattr(cls, name, None))]
+        read = operator.attrgetter("__name__", *names)
+        _REGISTERED[cls] = _Registration(data, frozenset(names), read, read(cls))
         return cls
 
     return register
@@ -91,8 +94,7 @@ def is_builtin(value: Any) -> bool:
     kind = type(value)
     if (known := _REGISTERED.get(kind)) is None:
         return False
-    own = vars(value)
-    return all(n not in own and getattr(kind, n) is method for n, method in known.methods.items())
+    return known.read_methods(kind) == known.methods and known.method_names.isdisjoint(vars(value))
 
 
 def is_data(value: Any) -> bool:

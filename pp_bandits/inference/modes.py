@@ -34,7 +34,7 @@ def find_mode(
     base = structure.prior_expansion(None if fold is None else start, fold)
 
     def expansion(at: Gaussian) -> tuple[Array, ...]:
-        own = structure.total(structure.expansion, at, rows, first_row)
+        own = structure.total(structure.expansion, at, rows, first_row, structure.chunk)
         return jax.tree.map(jnp.add, base(at), own)
 
     # If new rows barely move the Gaussian, the energy is all but quadratic, and one step will do.

@@ -147,11 +147,7 @@ class NestedLaplace(Approximation):
             structure = Structure(density, gaussian, None)
             return fit_averages(structure, rows, gaussian, first_row, fold, grade, self.max_steps)
 
-        found = lax.map(
-            lambda node: at_node(*node),
-            (start.grid.nodes, start.gaussians),
-            batch_size=start.grid.n,
-        )
+        found = random.each(lambda node: at_node(*node), (start.grid.nodes, start.gaussians))
         evidence = -found.energy
         if fold is not None:
             earlier = start.log_evidence - jax.vmap(Gaussian.log_determinant)(start.gaussians)

@@ -18,7 +18,7 @@ from pp_bandits.inference.single import GaussianMethod, GaussianState
 from pp_bandits.kernels.lockstep import largest_of_any_run, when
 from pp_bandits.model.analysis import degree
 from pp_bandits.model.rows import Rows
-from pp_bandits.model.structure import Structure
+from pp_bandits.model.structure import FEW_ROWS, Structure
 from pp_bandits.model.target import Target
 
 LOOP_TOLERANCE, ONE_STEP_TOLERANCE, EXACT_TOLERANCE = 0.1, 0.3, 0.005
@@ -38,10 +38,11 @@ def fit_averages(
     base = structure.prior_averages(None if fold is None else start, fold, grade)
     tolerance = EXACT_TOLERANCE if fold is None else LOOP_TOLERANCE
     first = tolerance if fold is None else jnp.where(fold, ONE_STEP_TOLERANCE, tolerance)
+    size = FEW_ROWS if structure.has_one_predictor else structure.chunk
 
     def averages(at: Gaussian) -> tuple[Array, ...]:
         term = functools.partial(structure.averages, grade=grade)
-        return jax.tree.map(jnp.add, base(at), structure.total(term, at, rows, first_row))
+        return jax.tree.map(jnp.add, base(at), structure.total(term, at, rows, first_row, size))
 
     def search(at: Gaussian) -> Optimum:
         return match(averages, at, tolerance=tolerance, first_tolerance=first, max_steps=max_steps)

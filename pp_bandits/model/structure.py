@@ -19,12 +19,12 @@ from pp_bandits.gaussian.sequential import fold_row
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
 from pp_bandits.kernels.slices import entry
-from pp_bandits.model.density import Density
+from pp_bandits.model.density import WIDE_ROWS, Density
 from pp_bandits.model.grouping import sum_by_arm
 from pp_bandits.model.predictor import one_predictor
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks, weighted_sum
 
-PAGE = 128
+FEW_ROWS, PAGE = 32, 128
 WIDE_BLOCK = 10
 NARROW_LOGIT = 0.9
 
@@ -43,7 +43,8 @@ class Structure:
     name: ClassVar[str] = "generic"
     convex: ClassVar[bool] = False
     """Whether the energy has one minimum, which Newton's method finds from anywhere."""
-    chunk: ClassVar[int] = 64
+    chunk: ClassVar[int] = WIDE_ROWS
+    """The rows in one `expansion`."""
 
     @property
     def is_separate_regressions(self) -> bool:
@@ -68,9 +69,11 @@ class Structure:
         is_data = jnp.arange(len(design), dtype=jnp.int32) < rows.count
         return replace(rows, design=jnp.where(is_data[:, None], design, 0))
 
-    def total(self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any) -> Any:
+    def total(
+        self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
+    ) -> Any:
         """The sum of `term`, which is `expansion` or `averages`, over the rows from `first` on."""
-        return sum_chunks(functools.partial(term, at), rows, first, self.chunk)
+        return sum_chunks(functools.partial(term, at), rows, first, size)
 
     def log_likelihood(self, theta: Array, chunk: Rows) -> Array:
         """Of each row, up to a constant."""
@@ -167,7 +170,7 @@ class GLM(Structure):
     gains: Any = None
     name: ClassVar[str] = "glm"
     convex: ClassVar[bool] = True
-    chunk: ClassVar[int] = 32
+    chunk: ClassVar[int] = FEW_ROWS
 
     @property
     def family(self) -> Callable[[Array, Array], tuple[Array, Array, Array]]:
@@ -193,11 +196,13 @@ class GLM(Structure):
             return jnp.append(jnp.asarray(self.gains)[arm] * x, predictor(zero))
         return jnp.append(jax.jacfwd(predictor)(zero), predictor(zero))
 
-    def total(self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any) -> Any:
+    def total(
+        self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
+    ) -> Any:
         # A GPU would rather spread each row over all the blocks than sort the rows.
         if len(at.mean) == 1 or active_device().platform != "cpu" or not len(rows.arm):
-            return super().total(term, at, rows, first)
-        return sum_by_arm(term, at, rows, first, self.chunk * (1 + (at.mean.shape[1] > SMALL)))
+            return super().total(term, at, rows, first, size)
+        return sum_by_arm(term, at, rows, first, size * (1 + (at.mean.shape[1] > SMALL)))
 
     def members(self, chunk: Rows, at: Gaussian) -> Array:
         """`[blocks, n]`: 1 at the block that each row reads."""

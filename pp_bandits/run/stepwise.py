@@ -13,6 +13,7 @@ from pp_bandits.core import validate
 from pp_bandits.core.records import COLUMNS, Context, Observation, padded_rows, row_at
 from pp_bandits.core.runtime import COMPILER_OPTIONS, precision
 from pp_bandits.core.settings import Packed
+from pp_bandits.decide.bayes import Bayes
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.foreign import evidence
 from pp_bandits.run.learner import Learner, Learning, Streams
@@ -30,6 +31,8 @@ class Stepwise:
         self.problem = learner.problem
         self._learner, self._seed = jax.device_put((Packed.of(learner), np.uint32(seed)))
         self._state = _start(self._learner, self._seed)
+        self._fixed_support = isinstance(learner.policy, Bayes)
+        self._supported: set[int] = set()
 
     def feed(self, columns: dict[str, Any]) -> dict[str, int]:
         """Learn from these rows, and count any trouble. Call it first, even with none."""
@@ -40,12 +43,16 @@ class Stepwise:
             )
             count = np.int32(min(CHUNK, n_rows - start))
             self._state, health = _feed(self._learner, self._state, rows, count, self._seed)
-        return {kind: int(count) for kind, count in health.items()}
+        return dict(zip(health.layout, np.asarray(*health.leaves).tolist(), strict=True))
 
     def require_support(self, rewards: NDArray[Any]) -> None:
+        if len(rewards) == 1 and rewards[0] in self._supported:
+            return
         chunks = np.resize(rewards.astype(precision()), (-(-len(rewards) // CHUNK), CHUNK))
         accepted = np.ravel([_accepts(self._learner, self._state, chunk) for chunk in chunks])
         validate.supported(rewards, accepted[: len(rewards)])
+        if self._fixed_support:
+            self._supported |= {0, 1}.intersection(rewards[:CHUNK].tolist())
 
     def choose(
         self, contexts: Context, first: int, draws: int, *, replaying: bool = False
@@ -102,7 +109,7 @@ def _start(learner: Packed, seed: Array) -> Packed:
 @_jit(donate_argnums=1)
 def _feed(
     packed: Packed, before: Packed, rows: Observation, count: Array, seed: Array
-) -> tuple[Packed, dict[str, Array]]:
+) -> tuple[Packed, Packed]:
     learner, state = packed.value, before.value
 
     def turn(now: Learning, index: Array) -> tuple[Learning, Array]:
@@ -111,7 +118,10 @@ def _feed(
     state, _ = learner.run(
         state, jnp.int32(0), turn, lambda index: index < count, Streams.of(seed), ends=False
     )
-    return Packed.of(state), learner.policy.health(state.policy)
+    # As one array, since each costs a transfer.
+    health = dict(sorted(learner.policy.health(state.policy).items()))
+    counts = jnp.array([jnp.asarray(count).astype(jnp.int32) for count in health.values()])
+    return Packed.of(state), Packed([counts], tuple(health))
 
 
 @_jit
