@@ -33,12 +33,12 @@ LARGEST_PRODUCT = 2**16
 def fuse_loops(module: Any) -> None:
     """Rewrite the outermost such loops of a StableHLO module, in place."""
     functions, numbers = ir.SymbolTable(module.operation), itertools.count()
-    if f"{_PREFIX}0" in functions:
+    if f"{_PREFIX}0" in functions:  # JAX has given this module out before.
         return
 
     @functools.cache
     def function_fits(name: str) -> bool:
-        return fits(functions[name].operation)
+        return name.startswith(_PREFIX) or fits(functions[name].operation)
 
     def fits(operation: Any) -> bool:
         kind = operation.name.partition(".")[2]
@@ -52,7 +52,8 @@ def fuse_loops(module: Any) -> None:
 
     @functools.cache
     def fuse_function(name: str) -> None:
-        fuse(functions[name].operation)
+        if not name.startswith(_PREFIX):
+            fuse(functions[name].operation)
 
     def fuse(operation: Any) -> None:
         if operation.name == "func.call":
