@@ -1,7 +1,7 @@
 site_name: pp_bandits
 strict: true
 use_directory_urls: false
-hooks: [scripts/docs_layout.py]
+hooks: [scripts/docs_hooks.py]
 theme:
   name: readthedocs
   highlightjs: false
@@ -51,6 +51,7 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            extensions: [scripts/docs_hooks.py:PlainDefaults]
             filters: ["!^_"]
             heading_level: 3
             members_order: source
@@ -58,4 +59,5 @@ plugins:
             separate_signature: true
             show_bases: false
             show_root_heading: true
+            show_root_members_full_path: true
             show_source: false
