@@ -44,10 +44,23 @@ class BayesState:
 @pytree("model", "inference", "rule", static=("refit_every", "_memory"))
 @dataclass(frozen=True)
 class Bayes(Policy):
-    """Choose by `rule` from the posterior of `model`, refitted every `refit_every` updates.
+    """A policy made of a model, an inference method and a decision rule.
 
-    To forget, give `discount`, by which each new row multiplies the weight of all earlier rows but
-    not the prior's; or `window`, the number of latest rows to keep.
+    Args:
+        model: One of `pb.models`, or a NumPyro function `model(x, arm, reward=None)` that observes
+            the site `reward`. `x` is `[n, n_features]`, and `arm` and `reward` are `[n]`.
+        inference: How the posterior is fitted, such as `pb.Laplace()` or `pb.NUTS()`.
+        rule: How the posterior becomes an arm, such as `pb.rules.Thompson()`.
+        refit_every: The number of observations between refits of the posterior.
+        discount: A factor up to 1, by which each new row multiplies the weight of all earlier
+            rows, but not the prior's.
+        window: The number of latest rows to keep. Give at most one of `discount` and `window`.
+
+    Examples:
+        >>> policy = pb.Bayes(pb.models.BetaBernoulli(2), pb.Conjugate(), pb.rules.Thompson())
+        >>> runs = pb.simulate(pb.envs.Bernoulli([0.1, 0.9]), {"ts": policy}, steps=100, seeds=8)
+        >>> pb.metrics.best_arm_share(runs)["mean"].item() > 0.9
+        True
     """
 
     model: Model

@@ -25,7 +25,13 @@ from pp_bandits.model.target import Target
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """Draws `theta: [chain, draw, size]`, statistics `[chain, draw]`, and counts of trouble."""
+    """Posterior draws, as `Inference.sample` returns them to `pb.fit`.
+
+    Args:
+        theta: The unconstrained draws, `[chains, draws, size]`.
+        stats: Statistics of each draw by name, each `[chains, draws]`.
+        health: Diagnostic counts by name, each a scalar.
+    """
 
     theta: Array
     stats: dict[str, Array] = field(default_factory=dict)
@@ -33,7 +39,32 @@ class Sample:
 
 
 class Inference(ABC):
-    """A way from a model and rows to a posterior. Only `init`, `refit` and `draw` are required."""
+    """The base class of inference methods, which find a posterior from a model and its data.
+
+    A subclass needs only `init`, `refit` and `draw`, and then works in `pb.Bayes` and `pb.fit`.
+    They are pure JAX functions of a state, which is any pytree of arrays with fixed shapes.
+
+    Examples:
+        This method finds the mode by gradient ascent, and treats it as the whole posterior.
+
+        >>> class Mode(pb.Inference):
+        ...     def init(self, target, key):
+        ...         return jnp.zeros(target.size)
+        ...
+        ...     def refit(self, target, state, rows, key):
+        ...         def step(_, theta):
+        ...             return theta + 0.1 * jax.grad(target.log_density)(theta, rows)
+        ...
+        ...         return jax.lax.fori_loop(0, 100, step, state)
+        ...
+        ...     def draw(self, target, state, key):
+        ...         return state
+        >>> policy = pb.Bayes(pb.models.BetaBernoulli(2), Mode(), pb.rules.Thompson())
+        >>> agent = pb.Agent(policy, n_arms=2)
+        >>> agent.update(None, arm=[0, 1], reward=[0, 1])
+        >>> agent.choose().probs.tolist()
+        [0.0, 1.0]
+    """
 
     needs_rows: ClassVar[bool] = True
     """False if `update` keeps all that `refit` needs; `rows` then holds only its count."""
@@ -42,47 +73,108 @@ class Inference(ABC):
 
     @abstractmethod
     def init(self, target: Target, key: Array) -> State:
-        """A state of the right shapes. It is refitted, on no rows, before any draw."""
+        """Return a state of the right shapes. It is refitted, on no rows, before any draw.
+
+        Args:
+            target: The model, as a density over `theta`.
+            key: A JAX random key.
+        """
 
     @abstractmethod
     def refit(self, target: Target, state: State, rows: Rows, key: Array) -> State:
-        """The posterior given all `rows`. If the fit fails, keep the last one and count it."""
+        """Return the posterior's new state. If the fit fails, keep the last one and count it.
+
+        Args:
+            target: The model, as a density over `theta`.
+            state: The last state, whose shapes must be kept.
+            rows: All the observations so far.
+            key: A JAX random key.
+        """
 
     @abstractmethod
     def draw(self, target: Target, state: State, key: Array) -> Array:
-        """One `theta` from the posterior."""
+        """Return one `theta` from the posterior, `[size]`.
+
+        Args:
+            target: The model, as a density over `theta`.
+            state: The posterior's state.
+            key: A JAX random key.
+        """
 
     def specialise(self, target: Target) -> "Inference":
-        """The method to run on this model. Raises ValueError if there is none."""
+        """Return the method to run on this model; by default, this one.
+
+        Args:
+            target: The model.
+
+        Raises:
+            ValueError: If the method cannot run on it.
+        """
         return self
 
     def unsuitable(self, target: Target) -> str | None:
-        """Why this method misleads on this model, if it does. A policy refuses; `fit` warns."""
+        """Return why this method would mislead, or None. A policy refuses, and `pb.fit` warns.
+
+        Args:
+            target: The model.
+        """
         return None
 
     def lanes(self, target: Target) -> int:
-        """The most runs that a CPU core should advance in lockstep. All wait for the slowest."""
+        """Return the most runs to vectorise together on one CPU core. All wait for the slowest.
+
+        Args:
+            target: The model.
+        """
         return 16
 
     def path(self, target: Target) -> str:
-        """The name of the computation used, for the record."""
+        """Return the name of the algorithm used, which results record as `path`.
+
+        Args:
+            target: The model.
+        """
         return type(self).__name__
 
     def update(self, target: Target, state: State, observation: Observation) -> State:
-        """Take note of one row, cheaply."""
+        """Return the state after a cheap update from one row; by default, it is unchanged.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+            observation: The new row.
+        """
         return state
 
     def health(self, state: State) -> dict[str, Array]:
-        """Counts of things gone wrong, by name."""
+        """Return diagnostic counts by name. Results record them, and any above 0 gives a warning.
+
+        Args:
+            state: The posterior's state.
+        """
         return {}
 
     def draw_best(self, target: Target, state: State, x: Array, key: Array) -> Array:
-        """The best arm in one draw."""
+        """Return the best arm in one draw, as an integer scalar.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+            x: The context, `[n_features]`.
+            key: A JAX random key.
+        """
         values = self._draw_values(target, state, x, fork(key, 0))
         return select.any_best(values, fork(key, 1))
 
     def moments(self, target: Target, state: State, x: Array, key: Array) -> tuple[Array, Array]:
-        """The mean and sd of each arm's value; by default from 128 draws."""
+        """Return the mean and sd of each arm's value, both `[n_arms]`; by default from 128 draws.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+            x: The context, `[n_features]`.
+            key: A JAX random key.
+        """
         thetas = self.draws(target, state, key, 128)
         values = jax.vmap(target.values, (0, None))(thetas, x)
         return values.mean(0), values.std(0)
@@ -90,7 +182,16 @@ class Inference(ABC):
     def sample(
         self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
-        """A careful fit for `pb.fit`. `state` is fresh, but for `update` with each row."""
+        """Return draws for `pb.fit`; by default, from one refit. Override it to fit more carefully.
+
+        Args:
+            target: The model.
+            state: A state from `init`, after `update` with each row.
+            rows: The observations to fit.
+            key: A JAX random key.
+            chains: The number of chains.
+            draws: The number of draws in each chain.
+        """
         state = self.refit(target, state, rows, fork(key, 0))
         theta = self.draws(target, state, fork(key, 1), chains * draws)
         return Sample(theta=theta.reshape(chains, draws, -1), health=self.health(state))
@@ -130,7 +231,14 @@ class Inference(ABC):
         return None
 
     def draws(self, target: Target, state: State, key: Array, n: int) -> Array:
-        """`n` draws, `[n, size]`."""
+        """Return several draws of `theta`, `[n, size]`.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+            key: A JAX random key.
+            n: The number of draws.
+        """
         return jax.vmap(lambda i: self.draw(target, state, fork(key, i)))(jnp.arange(n))
 
 

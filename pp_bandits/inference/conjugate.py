@@ -23,7 +23,10 @@ from pp_bandits.model.target import Target
 @pytree()
 @dataclass(frozen=True)
 class Conjugate(Inference):
-    """The exact posterior of Beta-Bernoulli arms, or of a linear model with known noise."""
+    """The exact posterior of Beta-Bernoulli arms, or of a linear model with known noise.
+
+    The form is proved from the model's trace, so your own model may qualify. Any other is refused.
+    """
 
     def specialise(self, target: Target) -> Inference:
         structure = target.structure

@@ -20,12 +20,23 @@ LOOP_TOLERANCE, EXACT_TOLERANCE = 0.2, 0.01
 @pytree()
 @dataclass(frozen=True, kw_only=True)
 class Laplace(GaussianMethod):
-    """Laplace by damped Newton, for any smooth model.
+    """The Laplace approximation: a Gaussian at the mode, in unconstrained space.
 
-    In a loop, all rows are refitted whenever they have grown by a tenth; in between, new rows are
-    folded into the Gaussian, so the cost is linear in the horizon. `exact=True` refits all rows
-    every time. Unless the model is a GLM, `restarts` searches from the prior look for a better
-    mode whenever the rows have grown by half. A fit fails after `max_steps` Newton steps.
+    It suits any smooth model without a learned hierarchy, and finds the mode by damped Newton
+    steps. In a policy, it refits all the rows whenever they have grown by a tenth. In between, it
+    updates the Gaussian from the new rows alone, so that the cost is linear in the horizon.
+
+    Args:
+        exact: Whether every refit of a policy visits all the rows, at a quadratic cost.
+        restarts: The number of searches from the prior for a better mode, made whenever the rows
+            have grown by half. A GLM has one mode, and needs none.
+        max_steps: The number of Newton steps after which a fit counts as failed.
+
+    Examples:
+        >>> log = pb.as_log(x=np.ones((20, 1)), arm=[0] * 20, reward=[0] * 20, n_arms=1)
+        >>> fit = pb.fit(pb.models.Logistic(1, 1, prior_scale=5), pb.Laplace(), log)
+        >>> fit.attrs["path"], fit["posterior"]["w"].dims
+        ('laplace-glm', ('chain', 'draw', 'checkpoint', 'arm', 'feature'))
     """
 
     def path(self, target: Target) -> str:

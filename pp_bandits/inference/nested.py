@@ -74,10 +74,13 @@ def obstacle(target: Target) -> str | None:
 @pytree()
 @dataclass(frozen=True, kw_only=True)
 class NestedLaplace(Approximation):
-    """For a hierarchy, centred or not, with up to three learned scales.
+    """An INLA-like method for a hierarchy, centred or not, with up to three learned scales.
 
     The posterior is a mixture of Gaussians over a grid of the scales, which follows their mass.
-    `exact` and `max_steps`, and the schedule in a loop, are those of `Laplace`.
+
+    Args:
+        exact: Whether every refit of a policy visits all the rows, as in `pb.Laplace`.
+        max_steps: The number of iterations after which a fit counts as failed.
     """
 
     exact: bool = False
@@ -171,6 +174,13 @@ class NestedLaplace(Approximation):
         return changed(_view(target), values=grid.at(position)).whole(rest)
 
     def log_prob(self, target: Target, state: NestedState, theta: Array) -> Array:
+        """Return the mixture's log density, up to a constant.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+            theta: The unconstrained parameters, `[size]`.
+        """
         grid, view = state.mixture.grid, _view(target)
         position = grid.position(theta[np.array(view.held)])
         cell = (position * CELLS_A_STEP).astype(jnp.int32).clip(0, grid.cells[0] - 1)

@@ -38,10 +38,23 @@ class NUTSState(NamedTuple):
 @pytree("target_accept")
 @dataclass(frozen=True, kw_only=True)
 class NUTS(Inference):
-    """NUTS, for any differentiable model.
+    """NumPyro's No-U-Turn sampler, for any differentiable model. It is the usual reference.
 
-    `pb.fit` runs dispersed chains with `warmup` steps of adaptation each. In a loop, one chain
-    carries on from refit to refit, and each refit leaves `draws_per_refit` draws to act on.
+    `pb.fit` runs several chains from dispersed starts. In a policy, one chain carries on from refit
+    to refit.
+
+    Args:
+        warmup: The number of adaptation steps for each chain in `pb.fit`, at least 100.
+        draws_per_refit: The number of draws that each refit leaves a policy to act on. The default
+            suits Thompson sampling, and a rule that reads a mean or an sd needs more.
+        target_accept: The acceptance rate to adapt to. Raise it if there are divergences.
+        max_tree_depth: The most doublings of one trajectory, up to 15.
+
+    Examples:
+        >>> log = pb.as_log(x=np.ones((20, 1)), arm=[0] * 20, reward=[0] * 20, n_arms=1)
+        >>> fit = pb.fit(pb.models.Logistic(1, 1, prior_scale=5), pb.NUTS(), log)
+        >>> round(fit["posterior"]["w"].mean().item())
+        -6
     """
 
     warmup: int = 500

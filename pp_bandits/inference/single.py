@@ -151,7 +151,13 @@ class GaussianMethod(Approximation):
         return target.structure.is_separate_regressions and is_data(self)
 
     def log_prob(self, target: Target, state: GaussianState, theta: Array) -> Array:
-        """The Gaussian's log density at `theta`, up to a constant."""
+        """Return the Gaussian's log density, up to a constant.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+            theta: The unconstrained parameters, `[size]`.
+        """
         return -(state.gaussian.whiten(theta) ** 2).sum() / 2
 
     def moments(

@@ -17,10 +17,16 @@ LARGEST_CHUNK = 512
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """`x: [capacity, n_features]`, `arm` and `reward`. Only the first `count` rows are data.
+    """The observations so far, in buffers of a fixed size, as an inference method receives them.
 
-    `weight`, if given, multiplies each row's log likelihood. Leave `design` out: it is a cache,
-    which is read only while the rows are as a runner handed them over.
+    Args:
+        x: The rows' features, `[capacity, n_features]`.
+        arm: The chosen arms, `[capacity]`.
+        reward: The rewards, `[capacity]`.
+        count: How many of the first rows are data, as an integer scalar. The rest are padding.
+        design: A cache, which you should leave out. It is read only while the rows are as the
+            library handed them over.
+        weight: A factor on each row's log likelihood, `[capacity]`, or None for 1.
     """
 
     x: Array

@@ -28,7 +28,15 @@ from pp_bandits.model.structure import Structure
 @pytree("structure", "forward", static=("scales", "is_users"))
 @dataclass(frozen=True, eq=False)
 class Target:
-    """What an inference method knows of a model. `size` is the length of `theta`."""
+    """A model as an inference method sees it: a density over one unconstrained vector `theta`.
+
+    The library makes it from the NumPyro function, and hands it to each method of a `pb.Inference`.
+
+    Attributes:
+        size (int): The length of `theta`.
+        n_arms (int): The number of arms.
+        n_features (int): The length of a row's `x`.
+    """
 
     structure: Structure
     forward: Program
@@ -58,21 +66,42 @@ class Target:
         return self.density.n_features
 
     def log_prior(self, theta: Array) -> Array:
-        """The log prior density of `theta`, with the Jacobian of its constraints."""
+        """Return the log prior density, a scalar, with the Jacobian of the constraints.
+
+        Args:
+            theta: The unconstrained parameters, `[size]`.
+        """
         return self.density.log_prior(theta)
 
     def log_likelihood(self, theta: Array, x: Array, arm: Array, reward: Array) -> Array:
-        """Each row's log likelihood."""
+        """Return each row's log likelihood, `[n]`.
+
+        Args:
+            theta: The unconstrained parameters, `[size]`.
+            x: The rows' features, `[n, n_features]`.
+            arm: The chosen arms, `[n]`.
+            reward: The rewards, `[n]`.
+        """
         return self.density.log_likelihood(theta, x, arm, reward)
 
     def log_density(self, theta: Array, rows: Rows) -> Array:
-        """The log posterior density, up to a constant. It can be differentiated once."""
+        """Return the log posterior density, up to a constant. It can be differentiated once.
+
+        Args:
+            theta: The unconstrained parameters, `[size]`.
+            rows: The observations. Their padding is ignored, and their weights are applied.
+        """
         rows = rows if is_untouched(rows) else normalised(rows)
         theta = jnp.asarray(theta, float)
         return self.log_prior(theta) + _total_likelihood(theta, self.structure, rows)
 
     def values(self, theta: Array, x: Array) -> Array:
-        """Every arm's value in the context `x`."""
+        """Return every arm's value, `[n_arms]`: the site `value`, or else the mean reward.
+
+        Args:
+            theta: The unconstrained parameters, `[size]`.
+            x: The context, `[n_features]`.
+        """
         reward = self.density.outline.rewards[0]
         arms = jnp.arange(self.n_arms, dtype=jnp.int32)
         contexts = jnp.broadcast_to(jnp.asarray(x, float), (self.n_arms, self.n_features))
@@ -81,12 +110,20 @@ class Target:
         )
 
     def constrain(self, theta: Array) -> dict[str, Array]:
-        """The model's latent sites, by name."""
+        """Return the model's latent sites by name, each with its own shape and support.
+
+        Args:
+            theta: The unconstrained parameters, `[size]`.
+        """
         found = self.density.read("sites", theta)
         return {site.name: found[site.name] for site in self.sites}
 
     def draw_prior(self, key: Array) -> Array:
-        """One `theta` from the prior."""
+        """Return one `theta` from the prior, `[size]`.
+
+        Args:
+            key: A JAX random key.
+        """
         if reason := self.density.outline.undrawable:
             raise ValueError(
                 f"a draw from the model's prior is needed here, but {reason}; write the prior "

@@ -28,15 +28,34 @@ FIRST_CAPACITY, GROWTH = 8192, 4
 
 
 class Agent:
-    """A policy with its state. Choices and updates need not alternate or keep any order.
+    """A policy with its state, which makes real decisions one at a time or in batches.
 
-    The state is a pure function of the policy, the seed and the log. That is how the agent outgrows
-    its buffers and follows an edit to the policy's code, and why a saved or copied agent is only
-    its log. Threads may share an agent.
+    Choices and updates need not alternate or keep any order, and threads may share an agent. The
+    state is a pure function of the policy, the seed and the log. That is how the agent outgrows its
+    buffers and follows an edit to the policy's code, and why a saved or copied agent is only its
+    log.
 
     Args:
-        n_features, n_arm_features: the lengths of `x` and of each arm's `arm_x`.
-        history: an earlier log to start from. It may know fewer arms.
+        policy: The policy to run.
+        n_arms: The number of arms.
+        n_features: The length of a context `x`.
+        seed: The seed of all the agent's randomness.
+        propensity_draws: For a policy that states no probabilities, such as Thompson sampling, the
+            number of repeats of each choice from which they are estimated.
+        arm_names: A name for each arm, `[n_arms]`.
+        feature_names: A name for each entry of `x`, `[n_features]`, which may be followed by one
+            for each arm feature.
+        n_arm_features: The length of each arm's `arm_x`.
+        history: An earlier log to start from. It may know fewer arms.
+
+    Examples:
+        >>> policy = pb.Bayes(pb.models.BetaBernoulli(2), pb.Conjugate(), pb.rules.Thompson())
+        >>> agent = pb.Agent(policy, n_arms=2)
+        >>> for _ in range(50):
+        ...     choice = agent.choose()
+        ...     agent.update(None, choice.arm, reward=choice.arm == 1, prob=choice.prob)
+        >>> agent.choose().arm, agent.log.sizes["step"]
+        (1, 50)
     """
 
     def __init__(
@@ -78,9 +97,15 @@ class Agent:
         available: ArrayLike | None = None,
         arm_x: ArrayLike | None = None,
     ) -> Choice:
-        """The `.arm` and its `.prob` for one context, or arrays of them for `[n, n_features]`.
+        """Choose an arm for one context, or for each of a batch of `n`.
 
-        `available` is `[n_arms]` and `arm_x` is `[n_arms, n_arm_features]`, or one for each row.
+        Args:
+            x: The context, `[n_features]` or `[n, n_features]`; None if there are no features.
+            available: A mask of the arms that may be chosen, `[n_arms]` or `[n, n_arms]`.
+            arm_x: Each arm's features, `[n_arms, n_arm_features]` or `[n, n_arms, n_arm_features]`.
+
+        Returns:
+            A `pb.Choice`, whose `arm` and `prob` are scalars, or `[n]` for a batch.
         """
         contexts, single = self._form.contexts(x, available, arm_x)
         with self._lock:
@@ -98,9 +123,14 @@ class Agent:
         prob: ArrayLike | None = None,
         arm_x: ArrayLike | None = None,
     ) -> None:
-        """Learn from one outcome or a batch. If any row is refused, none is taken.
+        """Learn from one outcome, or from a batch of `n`. If any row is refused, none is taken.
 
-        An arm is its position, or its name as text. `arm_x` is the chosen arm's alone.
+        Args:
+            x: The context, `[n_features]` or `[n, n_features]`; None if there are no features.
+            arm: The arm that was chosen, as its position or its name: one, or `[n]`.
+            reward: Its reward: a scalar, or `[n]`.
+            prob: The choice's `prob`, which off-policy estimates need: a scalar, or `[n]`.
+            arm_x: The chosen arm's features, `[n_arm_features]` or `[n, n_arm_features]`.
         """
         new = self._form.rows(x, arm, reward, prob, arm_x)
         with self._lock:
@@ -132,7 +162,7 @@ class Agent:
 
     @property
     def health(self) -> dict[str, int]:
-        """Counts of things gone wrong, by name."""
+        """Diagnostic counts by name, such as `failed_fits`."""
         with self._lock:
             self._current()
             return dict(self._health)
@@ -147,7 +177,11 @@ class Agent:
         return fit(bayes.model, bayes._remembering, self.log, seed=self._seed)
 
     def save(self, path: PathLike) -> None:
-        """Write the agent atomically, as netCDF."""
+        """Write the agent atomically, as netCDF.
+
+        Args:
+            path: The file to write. An existing one is replaced.
+        """
         with self._lock:
             attrs = self._record() | {
                 "seed": self._seed,
@@ -159,7 +193,13 @@ class Agent:
 
     @classmethod
     def load(cls, path: PathLike, policy: Policy) -> Self:
-        """Carry on from a saved agent. Another model or prior is refused; other changes warn."""
+        """Carry on from a saved agent.
+
+        Args:
+            path: The file that `save` wrote.
+            policy: The agent's policy, which the file does not hold. Another model or prior is
+                refused, and any other change gives a warning.
+        """
         log = netcdf.load(path)
         if not isinstance(log, xr.Dataset) or "agent_policy" not in log.attrs:
             raise ValueError(f"{path} is not a saved agent")
