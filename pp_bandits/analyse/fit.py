@@ -82,7 +82,7 @@ def fit(
           `(checkpoint, parameter)` either `alpha` and `beta`, or the `mean` and `sd` of a Gaussian
           on the unconstrained scale. Up to 256 parameters, that has its `covariance` too.
 
-    Example:
+    Examples:
         >>> log = pb.as_log(arm=[0, 1, 1], reward=[0, 1, 1], n_arms=2)
         >>> fit = pb.fit(pb.models.BetaBernoulli(2), pb.Conjugate(), log)
         >>> fit["density"]["alpha"].values.tolist()

@@ -69,11 +69,16 @@ def fit_averages(
 @pytree()
 @dataclass(frozen=True, kw_only=True)
 class Variational(GaussianMethod):
-    """The full-covariance Gaussian nearest the posterior, for any smooth model.
+    """Gaussian variational inference with a full covariance, for any smooth model.
 
-    It minimises the Kullback-Leibler divergence from the Gaussian, by averages on fixed points. Its
-    mean is far better than Laplace's on a skewed posterior; its sds tend to be a little small.
-    The options, and the schedule in a loop, are those of `Laplace`.
+    It minimises the Kullback-Leibler divergence from the Gaussian to the posterior, by averages on
+    fixed points, and so has no learning rate. On a skewed posterior its mean is far better than
+    Laplace's. Its sds tend to be a little small.
+
+    Args:
+        exact: Whether every refit of a policy visits all the rows, as in `pb.Laplace`.
+        restarts: The number of searches for a better mode, as in `pb.Laplace`.
+        max_steps: The number of iterations after which a fit counts as failed.
     """
 
     def path(self, target: Target) -> str:

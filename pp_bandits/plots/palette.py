@@ -65,7 +65,7 @@ def looks(names: Iterable[Any]) -> dict[str, Look]:
     Returns:
         For each name, `color`, `linestyle` and `marker`, as `Axes.plot` takes them.
 
-    Example:
+    Examples:
         >>> pb.plots.looks(["thompson"])
         {'thompson': {'color': '#4DAC26', 'linestyle': '-', 'marker': 'o'}}
     """

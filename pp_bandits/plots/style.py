@@ -52,7 +52,7 @@ def house_style() -> AbstractContextManager[None]:
     The style is serif type at 8.5 points, no top or right spine, a light dashed grid and embedded
     TrueType fonts. The settings in force before come back when the context ends.
 
-    Example:
+    Examples:
         >>> from matplotlib.figure import Figure
         >>> with pb.plots.house_style():
         ...     axes = Figure().subplots()
