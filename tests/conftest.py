@@ -6,12 +6,12 @@ import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
-from pp_bandits.core.runtime import COMPILER_OPTIONS
+from pp_bandits.core.runtime import OLDER_GENERATOR
 
 os.environ["MPLBACKEND"] = "agg"
-# The tests' own programs, such as NumPyro's samplers, then compile as the package's do.
+# For the tests' own programs, such as NumPyro's samplers. The package makes its own choice.
 os.environ["XLA_FLAGS"] = " ".join(
-    [os.environ.get("XLA_FLAGS", ""), *(f"--{k}={v}".lower() for k, v in COMPILER_OPTIONS.items())]
+    [os.environ.get("XLA_FLAGS", ""), *(f"--{k}={v}".lower() for k, v in OLDER_GENERATOR.items())]
 ).strip()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

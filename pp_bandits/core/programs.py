@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.fingerprint import fingerprint
-from pp_bandits.core.runtime import COMPILER_OPTIONS
+from pp_bandits.core.runtime import OLDER_GENERATOR
 from pp_bandits.core.settings import pytree, snapshot
 
 # JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
@@ -141,7 +141,7 @@ def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = T
 
 def run_now(function: Callable[..., Any]) -> Callable[..., Any]:
     """For small checks: compiled quickly, once for each structure, and run even within a trace."""
-    options = COMPILER_OPTIONS | {"xla_backend_optimization_level": 0}
+    options = OLDER_GENERATOR | {"xla_backend_optimization_level": 0}
     jitted = jax.jit(function, compiler_options=options)
 
     @functools.wraps(function)

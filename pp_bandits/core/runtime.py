@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-COMPILER_OPTIONS: dict[str, Any] = (
-    # JAX 0.10 still has XLA's older CPU code generator. It compiles our loops in half the time.
+OLDER_GENERATOR: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
+"""JAX 0.10 still has XLA's older CPU code generator, which takes half the time to compile."""
 
 
 def precision() -> str:

@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from pp_bandits.core.runtime import COMPILER_OPTIONS, active_device
+from pp_bandits.core.runtime import OLDER_GENERATOR, active_device
 from pp_bandits.core.settings import Packed
-from pp_bandits.execute.fusing import fuse_loops
+from pp_bandits.execute.fusing import all_loops_fit, fuse_loops
 from pp_bandits.execute.resources import cores
 
 _ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
 # Each core has a batch of its own, so XLA's attempts to share one out only cost time.
-_CPU_OPTIONS = COMPILER_OPTIONS | {
+_CPU_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
@@ -38,12 +38,20 @@ def batches_lapack(lowered: Any) -> bool:
     return bool(re.search(r'@lapack_.*num_batch_dims = "[1-9]', text))
 
 
+def _tune(module: Any) -> dict[str, Any]:
+    """Fuse the module's loops, and choose the options to compile it with on a CPU."""
+    # The older generator's own kernels are not vectorised where they work in place.
+    older = bool(OLDER_GENERATOR) and all_loops_fit(module)
+    fuse_loops(module, scatters=older)
+    return _CPU_OPTIONS | dict.fromkeys(OLDER_GENERATOR, not older)
+
+
 class _Machine:
     """The machine code of one trace on one device."""
 
     def __init__(self, lowered: Any, device: Any) -> None:
         self._lowered, self._lock = lowered, threading.Lock()
-        self._options = _CPU_OPTIONS if device.platform == "cpu" else None
+        self._on_cpu = device.platform == "cpu"
         self._ready: tuple[Any, Any] | None = None
 
     def ready(self) -> tuple[Any, Any]:
@@ -54,11 +62,10 @@ class _Machine:
         """
         with self._lock:
             if self._ready is None:
-                if self._options:
-                    fuse_loops(self._lowered.compiler_ir())
+                options = _tune(self._lowered.compiler_ir()) if self._on_cpu else None
                 risky = batches_lapack(self._lowered)
                 turn = _ALL_CORES_BUT_ONE if risky else contextlib.nullcontext()
-                self._ready, self._lowered = (self._lowered.compile(self._options), turn), None
+                self._ready, self._lowered = (self._lowered.compile(options), turn), None
             return self._ready
 
 
@@ -66,6 +73,13 @@ class _Machine:
 def _machines(jaxpr: Any) -> dict[Any, _Machine]:
     """Keyed on the trace itself, which JAX makes anew when anything that shapes it changes."""
     return {}
+
+
+def machine_for(trace: Any, device: Any) -> _Machine:
+    machines = _machines(trace.jaxpr)
+    if device not in machines:
+        machines[device] = _Machine(trace.lower(), device)
+    return machines[device]
 
 
 class Executable:
@@ -76,10 +90,7 @@ class Executable:
         self._x64 = jax.enable_x64.value
         trace = call.trace(self._function, *placed)
         self.results = trace.out_info
-        machines = _machines(trace.jaxpr)
-        if device not in machines:
-            machines[device] = _Machine(trace.lower(), device)
-        self._machine = machines[device]
+        self._machine = machine_for(trace, device)
 
     def compile(self) -> None:
         with jax.enable_x64(self._x64):

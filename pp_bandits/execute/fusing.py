@@ -6,21 +6,16 @@ This does the same for every loop that needs nothing from XLA's runtime, whateve
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from pp_bandits.core.runtime import COMPILER_OPTIONS
-
 _MARK = {"xla_cpu_small_call": "true", "inlineable": "false"}
 _PREFIX = "fused_loop"
 _NEEDS_THE_RUNTIME = (
-    # The older code generator turns a scatter into a loop.
-    *(() if COMPILER_OPTIONS else ("scatter",)),
     *("custom_call", "select_and_scatter", "sort", "top_k", "fft", "convolution"),
     *("cholesky", "triangular_solve", "ragged_dot", "rng", "composite"),
     *("infeed", "outfeed", "send", "recv", "all_", "collective_", "reduce_scatter"),
@@ -30,42 +25,64 @@ LARGEST_PRODUCT = 2**16
 """In multiplications. Within a kernel, a larger product of matrices loses its tuned library."""
 
 
-def fuse_loops(module: Any) -> None:
-    """Rewrite the outermost such loops of a StableHLO module, in place."""
-    functions, numbers = ir.SymbolTable(module.operation), itertools.count()
+def all_loops_fit(module: Any) -> bool:
+    """Whether every loop could be fused, if scatters could."""
+    fits = _fitting(module, _NEEDS_THE_RUNTIME)
+
+    def loops_fit(operation: Any) -> bool:
+        if operation.name == "stablehlo.while":
+            return fits(operation)
+        return all(map(loops_fit, _children(operation)))
+
+    return loops_fit(module.operation)
+
+
+def fuse_loops(module: Any, *, scatters: bool) -> None:
+    """Rewrite the outermost such loops of a StableHLO module, in place.
+
+    `scatters` says that the compiler will turn a scatter into a loop, which can then be fused.
+    """
+    functions = ir.SymbolTable(module.operation)
     if f"{_PREFIX}0" in functions:  # JAX has given this module out before.
         return
+    fits = _fitting(module, _NEEDS_THE_RUNTIME + ("scatter",) * (not scatters))
+    loops = []
+
+    @functools.cache
+    def search_function(name: str) -> None:
+        search(functions[name].operation)
+
+    def search(operation: Any) -> None:
+        if operation.name == "func.call":
+            search_function(operation.attributes["callee"].value)
+        elif operation.name == "stablehlo.while" and fits(operation):
+            loops.append(operation)
+        else:
+            for child in _children(operation):
+                search(child)
+
+    search_function("main")
+    with module.context:
+        for number, loop in enumerate(loops):
+            _outline(loop, module, f"{_PREFIX}{number}")
+
+
+def _fitting(module: Any, refused: tuple[str, ...]) -> Callable[[Any], bool]:
+    functions = ir.SymbolTable(module.operation)
 
     @functools.cache
     def function_fits(name: str) -> bool:
-        return name.startswith(_PREFIX) or fits(functions[name].operation)
+        return fits(functions[name].operation)
 
     def fits(operation: Any) -> bool:
         kind = operation.name.partition(".")[2]
         if kind == "call":
             return function_fits(operation.attributes["callee"].value)
-        if kind.startswith(_NEEDS_THE_RUNTIME):
-            return False
         if kind == "dot_general":
             return not _is_large_product(operation)
-        return all(map(fits, _children(operation)))
+        return not kind.startswith(refused) and all(map(fits, _children(operation)))
 
-    @functools.cache
-    def fuse_function(name: str) -> None:
-        if not name.startswith(_PREFIX):
-            fuse(functions[name].operation)
-
-    def fuse(operation: Any) -> None:
-        if operation.name == "func.call":
-            fuse_function(operation.attributes["callee"].value)
-        elif operation.name == "stablehlo.while" and fits(operation):
-            _outline(operation, module, f"{_PREFIX}{next(numbers)}")
-        else:
-            for child in list(_children(operation)):
-                fuse(child)
-
-    with module.context:
-        fuse_function("main")
+    return fits
 
 
 def _children(parent: Any) -> Iterator[Any]:

@@ -26,7 +26,8 @@ class Grade(NamedTuple):
     points: int
     tilts: int = 0
     few_nodes: int = 0
-    """Enough, with no tilts, where the loss is all but quadratic across every predictor's sd."""
+    """Enough, with `few_tilts`, where the loss is all but quadratic across each predictor's sd."""
+    few_tilts: int = 0
 
 
 @functools.lru_cache(maxsize=32)
@@ -97,7 +98,7 @@ def along_predictors(
     if grade.few_nodes and narrow_below:
         loss, slope, bend = lax.cond(
             jnp.where(counted, sd, 0).max() < narrow_below,
-            lambda: on(grade.few_nodes, 0),
+            lambda: on(grade.few_nodes, grade.few_tilts),
             lambda: on(grade.nodes, grade.tilts),
         )
     else:

@@ -43,8 +43,10 @@ def next_to_try(method: Inference, target: Target) -> str:
     return f"{next(each for each in kinds if each is not Laplace).__name__}()"
 
 
-def _checked(method: Inference, target: Target) -> Inference:
-    return Checked(method) if isinstance(method, Approximation) else method.specialise(target)
+def _checked(method: Inference, target: Target, on_trial: bool) -> Inference:
+    if isinstance(method, Approximation):
+        return Checked(method, on_trial)
+    return method.specialise(target)
 
 
 @pytree()
@@ -67,10 +69,10 @@ class Auto(Inference):
 
     def _candidates(self, target: Target) -> list[Inference]:
         """What `pb.fit` tries, in order."""
-        return [_checked(each, target) for each in ladder(target)]
+        return [_checked(each, target, on_trial=True) for each in ladder(target)]
 
     def specialise(self, target: Target) -> Inference:
-        return self._candidates(target)[-2:][0]
+        return _checked(ladder(target)[-2:][0], target, on_trial=False)
 
     def init(self, target: Target, key: Array) -> State:
         return self.specialise(target).init(target, key)

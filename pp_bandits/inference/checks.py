@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, nn
 
 from pp_bandits.core.contracts import State
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.settings import changed, pytree
 from pp_bandits.inference import modes
 from pp_bandits.inference.approximation import Approximation, log_densities
 from pp_bandits.inference.base import Inference, Sample
@@ -130,6 +130,8 @@ class Checked(Inference):
     """An approximation, with `failed_checks` counted in a fit and when a simulated run ends."""
 
     method: Approximation
+    on_trial: bool = False
+    """True if a sample that fails will be thrown away, so that its weights need not be found."""
     forgets: ClassVar[bool] = True
 
     def init(self, target: Target, key: Array) -> State:
@@ -163,8 +165,10 @@ class Checked(Inference):
         self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> CheckedSample:
         state = self.method._careful().refit(target, state, rows, fork(key, 0))
-        own = self.method._sample_from(target, state, rows, fork(key, 1), chains, draws)
         errors = estimate(self.method, target, state, rows, fork(key, 2), FIT_DRAWS, FIT_SEARCHES)
+        if self.on_trial:
+            rows = changed(rows, count=jnp.where(errors.too_large_for_a_fit, 0, rows.count))
+        own = self.method._sample_from(target, state, rows, fork(key, 1), chains, draws)
         health = own.health | {"failed_checks": errors.too_large_for_a_fit.astype(jnp.int32)}
         return CheckedSample(theta=own.theta, stats=own.stats, health=health, errors=errors)
 

@@ -44,4 +44,6 @@ class EP(Variational):
         return f"ep-{target.structure.name}"
 
     def _grade(self) -> Grade:
-        return super()._grade()._replace(tilts=EXACT_TILTS if self.exact else LOOP_TILTS)
+        if self.exact:
+            return super()._grade()._replace(tilts=EXACT_TILTS, few_tilts=LOOP_TILTS)
+        return super()._grade()._replace(tilts=LOOP_TILTS)

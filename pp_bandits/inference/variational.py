@@ -22,7 +22,8 @@ from pp_bandits.model.structure import FEW_ROWS, Structure
 from pp_bandits.model.target import Target
 
 LOOP_TOLERANCE, ONE_STEP_TOLERANCE, EXACT_TOLERANCE = 0.1, 0.3, 0.005
-IN_A_LOOP, EXACTLY = Grade(nodes=12, points=48, few_nodes=4), Grade(nodes=48, points=256)
+IN_A_LOOP = Grade(nodes=12, points=48, few_nodes=4)
+EXACTLY = Grade(nodes=48, points=256, few_nodes=10)
 
 
 def fit_averages(

@@ -226,6 +226,8 @@ class GLM(Structure):
         slopes = self.members(chunk, self.prior).T[..., None] * chunk.design[:, None, :-1]
         weights = jax.vmap(self.prior.blocks, out_axes=-1)(thetas).reshape(-1, len(thetas))
         predictors = matmul(slopes.reshape(len(slopes), -1), weights) + chunk.design[:, -1:]
+        if self.family is families.logistic and chunk.weight is None:
+            return -families.logistic_sum(predictors, chunk.reward, weight > 0)
         return -matmul(weight, self.family(predictors, chunk.reward[:, None])[0])
 
     def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import COLUMNS, Context, Observation, padded_rows, row_at
-from pp_bandits.core.runtime import COMPILER_OPTIONS, precision
+from pp_bandits.core.runtime import active_device, precision
 from pp_bandits.core.settings import Packed
 from pp_bandits.decide.bayes import Bayes
+from pp_bandits.execute.compiled import machine_for
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.foreign import evidence
 from pp_bandits.run.learner import Learner, Learning, Streams
 
 CHUNK = 128
-_jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 
 
 class Stepwise:
@@ -30,7 +30,8 @@ class Stepwise:
             raise ValueError("an oracle needs the true means, so it runs only in pb.simulate")
         self.problem = learner.problem
         self._learner, self._seed = jax.device_put((Packed.of(learner), np.uint32(seed)))
-        self._state = _start(self._learner, self._seed)
+        self._compiled: dict[Any, Any] = {}
+        self._state = self._run(_start, self._seed)
         self._fixed_support = isinstance(learner.policy, Bayes)
         self._supported: set[int] = set()
 
@@ -42,14 +43,14 @@ class Stepwise:
                 {name: columns[name][start : start + CHUNK] for name in COLUMNS}, CHUNK
             )
             count = np.int32(min(CHUNK, n_rows - start))
-            self._state, health = _feed(self._learner, self._state, rows, count, self._seed)
+            self._state, health = self._run(_feed, self._state, rows, count, self._seed)
         return dict(zip(health.layout, np.asarray(*health.leaves).tolist(), strict=True))
 
     def require_support(self, rewards: NDArray[Any]) -> None:
         if len(rewards) == 1 and rewards[0] in self._supported:
             return
         chunks = np.resize(rewards.astype(precision()), (-(-len(rewards) // CHUNK), CHUNK))
-        accepted = np.ravel([_accepts(self._learner, self._state, chunk) for chunk in chunks])
+        accepted = np.ravel([self._run(_accepts, self._state, chunk) for chunk in chunks])
         validate.supported(rewards, accepted[: len(rewards)])
         if self._fixed_support:
             self._supported |= {0, 1}.intersection(rewards[:CHUNK].tolist())
@@ -64,16 +65,9 @@ class Stepwise:
             span, number = slice(start, start + CHUNK), np.uint32((first + start) % 2**32)
             count = len(arms[span])
             chunk = jax.tree.map(functools.partial(_chunk, start), contexts)
-            found = _choose(
-                self._learner,
-                self._state,
-                chunk,
-                number,
-                np.int32(count),
-                self._seed,
-                draws,
-                replaying,
-            )
+            arguments = self._state, chunk, number, np.int32(count), self._seed
+            masked = chunk.available is not None
+            found = self._run(_choose, *arguments, static=(draws, replaying), variant=masked)
             arms[span], probs[span] = (np.asarray(part)[:count] for part in found)
         if ((arms < 0) | (arms >= n_arms)).any():
             raise ValueError(f"the policy chose an arm outside 0 to {n_arms - 1}")
@@ -87,11 +81,19 @@ class Stepwise:
         return arms, probs / np.where(np.abs(total - 1) < 1e-4, total, 1)
 
     def evidence(self) -> list[Any]:
-        return jax.device_get(_evidence(self._learner, self._state))
+        return jax.device_get(self._run(_evidence, self._state))
 
     def winner(self) -> int:
         found = self._learner.value.policy._winner(self._state.value.policy)
         return -1 if found is None else int(found)
+
+    def _run(self, step: Any, *arguments: Any, static: Any = (), variant: Any = None) -> Any:
+        """`variant` tells apart calls whose arguments differ in structure."""
+        key = step, static, variant, precision()
+        if key not in self._compiled:
+            trace = step.trace(self._learner, *arguments, *static)
+            self._compiled[key] = machine_for(trace, active_device()).ready()[0]
+        return self._compiled[key](self._learner, *arguments)
 
 
 def _chunk(start: int, column: NDArray[Any]) -> NDArray[Any]:
@@ -101,12 +103,12 @@ def _chunk(start: int, column: NDArray[Any]) -> NDArray[Any]:
     return chunk
 
 
-@_jit
+@jax.jit
 def _start(learner: Packed, seed: Array) -> Packed:
     return Packed.of(learner.value.start(Streams.of(seed)))
 
 
-@_jit(donate_argnums=1)
+@functools.partial(jax.jit, donate_argnums=1)
 def _feed(
     packed: Packed, before: Packed, rows: Observation, count: Array, seed: Array
 ) -> tuple[Packed, Packed]:
@@ -124,17 +126,17 @@ def _feed(
     return Packed.of(state), Packed([counts], tuple(health))
 
 
-@_jit
+@jax.jit
 def _accepts(learner: Packed, state: Packed, rewards: Array) -> Array:
     return learner.value.policy.accepts(state.value.policy, rewards)
 
 
-@_jit
+@jax.jit
 def _evidence(learner: Packed, state: Packed) -> list[Any]:
     return evidence(learner.value.policy, state.value.policy)
 
 
-@_jit(static_argnums=(6, 7))
+@functools.partial(jax.jit, static_argnums=(6, 7))
 def _choose(
     packed: Packed,
     now: Packed,
