@@ -1,4 +1,4 @@
-"""Measure speed, as ratios within one run, and print the tables of docs/speed.md.
+"""Measure speed, as ratios within one run, and print the tables of the docs.
 
 Each row runs in a process of its own, so that its compilation and peak memory are its own. Sides
 of a ratio take turns, and each keeps its best time. With --release, the rows that an earlier commit
@@ -21,10 +21,19 @@ from typing import Any
 from unittest import mock
 
 import benchmark_designs
+import benchmark_methods
 import numpy as np
 import pandas as pd
 import peers
 import plain_loop
+from benchmark_sizes import (
+    cold_demo,
+    first_simulate,
+    one_seed,
+    replay_of_a_learner,
+    ten_times,
+    wide_table,
+)
 from timing import Row, best_times, limit, mean_and_se, peak_gb, timed
 
 import pp_bandits as pb
@@ -226,8 +235,42 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
     ],
     "reading": [(table_read, 100_000), (table_read, 1_000_000)],
     "designs": benchmark_designs.ROWS,
+    "wide": [
+        (wide_table, 3, 20, 32, 15),
+        (wide_table, 3, 60, 32, 20),
+        (wide_table, 2, 120, 32, 25),
+        (wide_table, 50, 10, 32, 10),
+        (wide_table, 3, 60, 4, 8),
+        (wide_table, 3, 60, 1, 4),
+    ],
+    "starts": [
+        (first_simulate,),
+        (one_seed,),
+        (replay_of_a_learner,),
+    ],
+    "demo": [(cold_demo,)],
+    "growth": [
+        (ten_times, "rows", (32, 2000, 3, 6), (32, 20_000, 3, 6)),
+        (ten_times, "arms", (32, 5000, 5, 6), (32, 5000, 50, 6)),
+        (ten_times, "seeds", (32, 5000, 3, 6), (320, 5000, 3, 6)),
+    ],
+    "fits": benchmark_methods.FITS,
+    "loops": benchmark_methods.LOOPS,
 }
-IN_THE_RELEASE = ("targets", "limits", "scaling", "reading")
+IN_THE_RELEASE = ("targets", "limits", "scaling", "reading", "starts", "demo")
+IN_ONE_PROCESS = ("fits", "loops")
+"""Their rows share the measurements of a baseline."""
+OVER_THE_RELEASE = {
+    (against_plain, LAPLACE): 1.5,
+    (against_plain, "Ordinal Thompson"): 2,
+    (against_plain, "NUTS Thompson"): 1.5,
+    (agent_latency,): 4,
+    (first_simulate,): 1 / 0.6,
+    (cold_demo,): 1 / 0.6,
+    (one_seed,): 4,
+    (replay_of_a_learner,): 3,
+}
+"""The least speed over release 539e4bf's; for other rows it is 0.9."""
 
 
 def measured(row: tuple[Any, ...], source: str = str(Path(__file__).parents[1])) -> Any:
@@ -239,6 +282,10 @@ def measured(row: tuple[Any, ...], source: str = str(Path(__file__).parents[1]))
         ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool,
     ):
         return pool.submit(*row).result()
+
+
+def each_of(jobs: list[tuple[Any, ...]]) -> list[Row]:
+    return [function(*arguments) for function, *arguments in jobs]
 
 
 def check_out(commit: str, folder: str) -> None:
@@ -270,12 +317,15 @@ def main() -> None:
             check_out(args.release, release)
         for section in args.only:
             print(f"\n## {section}\n")
-            for number, job in enumerate(SECTIONS[section]):
-                row = measured(job)
+            jobs = SECTIONS[section]
+            rows = measured((each_of, jobs)) if section in IN_ONE_PROCESS else map(measured, jobs)
+            for number, (job, row) in enumerate(zip(jobs, rows, strict=True)):
                 cost = row.pop("cost", None)
                 if args.release and section in IN_THE_RELEASE:
                     ratio = measured(job, release)["cost"] / cost
-                    row["over the release"] = f"{ratio:.2f}" + " MISSED" * (ratio < 0.9)
+                    least = OVER_THE_RELEASE.get(job[:2], 0.9)
+                    row["over the release"] = f"{ratio:.2f}"
+                    row["at least"] = f"{least:.2g}" + " MISSED" * (ratio < least)
                 if not number:
                     print("|", " | ".join(row), "|\n|" + "---|" * len(row))
                 print("|", " | ".join(map(str, row.values())), "|", flush=True)

@@ -1,15 +1,11 @@
-"""Measure what each inference method costs, and its regret, for the tables of docs/compare.md.
+"""The benchmark's rows for what each inference method costs, and its regret.
 
-Times are once compiled, and the best of a few. They are CPU seconds, but for the inference alone.
 The real patients and German credit are measured if PP_BANDITS_DATA names their folder.
 """
 
-import argparse
 import functools
 import json
 import os
-import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,21 +14,17 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer.autoguide import AutoMultivariateNormal
+from timing import Row, timed
 
 import pp_bandits as pb
 
-Row = dict[str, Any]
 DATA = Path(os.environ.get("PP_BANDITS_DATA", "."))
 FILES = {"real patients": "warfarin.csv", "German credit": "german_credit.json"}
-METHODS = {
-    "Laplace": pb.Laplace(),
-    "EP": pb.EP(),
-    "Variational": pb.Variational(),
-    "NestedLaplace": pb.NestedLaplace(),
-    "SVI": pb.SVI(AutoMultivariateNormal),
-    "Auto": pb.Auto(),
-    "NUTS": pb.NUTS(),
-}
+METHODS = ("Laplace", "EP", "Variational", "SVI", "Auto", "NUTS")
+
+
+def named(method: str) -> pb.Inference:
+    return pb.SVI(AutoMultivariateNormal) if method == "SVI" else getattr(pb, method)()
 
 
 def eight_arms(x: Any, arm: Any, reward: Any = None) -> None:
@@ -54,7 +46,7 @@ def problem(name: str) -> tuple[pb.Environment, Any, int]:
 
 def play(name: str, method: str, seeds: int, **options: Any) -> Any:
     env, model, steps = problem(name)
-    policy = pb.Bayes(model, METHODS[method], pb.rules.Thompson(), refit_every=10)
+    policy = pb.Bayes(model, named(method), pb.rules.Thompson(), refit_every=10)
     return pb.simulate(env, {method: policy}, steps=steps, seeds=seeds, **options)
 
 
@@ -68,30 +60,24 @@ def model_and_log(name: str) -> tuple[Any, Any]:
     return pb.models.Logistic(1, 25), pb.as_log(x=x, arm=[0] * len(x), reward=data["y"], n_arms=1)
 
 
-def cpu_seconds(job: Callable[[], Any]) -> tuple[float, Any]:
-    """The first call compiles, so it is rarely the best."""
-    times = []
-    for _ in range(3):
-        started = time.process_time()
-        result = job()
-        times.append(time.process_time() - started)
-        if len(times) == 2 and times[-1] > 5:
-            break
-    return min(times), result
+def warm(job: Callable[[], Any]) -> list[tuple[float, Any]]:
+    """Times and results. The first call compiles, so it is rarely the best."""
+    turns = [timed(job), timed(job)]
+    return turns if turns[-1][0] > 2 else [*turns, timed(job)]
 
 
 @functools.cache
 def fitted(name: str, method: str, rows: int) -> tuple[float, float]:
     """The seconds of all of `pb.fit`, and of the inference within it."""
     model, log = model_and_log(name)
-    seconds, fit = cpu_seconds(lambda: pb.fit(model, METHODS[method], log, at=[rows]))
-    return seconds, fit["diagnostics"]["seconds"].item()
+    turns = warm(lambda: pb.fit(model, named(method), log, at=[rows]))
+    return min(t for t, _ in turns), min(fit["diagnostics"]["seconds"].item() for _, fit in turns)
 
 
 @functools.cache
 def looped(name: str, method: str) -> tuple[float, Any]:
-    seconds, runs = cpu_seconds(lambda: play(name, method, 16, record_every=problem(name)[2]))
-    return seconds, runs["regret"].values[0, :, -1]
+    turns = warm(lambda: play(name, method, 16, record_every=problem(name)[2]))
+    return min(t for t, _ in turns), turns[0][1]["regret"].values[0, :, -1]
 
 
 def fit_cost(name: str, method: str, rows: int) -> Row:
@@ -117,33 +103,13 @@ def loop_cost(name: str, method: str, baseline: str) -> Row:
     }
 
 
-_FITS = [*(("dose", n) for n in (50, 1000, 5000)), ("real patients", 5528), ("German credit", 1000)]
-SECTIONS: dict[str, list[tuple[Any, ...]]] = {
-    "fits": [
-        *((fit_cost, name, method, n) for name, n in _FITS for method in ("EP", "Auto")),
-        *((fit_cost, "ordinal dose", "Variational", n) for n in (50, 2000)),
-    ],
-    "loops": [
-        *((loop_cost, "dose", method, "Laplace") for method in METHODS if "Nested" not in method),
-        *((loop_cost, "ordinal dose", each, "Laplace") for each in ("Laplace", "Variational")),
-        *((loop_cost, "eight arms", each, "NUTS") for each in ("NestedLaplace", "NUTS")),
-    ],
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    warnings.simplefilter("ignore")
-    for section in parser.parse_args().only:
-        print(f"\n## {section}\n")
-        cases = [c for c in SECTIONS[section] if c[1] not in FILES or (DATA / FILES[c[1]]).exists()]
-        for number, (function, *arguments) in enumerate(cases):
-            row = function(*arguments)
-            if not number:
-                print("|", " | ".join(row), "|\n|" + "---|" * len(row))
-            print("|", " | ".join(row.values()), "|", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+_LOGS = [*(("dose", n) for n in (50, 1000, 5000)), ("real patients", 5528), ("German credit", 1000)]
+_LOGS = [each for each in _LOGS if each[0] not in FILES or (DATA / FILES[each[0]]).exists()]
+FITS = [
+    *((fit_cost, name, method, n) for name, n in _LOGS for method in ("EP", "Auto")),
+    *((fit_cost, "ordinal dose", "Variational", n) for n in (50, 2000)),
+]
+LOOPS = [
+    *((loop_cost, "dose", method, "Laplace") for method in METHODS),
+    *((loop_cost, "eight arms", each, "NUTS") for each in ("NestedLaplace", "NUTS")),
+]

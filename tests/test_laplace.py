@@ -133,6 +133,54 @@ def test_in_loop_fits_track_the_full_data_fit(exact, shift, width, share):
     assert np.mean(close) >= share
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("n_arms", "width", "unit", "limit"), [(3, 30, 1, 0.1), (3, 30, 30, 0.1), (20, 10, 1, 0.25)]
+)
+def test_folding_tracks_the_full_data_fit_on_wide_tables(n_arms, width, unit, limit):
+    """Among many arms, one can double its few rows between full fits: see docs/speed.md."""
+    x, labels = plain_loop.wide_table(n_arms, width, 3000)
+    x[:, 1] *= unit
+    policy = thompson(pb.models.Logistic(n_arms, width))
+    log = pb.simulate(pb.envs.Labelled(x, labels), {"ts": policy}, steps=3000, seeds=1)
+    log = log.squeeze(["policy", "seed"])
+    fits = states_along(policy, log, lambda state: state.posterior.gaussian, jax.random.key(0))
+    means, roots = np.asarray(fits.mean), np.asarray(fits.root)
+    x, arm, reward = (log[name].values.astype(float) for name in ("x", "arm", "reward"))
+    errors, modes = np.zeros((300, n_arms, 2)), np.zeros((n_arms, width))
+    for block, own in np.ndindex(300, n_arms):
+        rows = np.flatnonzero(arm[: 10 * block + 10] == own)
+        modes[own], precision = plain_loop.newton(x[rows], reward[rows], 0 * modes[own])
+        sd = np.sqrt(np.diag(np.linalg.inv(precision)))
+        shift, ratio = means[block, own] - modes[own], np.linalg.norm(roots[block, own], axis=-1)
+        errors[block, own] = np.abs(shift / sd).max(), np.abs(ratio / sd - 1).max()
+    print(np.quantile(errors.max(1), 0.99, axis=0))
+    assert (errors.max((1, 2)) < limit).mean() >= 0.99
+    assert not np.tril(roots, -1).any()
+
+
+def test_separate_regressions_are_proved_and_their_values_have_the_posteriors_law():
+    def proved(value):
+        def model(x, arm, reward=None):
+            w = numpyro.sample("w", dist.Normal().expand([3, 6]).to_event())
+            numpyro.deterministic("value", value(w, x, arm))
+            numpyro.sample("reward", dist.Normal((w[arm] * x).sum(-1), 1.0 + arm), obs=reward)
+
+        return target_for(model, 3, 6).structure.is_separate_regressions
+
+    assert proved(lambda w, x, arm: (w[arm] * x).sum(-1))
+    assert not proved(lambda w, x, arm: (w[arm] * x).sum(-1) - 0.1 * arm)
+    assert not proved(lambda w, x, arm: ((w[arm] - w[0]) * x).sum(-1))
+    assert not proved(lambda w, x, arm: (w[arm] * x[:, ::-1]).sum(-1))
+
+    model, log, x = pb.models.Logistic(3, 6), dose_log(1500), np.linspace(-1, 1, 6)
+    target, state = target_for(model, 3, 6), gaussian_of(model, log)[2]
+    keys = jax.random.split(jax.random.key(0), 4000)
+    values = jax.jit(jax.vmap(lambda key: pb.Laplace()._draw_values(target, state, x, key)))(keys)
+    for draws, mode, covariance in zip(values.T, *float64_fit(log), strict=True):
+        assert_posterior(draws.reshape(4, -1), mode @ x, np.sqrt(x @ covariance @ x))
+
+
 def ordinal_log_density(theta, x, arm, reward):
     eta, h = x @ theta[:-1], np.exp(theta[-1])
     low, high = special.expit(-h - eta), special.expit(eta - h)

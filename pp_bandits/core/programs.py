@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.fingerprint import fingerprint
-from pp_bandits.core.runtime import OLDER_GENERATOR
+from pp_bandits.core.runtime import OLDER_GENERATOR, full_precision
 from pp_bandits.core.settings import pytree, snapshot
 
 # JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
@@ -108,7 +108,8 @@ def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = T
 
     def trace() -> tuple[Any, Any]:
         # A new lambda, or JAX would return the trace that it has cached.
-        return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
+        with full_precision():
+            return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
 
     closed, results = trace()
     if fingerprint(closed.jaxpr).has_users_function:
@@ -146,7 +147,7 @@ def run_now(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
-        with jax.core.eval_context(), trace_epoch(None):
+        with jax.core.eval_context(), trace_epoch(None), full_precision():
             return jax.device_get(jitted(*arguments))
 
     return run

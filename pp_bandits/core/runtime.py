@@ -24,6 +24,16 @@ def active_device() -> Any:
     return chosen
 
 
+def on_cpu() -> bool:
+    """Loops take one form for a CPU, and another for an accelerator."""
+    return active_device().platform == "cpu"
+
+
+def full_precision() -> Any:
+    """Trace under this. By default a GPU keeps ten bits in a product, too few for a Hessian."""
+    return jax.default_matmul_precision("highest")
+
+
 @functools.cache
 def _versions() -> str:
     packages = ("pp-bandits", "jax", "numpyro")

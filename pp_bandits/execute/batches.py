@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from pp_bandits.core.runtime import active_device
+from pp_bandits.core.runtime import active_device, on_cpu
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.resources import free_bytes
 
 CPU_BATCH_BYTES = 2**26
 GPU_LANES = 16384
 WORKING_COPIES = 4
+USABLE_SHARE = 0.8
 
 
 def size_in_bytes(tree: Any) -> int:
@@ -33,21 +34,37 @@ def choose_lanes(
     On a CPU, a policy with 16 lanes or fewer gets the same width whatever is asked for, and so the
     same machine code and the same rounding.
     """
-    device = active_device()
     wanted = 1 << (min(seeds_a_worker, batch_size or seeds_a_worker) - 1).bit_length()
-    if device.platform == "cpu":
+    if on_cpu():
         most = min(policy_lanes, CPU_BATCH_BYTES // max(1, state_bytes))
         most = min(most, max(16, min(wanted, CPU_BATCH_BYTES // bytes_a_run)))
     else:
-        room = free_bytes(device) // (2 * WORKING_COPIES * bytes_a_run)
+        room = free_bytes(active_device()) // (2 * WORKING_COPIES * bytes_a_run)
         most = min(wanted, batch_size or GPU_LANES, room)
     return 1 << max(1, most).bit_length() - 1
+
+
+def _lanes_that_fit(function: Any, lanes: int, device: Any) -> int:
+    """Temporaries can outweigh a run's state many times, and only the compiler knows them."""
+    room = USABLE_SHARE * free_bytes(device)
+    while True:
+        needed = executable(function, np.zeros(lanes, np.uint32), device=device).bytes_needed()
+        if needed <= room:
+            return lanes
+        if lanes == 1:
+            raise ValueError(
+                f"one run needs {needed / 1e9:,.2f} GB on the device, which is not free; use fewer "
+                "steps, a larger record_every or the CPU"
+            )
+        lanes = 1 << max(1, int(lanes * room / needed)).bit_length() - 1
 
 
 class Batches:
     """`function(seeds)` gives arrays over seeds, and something about the first of them alone."""
 
     def __init__(self, function: Any, lanes: int, devices: Sequence[Any]) -> None:
+        if not on_cpu():
+            lanes = _lanes_that_fit(function, lanes, devices[0])
         seeds = np.zeros(lanes, np.uint32)
         self._on = {each: executable(function, seeds, device=each) for each in set(devices)}
         self.lanes, self.results = lanes, self._on[devices[0]].results[0]

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pp_bandits.core.runtime import OLDER_GENERATOR, active_device
+from pp_bandits.core.runtime import OLDER_GENERATOR, active_device, full_precision
 from pp_bandits.core.settings import Packed
 from pp_bandits.execute.fusing import all_loops_fit, fuse_loops
 from pp_bandits.execute.resources import cores
@@ -30,7 +30,8 @@ _CPU_OPTIONS = {
 @jax.jit
 def call(function: Packed, *arguments: Any) -> Any:
     """JAX knows `function`, a pytree, by its structure; its numbers are arguments."""
-    return function.value(*arguments)
+    with full_precision():
+        return function.value(*arguments)
 
 
 def batches_lapack(lowered: Any) -> bool:
@@ -95,6 +96,13 @@ class Executable:
     def compile(self) -> None:
         with jax.enable_x64(self._x64):
             self._machine.ready()
+
+    def bytes_needed(self) -> int:
+        """By the compiler's own account, which includes its temporaries."""
+        self.compile()
+        about = self._machine.ready()[0].memory_analysis()
+        parts = about.argument_size_in_bytes, about.output_size_in_bytes, about.temp_size_in_bytes
+        return int(sum(parts))
 
     def __call__(self, *arguments: Any) -> Any:
         with jax.enable_x64(self._x64):

@@ -10,7 +10,7 @@ from jax import Array, nn
 
 from pp_bandits.kernels.linalg import matmul
 
-NODES = {1: 15, 2: 11, 3: 9}
+NODES = {1: 15, 2: 13, 3: 13}
 """Along each axis, by the number of axes."""
 CELLS_A_STEP = 4
 WANTED_DROP, LEAST_DROP, DEEPEST = 7.5, 5.5, 30.0

@@ -15,12 +15,14 @@ from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.slices import entry, with_entry
 
 NEWTON_STEPS, SETTLED_SDS = 4, 0.01
+MOST_LEVERAGE = 1.0
+"""Rows that say more about their predictor than the Gaussian knew are better folded together."""
 
 
 def fold_row(
     at: Gaussian, block: Array, design: Array, derivatives: Callable[[Array], Any]
 ) -> tuple[Gaussian, Array]:
-    """Laplace's step for one row, and whether its search settled. `at.root` is transposed.
+    """Laplace's step for one row, and whether it can be relied on. `at.root` is transposed.
 
     `derivatives(predictor)` gives the slope and bend of the row's loss.
     """
@@ -47,4 +49,4 @@ def fold_row(
     start = at.root, jnp.zeros_like(mean), jnp.ones(())
     root, covariance, _ = lax.fori_loop(jnp.int32(0), jnp.int32(len(mean)), shrink, start)
     moved = replace(at, mean=with_entry(at.mean, mean - pull * covariance, block), root=root)
-    return moved, step**2 * variance < SETTLED_SDS**2
+    return moved, (step**2 * variance < SETTLED_SDS**2) & (bend * variance < MOST_LEVERAGE)

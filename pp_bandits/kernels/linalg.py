@@ -14,7 +14,7 @@ JACOBI_SWEEPS = 8
 
 
 def matmul(left: Array, right: Array) -> Array:
-    """In full precision: a GPU's default keeps ten bits, too few for a Hessian."""
+    """In full precision, even where a user's own code does the tracing."""
     return jnp.matmul(left, right, precision="highest")
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pp_bandits.core.runtime import active_device
+from pp_bandits.core.runtime import on_cpu
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -25,8 +25,7 @@ def each(function: Callable[[Any], Any], items: Any) -> Any:
     On a CPU a real loop leaves the runs as the innermost axis, the only one that XLA vectorises,
     and stores the result, which XLA would otherwise compute again inside each consumer.
     """
-    on_cpu = active_device().platform == "cpu"
-    return lax.map(function, items) if on_cpu else jax.vmap(function)(items)
+    return lax.map(function, items) if on_cpu() else jax.vmap(function)(items)
 
 
 def seed_key(seed: Any) -> Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.core.runtime import active_device
+from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian import families, quadrature
 from pp_bandits.gaussian.blocks import Gaussian, spread, sum_rows
@@ -25,7 +25,7 @@ from pp_bandits.model.predictor import one_predictor
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks, weighted_sum
 
 FEW_ROWS, PAGE = 32, 128
-WIDE_BLOCK = 10
+WIDE_BLOCK = 16
 NARROW_LOGIT = 0.9
 
 
@@ -73,6 +73,8 @@ class Structure:
         self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
     ) -> Any:
         """The sum of `term`, which is `expansion` or `averages`, over the rows from `first` on."""
+        # A GPU waits for the host after each chunk.
+        size = size if on_cpu() else LARGEST_CHUNK
         return sum_chunks(functools.partial(term, at), rows, first, size)
 
     def log_likelihood(self, theta: Array, chunk: Rows) -> Array:
@@ -200,7 +202,7 @@ class GLM(Structure):
         self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
     ) -> Any:
         # A GPU would rather spread each row over all the blocks than sort the rows.
-        if len(at.mean) == 1 or active_device().platform != "cpu" or not len(rows.arm):
+        if len(at.mean) == 1 or not on_cpu() or not len(rows.arm):
             return super().total(term, at, rows, first, size)
         return sum_by_arm(term, at, rows, first, size * (1 + (at.mean.shape[1] > SMALL)))
 
@@ -267,7 +269,7 @@ class GLM(Structure):
         return (loss * weight).sum(), *sum_rows(loadings, members * weight[None], slope, bend)
 
     def fold_singly(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array] | None:
-        if at.mean.shape[1] < WIDE_BLOCK or active_device().platform != "cpu" or not len(rows.arm):
+        if at.mean.shape[1] < WIDE_BLOCK or not on_cpu() or not len(rows.arm):
             return None
 
         def fold(number: Array, so_far: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:

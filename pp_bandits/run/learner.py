@@ -1,5 +1,6 @@
 """One learner behind `simulate`, `replay` and `Agent`: act, observe, and refit on schedule."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from pp_bandits.core.conformance import choice_of
 from pp_bandits.core.contracts import Policy, State
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Choice, Context, Observation, Problem, padded_rows, row_at
-from pp_bandits.core.runtime import precision
+from pp_bandits.core.runtime import on_cpu, precision
 from pp_bandits.core.settings import changed, identity, is_builtin, is_data, pytree, snapshot
 from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.io.logs import bucket
@@ -60,6 +61,8 @@ class Learner:
     sees_means: bool
     history: tuple[Observation, Any] | None = None
     """Earlier rows, padded, and their number."""
+    block: int | None = None
+    """`refit_every`, where it shapes the program: see `run_counted`."""
 
     def start(self, keys: Streams) -> Learning:
         """A first refit is due, so that `run` makes it before any choice."""
@@ -113,9 +116,7 @@ class Learner:
         A run that `ends` here digests its last rows too; one that will go on keeps the schedule.
         """
 
-        def refit(now: Learning) -> Learning:
-            fitted = self.policy.refit(now.policy, fork(keys.refits, now.n_rows))
-            return Learning(fitted, now.n_rows, self.refit_every - now.n_rows % self.refit_every)
+        refit = functools.partial(self._refit, keys=keys)
 
         def block(both: tuple[Learning, Any]) -> tuple[Learning, Any]:
             now, carried = lax.while_loop(
@@ -126,6 +127,34 @@ class Learner:
         return lax.while_loop(
             lambda b: unfinished(b[1]) | (b[0].until_refit <= 0), block, (state, carry)
         )
+
+    def run_counted(
+        self,
+        state: Learning,
+        carry: Any,
+        turn: Callable[[Learning, Any], tuple[Learning, Any]],
+        turns: int,
+        keys: Streams,
+    ) -> tuple[Learning, Any]:
+        """`run` for turns that each observe a row, in loops whose lengths are all fixed.
+
+        A GPU waits for the host at every turn of any other loop.
+        """
+
+        def block(length: int, both: tuple[Learning, Any]) -> tuple[Learning, Any]:
+            now, carried = lax.scan(lambda b, _: (turn(*b), None), both, length=length)[0]
+            return self._refit(now, keys), carried
+
+        every, both = self.block or 1, (self._refit(state, keys), carry)
+        lead = min(turns, (turns - self.problem.capacity) % every)
+        whole, tail = divmod(turns - lead, every)
+        both = block(lead, both) if lead else both
+        both = lax.scan(lambda b, _: (block(every, b), None), both, length=whole)[0]
+        return block(tail, both) if tail else both
+
+    def _refit(self, now: Learning, keys: Streams) -> Learning:
+        fitted = self.policy.refit(now.policy, fork(keys.refits, now.n_rows))
+        return Learning(fitted, now.n_rows, self.refit_every - now.n_rows % self.refit_every)
 
 
 @dataclass(frozen=True)
@@ -168,6 +197,8 @@ def prepare(
     else:
         data, targets = traced_policy(settled, problem, masked)
     learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
+    if not on_cpu():
+        learner = replace(learner, block=every)
     if history is not None:
         count = len(history["arm"])
         rows = padded_rows(history, bucket(count))

@@ -102,13 +102,12 @@ class Loop:
             due = row_at(after[2], (t + 1) % (delay + 1))
             return when(t >= delay, lambda s: learner.observe(s, due), now), (t + 1, after)
 
-        state, (_, (end, records, _)) = learner.run(
-            state,
-            (zero, (carry, records, pending)),
-            turn,
-            lambda c: c[0] < self.steps + delay,
-            keys,
-        )
+        start, turns = (zero, (carry, records, pending)), self.steps + delay
+        if learner.block and not delay:
+            state, last = learner.run_counted(state, start, turn, turns, keys)
+        else:
+            state, last = learner.run(state, start, turn, lambda c: c[0] < turns, keys)
+        end, records, _ = last[1]
         ending = {
             "health": learner.closing_health(state, keys),
             "outcome": self._outcome(state, end.trial) if end.trial else {},

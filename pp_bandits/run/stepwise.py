@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import COLUMNS, Context, Observation, padded_rows, row_at
-from pp_bandits.core.runtime import active_device, precision
+from pp_bandits.core.runtime import active_device, full_precision, precision
 from pp_bandits.core.settings import Packed
 from pp_bandits.decide.bayes import Bayes
 from pp_bandits.execute.compiled import machine_for
@@ -91,7 +91,8 @@ class Stepwise:
         """`variant` tells apart calls whose arguments differ in structure."""
         key = step, static, variant, precision()
         if key not in self._compiled:
-            trace = step.trace(self._learner, *arguments, *static)
+            with full_precision():
+                trace = step.trace(self._learner, *arguments, *static)
             self._compiled[key] = machine_for(trace, active_device()).ready()[0]
         return self._compiled[key](self._learner, *arguments)
 

@@ -1,0 +1,100 @@
+"""The benchmark's rows for wide tables, first runs, single seeds, replays and growth."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import numpy as np
+import plain_loop
+from threadpoolctl import threadpool_limits
+from timing import Row, best_times, limit, peak_gb, timed
+
+import pp_bandits as pb
+
+
+def logistic(n_arms: int = 3, n_features: int = 6) -> dict[str, pb.Policy]:
+    model = pb.models.Logistic(n_arms, n_features)
+    return {"ts": pb.Bayes(model, pb.Laplace(), pb.rules.Thompson(), refit_every=10)}
+
+
+def wide_table(n_arms: int, n_features: int, seeds: int, target: float) -> Row:
+    x, labels = plain_loop.wide_table(n_arms, n_features)
+    env = pb.envs.Labelled(x, labels, arm_names=list(map(str, range(n_arms))))
+    policies, mistakes = logistic(n_arms, n_features), []
+
+    def run() -> Any:
+        return pb.simulate(env, policies, steps=len(x), seeds=seeds, record_every=len(x))
+
+    def plain() -> None:
+        with threadpool_limits(1, "blas"):
+            mistakes.append(plain_loop.table_run(x, labels, n_arms, len(mistakes)))
+
+    regret = float(run()["regret"].mean())
+    ours, theirs = best_times(run, plain)
+    ratio = seeds * theirs / ours
+    return {
+        "arms × features": f"{n_arms} × {n_features}",
+        "runs": seeds,
+        "steps/s": f"{seeds * len(x) / ours:,.0f}",
+        "plain loop": f"{len(x) / theirs:,.0f}",
+        "ratio": f"{ratio:.3g}",
+        "target": f"{target:g}" + " MISSED" * (ratio < target),
+        "share right": f"{1 - regret / len(x):.3f} and {1 - np.mean(mistakes) / len(x):.3f}",
+    }
+
+
+def _seconds(work: str, seconds: float) -> Row:
+    return {"work": work, "seconds": f"{seconds:.3g}", "cost": seconds}
+
+
+def _dose(seeds: int) -> Any:
+    return pb.simulate(pb.envs.Dose(), logistic(), steps=5000, seeds=seeds)
+
+
+def first_simulate() -> Row:
+    """The row has a new process to itself."""
+    logistic(), pb.simulate, pb.envs.Dose()
+    return _seconds("The first simulate of the dose, 16 seeds", timed(lambda: _dose(16))[0])
+
+
+def one_seed() -> Row:
+    _dose(1)
+    return _seconds("One seed of the dose", best_times(lambda: _dose(1))[0])
+
+
+def replay_of_a_learner() -> Row:
+    rng = np.random.default_rng(0)
+    (x, level, _), arm = plain_loop.patients(rng, 15_000), rng.integers(3, size=15_000)
+    log = pb.as_log(x=x, arm=arm, reward=arm == level, prob=np.full(len(x), 1 / 3), n_arms=3)
+    pb.replay(log, logistic(), seeds=1)
+    (seconds,) = best_times(lambda: pb.replay(log, logistic()))
+    return _seconds("Replay of Laplace Thompson on 15,000 rows", seconds)
+
+
+def cold_demo() -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pp_bandits", "demo", "--out", folder]
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+        options: dict[str, Any] = {"env": env, "cwd": folder, "capture_output": True, "check": True}
+        return _seconds("The demo from cold", timed(lambda: subprocess.run(command, **options))[0])
+
+
+def ten_times(what: str, *sizes: tuple[int, int, int, int]) -> Row:
+    """Each size is seeds, steps, arms and features."""
+
+    def job(seeds: int, steps: int, n_arms: int, n_features: int) -> Any:
+        x, labels = plain_loop.wide_table(n_arms, n_features, steps)
+        env = pb.envs.Labelled(x, labels, arm_names=list(map(str, range(n_arms))))
+
+        def run() -> None:
+            pb.simulate(env, logistic(n_arms, n_features), steps=steps, seeds=seeds)
+
+        run()
+        return run, peak_gb()
+
+    (small, before), (large, after) = (job(*size) for size in sizes)
+    times = best_times(small, large)
+    detail = f"{times[0]:.2f} s and {times[1]:.2f} s; the process peaks at {before} and {after} GB"
+    return limit(f"Ten times the {what}, time ratio", times[1] / times[0], 13, detail)

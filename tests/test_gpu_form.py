@@ -1,0 +1,132 @@
+"""What can be known of the GPU path without a GPU: its programs are lowered, or run on the CPU."""
+
+import re
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import xarray as xr
+from helpers import assert_mean, thompson
+from jax import lax
+from jax.extend.core import subjaxprs
+from test_design import CASES, LOGISTIC, TABLE
+
+import pp_bandits as pb
+from pp_bandits.core import runtime
+from pp_bandits.core.settings import Packed
+from pp_bandits.execute import batches
+from pp_bandits.execute.compiled import call, executable
+from pp_bandits.run.learner import prepare
+from pp_bandits.run.loop import Loop, prepare_environment
+
+DOSE_POLICY = thompson(pb.models.Logistic(3, 6))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", device_kind="a GPU's programs on the CPU")
+    monkeypatch.setattr(runtime, "active_device", lambda: gpu)
+    # JAX keys its traces on the default device, so none made for the CPU is reused.
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def loop_of(policy, env, steps=64):
+    data, problem = prepare_environment(env, steps)
+    return Loop(data, prepare(policy, problem).learner, steps, steps, 0)
+
+
+def trace_of(*arguments):
+    return call.trace(Packed.of(loop_of(*arguments)), np.arange(4, dtype=np.uint32))
+
+
+def own_network(x, arm, reward=None):
+    hidden = jnp.tanh(x @ numpyro.sample("inner", dist.Normal().expand([x.shape[1], 2])))
+    logit = hidden @ numpyro.sample("outer", dist.Normal().expand([2]))
+    numpyro.sample("reward", dist.Bernoulli(logits=logit * arm), obs=reward)
+
+
+ALL = CASES | {"own model": (thompson(own_network), TABLE)}
+QUICK = ("Laplace", "own model")
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in ALL]
+)
+def test_for_cuda_products_are_in_full_precision_and_nothing_calls_the_host(name):
+    text = trace_of(*ALL[name]).lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo.dot_general.*", text)
+    assert products or name not in QUICK
+    assert all("precision = [HIGHEST, HIGHEST]" in each for each in products)
+    assert not re.search("callback|lapack", text)
+
+
+def equations(jaxpr):
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_conjugate_run_has_no_loop_of_unknown_length():
+    policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), 7)
+    jaxpr = trace_of(policy, pb.envs.Bernoulli([0.4, 0.5])).jaxpr.jaxpr
+    kinds = [each.primitive.name for each in equations(jaxpr)]
+    assert "scan" in kinds and "while" not in kinds
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_5000_logistic_steps_wait_for_the_host_at_most_2000_times(monkeypatch):
+    turns, while_loop, fori_loop = [], lax.while_loop, lax.fori_loop
+
+    def counted(body):
+        return lambda *state: (jax.debug.callback(lambda: turns.append(1)), body(*state))[1]
+
+    def counted_fori(first, end, body, state):
+        return fori_loop(first, end, body if isinstance(end, int) else counted(body), state)
+
+    monkeypatch.setattr(lax, "while_loop", lambda go, body, at: while_loop(go, counted(body), at))
+    monkeypatch.setattr(lax, "fori_loop", counted_fori)
+    jax.clear_caches()
+    loops = equations(trace_of(DOSE_POLICY, pb.envs.Dose(), 5000).jaxpr.jaxpr)
+    for loop in (each for each in loops if each.primitive.name == "while"):
+        assert any("callback" in e.primitive.name for e in loop.params["body_jaxpr"].jaxpr.eqns)
+    seeds = np.arange(64, dtype=np.uint32)
+    runs = executable(loop_of(DOSE_POLICY, pb.envs.Dose(), 5000), seeds)(seeds)[0]["policy"]
+    jax.effects_barrier()
+    jax.clear_caches()
+    print(len(turns), "turns")
+    assert 1000 <= len(turns) <= 2000
+    assert_mean(runs["regret"], 246.8, 1.3)
+
+
+@pytest.mark.slow
+def test_fixed_loops_give_the_runs_of_the_cpus(request):
+    def run():
+        policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), 7)
+        history = pb.as_log(arm=[0, 1, 1], reward=[1, 0, 1], n_arms=2)
+        env = pb.envs.Bernoulli([0.4, 0.5])
+        return pb.simulate(env, {"ts": policy}, steps=50, seeds=16, history=history)
+
+    usual = run()
+    request.getfixturevalue("as_on_a_gpu")
+    xr.testing.assert_equal(run(), usual)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_batches_shrink_until_the_compiled_program_fits(monkeypatch):
+    loop, cpu = loop_of(thompson(LOGISTIC), TABLE), jax.devices()[0]
+
+    def needed(lanes):
+        return executable(loop, np.zeros(lanes, np.uint32), device=cpu).bytes_needed()
+
+    room = needed(64) // 2
+    monkeypatch.setattr(batches, "free_bytes", lambda device: room)
+    assert batches.Batches(loop, 64, [cpu]).lanes == 16 and needed(16) < room
