@@ -55,7 +55,7 @@ def _dose(seeds: int) -> Any:
 
 def first_simulate() -> Row:
     """The row has a new process to itself."""
-    logistic(), pb.simulate, pb.envs.Dose()
+    logistic(), pb.simulate, pb.envs.Dose()  # Imports, which are made on first use.
     return _seconds("The first simulate of the dose, 16 seeds", timed(lambda: _dose(16))[0])
 
 

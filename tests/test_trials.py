@@ -187,6 +187,7 @@ def covers(logs, truth, **options):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("design", ["floor", "trial"])
 def test_estimates_cover_after_adaptive_allocation_and_stopping(design):
     n_logs, truth = 1000, np.array([0.25, 0.25, 0.32])
     policy = floored(0.01, refit_every=10)
