@@ -120,12 +120,13 @@ def _outline(loop: Any, module: Any, name: str) -> None:
         with ir.InsertionPoint(loop):
             packed = stablehlo.tuple(list(uses))
             call = func.CallOp(types, name, [packed])
-        attributes = {key: ir.StringAttr.get(value) for key, value in _MARK.items()}
+        attributes: Any = {key: ir.StringAttr.get(value) for key, value in _MARK.items()}
         call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(attributes)
         for old, new in zip(loop.results, call.results, strict=True):
             old.replace_all_uses_with(new)
         with ir.InsertionPoint(module.body):
-            body = func.FuncOp(name, ([packed.type], types), visibility="private").add_entry_block()
+            define: Any = func.FuncOp  # Its type stub is that of another class.
+            body = define(name, ([packed.type], types), visibility="private").add_entry_block()
         with ir.InsertionPoint(body):
             for index, places in enumerate(uses.values()):
                 value = stablehlo.get_tuple_element(body.arguments[0], index)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core.runtime import on_cpu
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.settings import changed, pytree
 from pp_bandits.gaussian import families, quadrature
 from pp_bandits.gaussian.blocks import Gaussian, spread, sum_rows
 from pp_bandits.gaussian.newton import Expansion, where
@@ -244,7 +244,7 @@ class GLM(Structure):
 
         is_data = jnp.arange(len(rows.arm), dtype=jnp.int32) < rows.count
         weight = jnp.where(is_data, 1.0 if rows.weight is None else rows.weight, 0.0).astype(float)
-        pages = jax.tree.map(paged, replace(rows, x=None, count=None, weight=weight))
+        pages = jax.tree.map(paged, changed(rows, x=None, count=None, weight=weight))
 
         def likelihood(theta: Array) -> tuple[Array, Array]:
             def add(number: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
