@@ -83,7 +83,8 @@ def against_plain(name: str, seeds: int, plain_seeds: int, steps: int, target: f
         "target": f"{target:g}" + ("" if ratio >= target else " MISSED"),
         "regret": mean_and_se(regret),
         "compile s": f"{cold - warm:.1f}",
-        "cost": warm,
+        # Relative to the plain loop, so that a change in the machine's pace cancels.
+        "cost": warm / theirs,
         "peak GB": peak_gb(),
     }
 

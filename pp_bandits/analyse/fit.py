@@ -74,7 +74,7 @@ def fit(
 
         - `posterior` and `sample_stats`: `(chain, draw, checkpoint, ...)`.
         - `observed_data` and `constant_data`: the rows up to the last checkpoint.
-        - `diagnostics`: `pulls`, `seconds`, counts of trouble and, where the method has a density,
+        - `diagnostics`: `pulls`, `seconds`, health counts and, where the method has a density,
           `pareto_k` and `estimated_shift`, the worst error of a mean in sds.
         - `decisions`: `p_best` `(checkpoint, row, arm)`, each arm's chance of being best, at up to
           1,000 rows of the log.
