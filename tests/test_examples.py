@@ -143,6 +143,7 @@ def trials(made):
     assert_mean(made.runs["winner"].sel(best=0.32) >= 0, 0.6650, 0.0033)
     assert made.design["upper"].sel(best=0.25, quantity="winner") < 0.05
     assert made.agent.winner == 2 and Path("design.pdf").exists()
+    assert made.lead["difference_lower"] < 0 < made.lead["difference_upper"]
     assert ((made.found["lower"] < made.cure_rates) & (made.found["upper"] > made.cure_rates)).all()
 
 

@@ -76,8 +76,8 @@ def estimates(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
         figures={"estimate_arms": arm_values(found, f"Arms valued on {source}")},
         results={"estimate": found},
         findings=[
-            f"The lead of {leader!r} is clear of 0 against {len(beaten)} of the {len(leads)} other "
-            "arms. Each interval is at 95% by itself, with no allowance for the number of them."
+            f"Of the {len(leads)} other arms, {leader!r} is clearly ahead of {len(beaten)}. "
+            "Each interval is at 95% by itself, with no allowance for the number of them."
         ],
         data={"arms": arms.to_dict("index"), "leader": leader, "leads": leads.to_dict("index")}
         | {"assumes": found.attrs["assumes"]},
