@@ -15,6 +15,7 @@ from pp_bandits.execute.fusing import all_loops_fit, fuse_loops
 from pp_bandits.execute.resources import cores
 
 _ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
+_ONE_REWRITE = threading.Lock()
 # Each core has a batch of its own, so XLA's attempts to share one out only cost time.
 _CPU_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -52,7 +53,9 @@ class _Machine:
 
     def __init__(self, lowered: Any, device: Any) -> None:
         self._lowered, self._lock = lowered, threading.Lock()
-        self._on_cpu = device.platform == "cpu"
+        # Devices may share a module, so it is rewritten before any thread can be compiling it.
+        with _ONE_REWRITE:
+            self._options = _tune(lowered.compiler_ir()) if device.platform == "cpu" else None
         self._ready: tuple[Any, Any] | None = None
 
     def ready(self) -> tuple[Any, Any]:
@@ -63,10 +66,9 @@ class _Machine:
         """
         with self._lock:
             if self._ready is None:
-                options = _tune(self._lowered.compiler_ir()) if self._on_cpu else None
                 risky = batches_lapack(self._lowered)
                 turn = _ALL_CORES_BUT_ONE if risky else contextlib.nullcontext()
-                self._ready, self._lowered = (self._lowered.compile(options), turn), None
+                self._ready, self._lowered = (self._lowered.compile(self._options), turn), None
             return self._ready
 
 
