@@ -109,7 +109,8 @@ class GaussianMethod(Approximation):
             return None
 
         def faded(n_rows: Array) -> Array:
-            return discount ** jnp.maximum(n_rows, 0).astype(float)
+            # Unlike a power, this is vectorised.
+            return jnp.exp(jnp.log(discount) * jnp.maximum(n_rows, 0).astype(float))
 
         count, since = rows.count, rows.count - state.rows_at_exact_fit
         scheduled = (since >= state.rows_at_exact_fit // 10) | (faded(since) < FADED_AT_EXACT_FIT)
@@ -118,7 +119,8 @@ class GaussianMethod(Approximation):
         start = state.latest.fold(lost * slope, lost * (bend - jnp.eye(bend.shape[-1])[None]))
         weight = faded(count - 1 - jnp.arange(len(rows.arm), dtype=jnp.int32))
         fold = ~scheduled & state.up_to_date
-        first_row = jnp.where(fold, state.rows_seen, jnp.maximum(count - kept, 0))
+        # The oldest third of the rows kept has a five-hundredth of their weight.
+        first_row = jnp.where(fold, state.rows_seen, jnp.maximum(count - kept + kept // 3, 0))
         found = self._fit(target, vouched_for(replace(rows, weight=weight)), start, first_row, fold)
         return _after(state, found, count, scheduled)
 
