@@ -12,6 +12,7 @@ from truth import eight_arms, thompson_log
 from zoo import ZOO
 
 import pp_bandits as pb
+from pp_bandits.inference.checks import FIT_LIMIT
 
 pytestmark = pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
 DOSE, LOGISTIC = pb.envs.Dose(), pb.models.Logistic(3, 6)
@@ -59,7 +60,7 @@ def test_on_the_dose_log_it_takes_ep_and_laplace_knows_its_own_shift():
     # EP stands for the truth, which test_ep.py shows it to be. Each figure's error is about 0.025.
     shift = abs(pb.compare(laplace, reference=auto)["mean_shift"]).max("parameter")
     assert np.allclose(laplace["diagnostics"]["estimated_shift"], shift, atol=0.1)
-    assert (shift > 0.2).all() and (auto["diagnostics"]["estimated_shift"] < 0.1).all()
+    assert (shift > FIT_LIMIT).all() and (auto["diagnostics"]["estimated_shift"] < 0.1).all()
 
 
 def fit_or_flag(model, log):
