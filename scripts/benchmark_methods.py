@@ -46,7 +46,9 @@ def problem(name: str) -> tuple[pb.Environment, Any, int]:
 
 def play(name: str, method: str, seeds: int, **options: Any) -> Any:
     env, model, steps = problem(name)
-    policy = pb.Bayes(model, named(method), pb.rules.Thompson(), refit_every=10)
+    # Each of SVI's refits takes many passes over all the rows.
+    every = 200 if method == "SVI" else 10
+    policy = pb.Bayes(model, named(method), pb.rules.Thompson(), refit_every=every)
     return pb.simulate(env, {method: policy}, steps=steps, seeds=seeds, **options)
 
 
