@@ -22,7 +22,7 @@ from pp_bandits.model.rows import Rows, is_untouched, vouched_for
 from pp_bandits.model.target import Target
 
 RESTART_ROWS, RESTART_STEPS = 192, 20
-FADED_AT_EXACT_FIT = 0.7
+FADED_AT_EXACT_FIT = 0.62
 
 
 class GaussianState(NamedTuple):
