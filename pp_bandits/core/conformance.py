@@ -46,10 +46,11 @@ def same_structure(method: str, before: State, after: State) -> None:
 
 def choice_of(policy: Policy, state: State, context: Context, key: jax.Array) -> Choice:
     """A policy whose own `choose` would be passed over is refused, since it sees only `x`."""
-    if context.available is None and context.arm_x is None:
-        return policy.choose(state, context.x, key)
     nearest = next(vars(k) for k in type(policy).__mro__ if {"choose", "choose_in"} & set(vars(k)))
-    if "choose_in" not in nearest:
+    if context.available is None and context.arm_x is None:
+        if "choose" in nearest or "choose" in vars(policy):
+            return policy.choose(state, context.x, key)
+    elif "choose_in" not in nearest:
         raise ValueError(
             f"{type(policy).__name__} cannot honour `available` or `arm_x`, since its choose sees "
             "only x; give it choose_in(state, context, key)"

@@ -245,6 +245,10 @@ class Belief(Protocol):
     def p_best(self) -> Array:
         """Each arm's probability of being the best available one, `[n_arms]`."""
 
+    @property
+    def log_p_best(self) -> Array:
+        """The log of `p_best`, which still tells the other arms apart when one is all but sure."""
+
     def draw(self, key: Array) -> Array:
         """Return one joint draw of the arms' values, `[n_arms]`.
 

@@ -7,6 +7,7 @@ differ only in their numbers are the same pytree structure, and so share compile
 import functools
 import hashlib
 import itertools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ from pp_bandits.core.settings import pytree, snapshot
 # JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
 trace_epoch = jax.make_user_context(None)
 _EPOCHS = itertools.count()
+one_tracer = threading.RLock()
+"""NumPyro keeps its handlers and its validation switch in globals, which all threads share."""
 
 
 class Code:
@@ -108,7 +111,7 @@ def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = T
 
     def trace() -> tuple[Any, Any]:
         # A new lambda, or JAX would return the trace that it has cached.
-        with full_precision():
+        with one_tracer, full_precision():
             return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
 
     closed, results = trace()

@@ -19,12 +19,15 @@ class Problem:
         n_features: The length of a row: the context, followed by the arm's own features.
         capacity: The most observations that the policy will be given.
         n_arm_features: How many of a row's last entries describe its arm.
+        draws: How many posterior draws the probabilities that will be read of the policy need, such
+            as an agent's propensities; 0 if none will be.
     """
 
     n_arms: int
     n_features: int
     capacity: int
     n_arm_features: int = 0
+    draws: int = 0
 
 
 @jax.tree_util.register_dataclass
@@ -90,11 +93,13 @@ class Context:
         x: The features that all arms share, `[n_features]`.
         available: A mask of the arms that may be chosen, `[n_arms]`, or None for all.
         arm_x: Each arm's own features, `[n_arms, n_arm_features]`, or None.
+        pending: The number of earlier choices whose rewards have not arrived, or None for 0.
     """
 
     x: Any
     available: Any = None
     arm_x: Any = None
+    pending: Any = None
 
     @property
     def rows(self) -> Array:

@@ -29,6 +29,8 @@ class Tally(NamedTuple):
 class Greedy(Policy):
     """Pull each arm once, in order, and then the one with the highest sample mean.
 
+    While their first rewards are pending, the untried arms take turns.
+
     Args:
         random_ties: Whether to break ties at random. Otherwise the first arm takes them.
     """
@@ -51,9 +53,12 @@ class Greedy(Policy):
         scores = jnp.where(state.pulls > 0, self._scores(state), jnp.inf)
         offered = context.offered(len(scores))
         best = select.is_best(scores, among=offered)
+        if self.random_ties or context.pending is not None:
+            place = jnp.cumsum((state.pulls == 0) & offered, dtype=jnp.int32)
+            turn = 0 if context.pending is None else context.pending % place[-1].clip(1)
+            best &= (place == turn + 1) | (place[-1] == 0)
         if self.random_ties:
-            untried = (state.pulls == 0) & offered
-            return select.among(best & (jnp.cumsum(untried, dtype=jnp.int32) <= 1), key)
+            return select.among(best, key)
         return select.certain(select.first_of(best), len(scores))
 
 

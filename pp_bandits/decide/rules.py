@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, lax, nn
 
 from pp_bandits.core import validate
 from pp_bandits.core.conformance import is_choice
 from pp_bandits.core.contracts import Belief, Rule
 from pp_bandits.core.records import Choice
 from pp_bandits.core.settings import changed, is_builtin, pytree
-from pp_bandits.kernels import random, select
+from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 
 ALLOCATION_DRAWS = 1024
@@ -29,9 +29,9 @@ class Scored(Rule):
     def choose(self, belief: Belief, key: Array) -> Choice:
         # Arms with the same posterior differ by the fit's rounding error, and must still tie.
         tolerance = 1e-4 * jnp.nan_to_num(belief.sd, posinf=0).min()
-        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance, _offered(belief))
+        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance, belief.available)
         return select.explore(
-            select.among(best, fork(key, 0)), self.epsilon, fork(key, 1), _offered(belief)
+            select.among(best, fork(key, 0)), self.epsilon, fork(key, 1), belief.available
         )
 
 
@@ -100,8 +100,8 @@ class TopTwo(Rule):
     """Top-two Thompson sampling (Russo 2016), which gives up reward to find the best arm sooner.
 
     Args:
-        beta: The probability of choosing Thompson's arm. Otherwise the choice is the best of the
-            other arms in a second draw.
+        beta: The probability of choosing Thompson's arm. Otherwise it draws again until another arm
+            is the best. That arm's chances are computed, so a sure leader costs no more time.
     """
 
     beta: float = 0.5
@@ -110,11 +110,13 @@ class TopTwo(Rule):
         validate.between("beta", self.beta, 0, 1)
 
     def choose(self, belief: Belief, key: Array) -> Choice:
-        leader = belief.draw_best(fork(key, 0))
-        others = _offered(belief) & (jnp.arange(belief.n_arms, dtype=jnp.int32) != leader)
-        challenger = select.any_best(belief.draw(fork(key, 1)), fork(key, 2), others)
-        leads = (random.uniforms(fork(key, 3), 1)[0] < self.beta) | ~others.any()
-        return Choice(arm=jnp.where(leads, leader, challenger))
+        log_p, offered = belief.log_p_best, belief.available
+        others = offered[None] & ~jnp.eye(belief.n_arms, dtype=bool)
+        rivals = others | (offered[None] & ~others.any(1, keepdims=True))
+        challenger = nn.softmax(jnp.where(rivals, log_p.clip(-1e30)[None], -jnp.inf), 1)
+        leader = nn.softmax(log_p)
+        probs = self.beta * leader + (1 - self.beta) * (leader[:, None] * challenger).sum(0)
+        return select.by_chances(probs, key)
 
 
 @pytree("rule", "floor")
@@ -146,7 +148,7 @@ class Floored(Rule):
     def choose(self, belief: Belief, key: Array) -> Choice:
         if not isinstance(self.floor, jax.core.Tracer):
             self._check(belief.n_arms)
-        chances, offered = allocation(self.rule, belief, fork(key, 0)), _offered(belief)
+        chances, offered = allocation(self.rule, belief, fork(key, 0)), belief.available
 
         def shares(raised: Array) -> Array:
             rest = jnp.where(raised | ~offered, 0, chances)
@@ -183,9 +185,3 @@ def allocation(rule: Rule, belief: Belief, key: Array) -> Array:
     arms = jax.vmap(lambda i: rule.choose(belief, fork(key, i)).arm)(jnp.arange(ALLOCATION_DRAWS))
     each_arm = jnp.arange(belief.n_arms, dtype=arms.dtype)[:, None]
     return (arms[None] == each_arm).sum(1, float) / ALLOCATION_DRAWS
-
-
-def _offered(belief: Belief) -> Array:
-    """A belief of the user's own making may not say."""
-    available = getattr(belief, "available", None)
-    return jnp.ones(belief.n_arms, bool) if available is None else available

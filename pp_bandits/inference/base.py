@@ -212,7 +212,7 @@ class Inference(ABC):
         values = self._draw_values(target, state, x, fork(key, 0))
         return select.any_best(values, fork(key, 1), arms)
 
-    def _curves(self, target: Target, state: State, x: Array) -> Any:
+    def _marginals(self, target: Target, state: State, x: Array) -> Any:
         """Each arm's posterior, for `kernels.best`, where arms are known to be independent."""
         return None
 

@@ -106,8 +106,8 @@ class _BetaCounts(Inference):
     ) -> Array:
         return jnp.where(arms, _logits(target, state, key, order_only=True), -jnp.inf).argmax()
 
-    def _curves(self, target: Target, state: _Counts, x: Array) -> best.Curves:
-        return best.beta_curves(state.alpha, state.beta)
+    def _marginals(self, target: Target, state: _Counts, x: Array) -> best.Marginals:
+        return best.beta_arms(state.alpha, state.beta)
 
     def _forgetting(self, discount: Any, kept: Any, room: int) -> Inference:
         return _WindowCounts(kept, room) if discount is None else _FadingCounts(discount)

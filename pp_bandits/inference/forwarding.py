@@ -45,8 +45,8 @@ class Forwarding(Inference):
     def _draw_values(self, target: Target, state: State, x: Array, key: Array) -> Array:
         return self.inner._draw_values(target, state, x, key)
 
-    def _curves(self, target: Target, state: State, x: Array) -> Any:
-        return self.inner._curves(target, state, x)
+    def _marginals(self, target: Target, state: State, x: Array) -> Any:
+        return self.inner._marginals(target, state, x)
 
     def _distinct_draws(self) -> float:
         return self.inner._distinct_draws()

@@ -16,7 +16,7 @@ from pp_bandits.inference import modes
 from pp_bandits.inference.approximation import Approximation, log_densities
 from pp_bandits.inference.arms import Tally, has_grown, refit_each
 from pp_bandits.inference.base import Inference, traced_once
-from pp_bandits.kernels.best import normal_curves
+from pp_bandits.kernels.best import normal_arms
 from pp_bandits.kernels.random import normals
 from pp_bandits.model.proof import MAX_PARAMETERS
 from pp_bandits.model.rows import Rows, is_untouched, vouched_for
@@ -196,10 +196,10 @@ class GaussianMethod(Approximation):
         slopes = jax.vmap(pullback)(jnp.eye(target.n_arms))[0]
         return mean, jnp.sqrt((slopes**2).sum(-1))
 
-    def _curves(self, target: Target, state: GaussianState, x: Array) -> Any:
+    def _marginals(self, target: Target, state: GaussianState, x: Array) -> Any:
         if not self._values_are_independent(target):
             return None
-        return normal_curves(*state.gaussian.along(x))
+        return normal_arms(*state.gaussian.along(x))
 
     def health(self, state: GaussianState) -> dict[str, Array]:
         gaussian = state.gaussian

@@ -5,12 +5,28 @@ wide one is resolved. Integrals use the trapezoid rule with its end correction, 
 order.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax, nn
 
 POINTS_AN_ARM = 32
+LOG_POINTS_AN_ARM, LOG_POINTS_A_MEETING = 14, 6
+
+
+class Marginals(NamedTuple):
+    """Independent arms, each with a smooth density on one unbounded scale."""
+
+    mode: Array
+    scale: Array
+    below: Array
+    above: Array
+    """How far from its mode an arm's mass reaches."""
+    log_density: Callable[[Array], tuple[Array, Array]]
+    """At some points: each arm's, less its value at the mode, and the slope of that."""
+    meeting: Callable[[Array], tuple[Array, Array]]
+    """The mode and the scale of each arm's density times that of one given arm."""
 
 
 class Curves(NamedTuple):
@@ -22,27 +38,51 @@ class Curves(NamedTuple):
     cdf: Array
 
 
-def normal_curves(mean: Array, sd: Array) -> Curves:
+def normal_arms(mean: Array, sd: Array) -> Marginals:
     # Measured from the leader, so that a large common level costs no digits.
     mean = mean - mean.max()
     sd = jnp.maximum(sd, 1e-5 * jnp.abs(mean) + 1e-15)
-    grid = _grid(mean, 2 * sd, 6 * sd, 6 * sd)
-    z = (grid[None] - mean[:, None]) / sd[:, None]
-    return _curves(grid, -(z**2) / 2, -z / sd[:, None])
+
+    def log_density(grid: Array) -> tuple[Array, Array]:
+        z = (grid[None] - mean[:, None]) / sd[:, None]
+        return -(z**2) / 2, -z / sd[:, None]
+
+    def meeting(arm: Array) -> tuple[Array, Array]:
+        share = sd / jnp.hypot(sd, sd[arm])
+        return mean + share**2 * (mean[arm] - mean), share * sd[arm]
+
+    return Marginals(mean, 2 * sd, 6 * sd, 6 * sd, log_density, meeting)
 
 
-def beta_curves(alpha: Array, beta: Array) -> Curves:
+def beta_arms(alpha: Array, beta: Array) -> Marginals:
     """On the logit scale, where a Beta density is smooth and bounded whatever its shapes."""
-    mode, sd = jnp.log(alpha / beta), jnp.sqrt(1 / alpha + 1 / beta)
-    grid = _grid(mode, jnp.minimum(sd, 1.5), 5 * sd + 10 / alpha, 5 * sd + 10 / beta)
-    # Written round the mode, and from the smaller shape's side, so that no large terms cancel.
-    side = jnp.where(alpha <= beta, 1.0, -1.0)[:, None]
-    small, total = jnp.minimum(alpha, beta)[:, None], (alpha + beta)[:, None]
-    offset = side * (grid[None] - mode[:, None])
-    near = jnp.minimum(offset, 40)
-    rise = small / total * jnp.expm1(near)
-    log_density = small * offset - total * (jnp.log1p(rise) + offset - near)
-    return _curves(grid, log_density, side * (small - total) * rise / (1 + rise))
+
+    def peak(a: Array, b: Array) -> tuple[Array, Array]:
+        return jnp.log(a / b), jnp.sqrt(1 / a + 1 / b)
+
+    def log_density(grid: Array) -> tuple[Array, Array]:
+        # Written round the mode, and from the smaller shape's side, so that no large terms cancel.
+        side = jnp.where(alpha <= beta, 1.0, -1.0)[:, None]
+        small, total = jnp.minimum(alpha, beta)[:, None], (alpha + beta)[:, None]
+        offset = side * (grid[None] - mode[:, None])
+        rise = small / total * jnp.expm1(jnp.minimum(offset, 40))
+        found = small * offset - total * (jnp.log1p(rise) + jnp.maximum(offset - 40, 0))
+        return found, side * (small - total) * rise / (1 + rise)
+
+    def meeting(arm: Array) -> tuple[Array, Array]:
+        return peak(alpha + alpha[arm], beta + beta[arm])
+
+    mode, sd = peak(alpha, beta)
+    below, above = 5 * sd + 10 / alpha, 5 * sd + 10 / beta
+    return Marginals(mode, jnp.minimum(sd, 1.5), below, above, log_density, meeting)
+
+
+def curves_of(arms: Marginals) -> Curves:
+    grid = jnp.sort(_points(*arms[:4], POINTS_AN_ARM), stable=False)
+    log_density, slope = arms.log_density(grid)
+    gaps, density = jnp.diff(grid)[None], jnp.exp(log_density)
+    cdf = jnp.pad(jnp.cumsum(_pieces(gaps, density, slope), 1), ((0, 0), (1, 0)))
+    return Curves(gaps, density / cdf[:, -1:], slope, cdf / cdf[:, -1:])
 
 
 def chances(curves: Curves, among: Array) -> Array:
@@ -56,19 +96,42 @@ def chances(curves: Curves, among: Array) -> Array:
     return found / found.sum()
 
 
-def _grid(centre: Array, scale: Array, below: Array, above: Array) -> Array:
+def log_chances(arms: Marginals, among: Array) -> Array:
+    """The log of `chances`, to a relative accuracy however small they are.
+
+    An arm far behind is best only where it meets the leader, so the grid has points there too.
+    """
+    centre, scale = arms.meeting(jnp.where(among, arms.mode, -jnp.inf).argmax())
+    meetings = _points(centre, 2 * scale, 5 * scale, 5 * scale, LOG_POINTS_A_MEETING)
+    grid = jnp.sort(jnp.append(_points(*arms[:4], LOG_POINTS_AN_ARM), meetings), stable=False)
+    gaps, (log_density, slope) = jnp.diff(grid)[None], arms.log_density(grid)
+    # Below the grid, a density is taken to fall as it does at the first point.
+    tail = log_density[:, 0] - jnp.log(slope[:, 0].clip(1e-30))
+    # On a CPU, `lax.cumlogsumexp` takes a quadratic time.
+    pieces = _log_pieces(gaps, log_density, slope).T
+    log_cdf = lax.scan(lambda total, piece: (jnp.logaddexp(total, piece),) * 2, tail, pieces)[1]
+    log_cdf = jnp.vstack([tail, log_cdf]).T
+    hazard = jnp.where(among[:, None], jnp.exp(log_density - log_cdf), 0)
+    total = log_cdf[:, -1:]
+    log_cdf = jnp.where(among[:, None], log_cdf - total, 0)
+    integrand = log_density - total + log_cdf.sum(0, keepdims=True) - log_cdf
+    pieces = _log_pieces(gaps, integrand, slope + hazard.sum(0, keepdims=True) - hazard)
+    return nn.log_softmax(jnp.where(among, nn.logsumexp(pieces, 1), -jnp.inf))
+
+
+def _points(centre: Array, scale: Array, below: Array, above: Array, n: int) -> Array:
     """Even within `scale` of each centre, and ever sparser beyond."""
-    unit = jnp.linspace(-1, 1, POINTS_AN_ARM, dtype=centre.dtype)[None]
+    unit = jnp.linspace(-1, 1, n, dtype=centre.dtype)[None]
     reach = jnp.arcsinh(jnp.where(unit < 0, below[:, None], above[:, None]) / scale[:, None])
-    return jnp.sort(
-        (centre[:, None] + scale[:, None] * jnp.sinh(unit * reach)).ravel(), stable=False
-    )
+    return (centre[:, None] + scale[:, None] * jnp.sinh(unit * reach)).ravel()
 
 
-def _curves(grid: Array, log_density: Array, slope: Array) -> Curves:
-    gaps, density = jnp.diff(grid)[None], jnp.exp(log_density)
-    cdf = jnp.pad(jnp.cumsum(_pieces(gaps, density, slope), 1), ((0, 0), (1, 0)))
-    return Curves(gaps, density / cdf[:, -1:], slope, cdf / cdf[:, -1:])
+def _log_pieces(gaps: Array, log_values: Array, slope: Array) -> Array:
+    """Exact for an exponential, with a correction for the bend of its log."""
+    fall = jnp.abs(jnp.diff(log_values)).clip(1e-4)
+    bend = gaps * (slope[:, :-1] - slope[:, 1:]) / (12 + fall**2 / (4 + fall))
+    width = (gaps * -jnp.expm1(-fall) / fall).clip(1e-30)
+    return jnp.maximum(log_values[:, :-1], log_values[:, 1:]) + jnp.log(width) + bend.clip(0, 1)
 
 
 def _pieces(gaps: Array, values: Array, log_slope: Array) -> Array:

@@ -17,6 +17,7 @@ from numpyro import handlers
 
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
+from pp_bandits.core.programs import one_tracer
 
 Trace = dict[str, dict[str, Any]]
 _CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
@@ -62,6 +63,7 @@ def as_numpyro_expects(validation: bool = False) -> Iterator[None]:
     Validation would turn a bad value into a silent -inf under jit; `audit` turns it on.
     """
     with (
+        one_tracer,
         handlers.block(hide_fn=lambda message: True),
         numpyro.validation_enabled(validation),
         jax.numpy_dtype_promotion("standard"),

@@ -78,6 +78,8 @@ class TracedPolicy(Policy):
         return self.programs["init"](key)
 
     def choose_in(self, state: State, context: Context, key: Array) -> Choice:
+        if context.pending is None:
+            context = replace(context, pending=jnp.int32(0))
         return self.programs["choose" if context.available is None else "masked"](
             state, context, key
         )
@@ -147,7 +149,7 @@ def traced_policy(
 
     of_arms, zeros = problem.n_arm_features, np.zeros(problem.n_arms, row.x.dtype)
     shown = Context(x=row.x[of_arms:], arm_x=np.outer(zeros, row.x[:of_arms]) if of_arms else None)
-    shown = Context(x=zeros) if policy.sees_means else shown
+    shown = replace(Context(x=zeros) if policy.sees_means else shown, pending=np.int32(0))
     programs = {
         "init": states.init,
         "choose": states.trace("choose", choose, shown, key),
