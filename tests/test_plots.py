@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import pp_bandits as pb
+from pp_bandits.plots import reports, studies
 from pp_bandits.plots.palette import arm_looks
 
 FORMATS = Path(__file__).parent / "formats"
@@ -36,15 +37,16 @@ def made_runs(policies, seeds=12, steps=40):
     return runs.assign(best_pulls=runs["total_reward"]).assign_coords(arm_name=["$a$", "b"])
 
 
-def made_report(sd_ratio):
-    """One checkpoint, at which arm `a` has these ratios and nothing else is amiss."""
+def made_report(sd_ratio, arms=None):
+    """One checkpoint, at which arm `a`, or `arms`, have these ratios and nothing else is amiss."""
+    arms = arms or ["a"] * len(sd_ratio)
     each = ("checkpoint", "parameter")
     report = xr.Dataset(
         {"sd_ratio": (each, [sd_ratio]), "verdict": ("checkpoint", ["not trusted"])},
-        {"checkpoint": [10], "arm": ["a"], "parameter_arm": ("parameter", ["a"] * len(sd_ratio))},
+        {"checkpoint": [10], "arm": [*dict.fromkeys(arms)], "parameter_arm": ("parameter", arms)},
     )
     for name in ("mean_shift", "mean_shift_se", "sd_ratio_se", "tail_error", "tail_error_se"):
-        report[name] = 0 * report["sd_ratio"] + 0.01
+        report[name] = xr.full_like(report["sd_ratio"], 0.01)
     return report.assign(disagreement=("checkpoint", [0.0]), disagreement_se=("checkpoint", [0.01]))
 
 
@@ -55,6 +57,18 @@ def made_fit(draws):
         {"checkpoint": [5], "feature": ["a", "b"]},
     )
     return xr.DataTree.from_dict({"posterior": posterior})
+
+
+def wide_fit(means, sds=1.0):
+    """Normal draws of `w[0]`, `w[1]` and so on. `means` is `[checkpoint, parameter]`."""
+    draws = means + sds * stats.norm.ppf(np.linspace(0.005, 0.995, 100))[:, None, None]
+    coords = {"checkpoint": 5 + np.arange(len(means)), "feature": np.arange(means.shape[1])}
+    posterior = xr.Dataset({"w": (("chain", "draw", *coords), draws[None])}, coords)
+    return xr.DataTree.from_dict({"posterior": posterior})
+
+
+def said(figure):
+    return " ".join(" ".join(texts(figure)).split())
 
 
 def texts(figure):
@@ -196,6 +210,83 @@ def test_an_error_that_fails_a_verdict_is_drawn_outside_its_limits():
         drawn = [line.get_ydata()[0] for line in axes.lines[1:]]
         assert drawn == pytest.approx(expected) and low < min(drawn) <= max(drawn) < high
     assert figure.axes[1].lines[0].get_ydata() == [0.78] and "Not trusted" in texts(figure)
+
+
+@pytest.mark.parametrize(("plot", "panels"), [(pb.plots.evolution, 24), (pb.plots.forest, 1)])
+@pytest.mark.parametrize("own_axes", [False, True])
+def test_of_many_parameters_those_that_differ_are_drawn_and_the_rest_counted(
+    plot, panels, own_axes
+):
+    means, sds = np.zeros((1, 36)), np.ones(36)
+    # In its small unit, the shift of w[35] is the least of all.
+    unit = np.append(np.ones(35), 1e-6)
+    shifted, wider = means + np.append(np.full(35, 0.1), 2), np.where(np.arange(36) == 30, 3, sds)
+    fits = {"a": wide_fit(means, unit), "b": wide_fit(shifted * unit, wider * unit)}
+    ax = Figure().subplots(panels) if own_axes else None
+    figure = plot(fits, title=None, ax=ax)
+    assert all(each in said(figure) for each in ("w[30]", "w[35]", "Left out: 12 of 36 parameters"))
+
+
+def test_of_one_fit_the_parameters_that_the_data_moved_are_drawn():
+    means = np.zeros((2, 26))
+    means[1, 25] = 4
+    for plot in (pb.plots.evolution, pb.plots.forest):
+        shown = said(plot(wide_fit(means), title="Mine"))
+        assert "w[25]" in shown and "2 of 26 parameters" in shown
+    assert "Left out" not in said(pb.plots.forest(wide_fit(means), parameters=["w[0]"]))
+
+
+def test_what_cannot_be_drawn_is_counted():
+    fits = {"a": wide_fit(np.zeros((2, 3))), "b": wide_fit(np.array([[0, np.nan]]))}
+    shown = said(pb.plots.evolution(fits))
+    assert "1 parameter that not every" in shown and "1 checkpoint that not every" in shown
+    for plot in (pb.plots.evolution, pb.plots.forest, pb.plots.pair):
+        assert "not finite: 1 distribution" in said(plot(fits, parameters=["w[0]", "w[1]"]))
+
+
+@pytest.mark.parametrize("own_axes", [False, True])
+def test_errors_of_many_arms_show_the_worst_and_count_the_rest(own_axes):
+    report = made_report(np.linspace(1, 2, 34), list(map(str, range(34))))
+    figure = pb.plots.errors(report, title=None, ax=Figure().subplots(4) if own_axes else None)
+    assert {t for t in texts(figure) if t[:4] == "Arm:"} == {f"Arm: {n}" for n in range(28, 34)}
+    assert "28 of 34 arms" in said(figure)
+
+
+def test_an_infinite_error_is_marked_and_a_huge_one_leaves_the_limits_legible():
+    report = made_report([np.inf, 1e4, 1.0], list("abc"))
+    figure = pb.plots.errors(report)
+    axes = figure.axes[1]
+    to_panel = axes.transData + axes.transAxes.inverted()
+    low, high, huge = to_panel.transform([(0, 0.8), (0, 1.25), (0, 1e4)])[:, 1]
+    assert low > 0 and high - low > 0.05 and huge < 1 and "Infinite or undefined" in texts(figure)
+    timed = report.expand_dims(method=["EP"]).assign(
+        seconds=(("method", "checkpoint"), [[1.0]]), reference_seconds=("checkpoint", [9.0])
+    )
+    assert "Infinite or undefined" in texts(reports.cost(timed, ""))
+
+
+def test_small_shares_and_close_ticks_stay_apart():
+    runs = made_runs([f"mine {i}" for i in range(26)])
+    (image,) = pb.plots.arm_shares(runs).axes[0].images
+    assert image.get_clim() == (0, image.get_array().max())
+    values = xr.DataArray([1.0, 2.0], {"level": [0.99998, 0.99999]})
+    swept = pb.plots.sweep(xr.Dataset({"mean": values, "lower": values, "upper": values}))
+    assert {"0.99998", "0.99999"} <= set(texts(swept))
+
+
+def test_the_commands_figures_hide_nothing(beta_fit):
+    assert "1 of 2 arms" in said(studies.beta_posteriors(beta_fit, [1], [0.2, 0.6]))
+    x, right = np.linspace(0, 1, 60)[:, None], np.eye(3).repeat(20, 1)
+    figure = studies.calibration(x, right, {"linear": 2 * right - 0.5}, "")
+    assert all(axes.get_ylim()[0] < -0.5 and axes.get_ylim()[1] > 1.5 for axes in figure.axes)
+    coords = {"policy": ["a", "b"], "estimator": ["replay", "ips"]}
+    value = xr.DataArray([[np.nan, 1], [np.nan, np.nan]], coords)
+    result = xr.Dataset({"value": value, "lower": value - 1, "upper": value + np.inf})
+    labels = studies.estimates(result, "").axes[0].get_yticklabels()
+    assert [each.get_text() for each in labels] == [
+        "a (inverse propensity): no finite interval",
+        "b (replay): no finite interval",
+    ]
 
 
 def test_a_colour_has_one_meaning():

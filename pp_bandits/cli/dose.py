@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 
 import pp_bandits as pb
-from pp_bandits.analyse.compare import flat_draws
 from pp_bandits.cli.options import Options, checkpoints, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
 from pp_bandits.core.contracts import Model
 from pp_bandits.model import sites
+from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import words
 from pp_bandits.plots.studies import calibration
 
@@ -89,8 +89,8 @@ def study(options: Options, people: Patients) -> Report:
     regret = regret_table(runs).join(columns(pb.metrics.regret(runs, realised=True), "realised"))
     doses = columns(pb.metrics.arm_shares(runs, where=minority), "")
     report = Report(
-        f"Warfarin dose: {runs.sizes['seed']:,} runs of {steps:,} patients. {people.about} "
-        "± is a standard error.",
+        f"Warfarin dose: {counted(runs.sizes['seed'], 'run')} of {counted(steps, 'patient')}. "
+        f"{people.about} ± is a standard error.",
         tables={
             f"{stem}_share_right": ("Share right, by patients seen", right),
             f"{stem}_regret": ("Regret", regret),
@@ -100,10 +100,10 @@ def study(options: Options, people: Patients) -> Report:
         data=policy_data(runs),
     )
     learners = {name: policy for name, policy in chosen.items() if isinstance(policy, pb.Bayes)}
-    if len(served := doses.loc[list(learners), "high"].dropna()) > 1:
+    if len(served := doses.loc[list(learners), "high"].dropna().sort_values()) > 1:
         report.findings.append(
-            f"Of the {whom}, {served.idxmax()} gives it to {served.max():.0%} and "
-            f"{served.idxmin()} to {served.min():.0%}."
+            f"Of the {whom}, {served.iloc[-1]:.0%} get it from {served.index[-1]}, and "
+            f"{served.iloc[0]:.0%} from {served.index[0]}."
         )
 
     on = f"on {people.label}"
@@ -127,11 +127,8 @@ def study(options: Options, people: Patients) -> Report:
         for name, log in logs.items()
     }
     if shown:
-        fit = fits[shown[0]]
         title = f"The posterior in one {words(shown[0])} run of {steps:,} {people.label}"
-        report.figures[f"{stem}_posterior"] = pb.plots.evolution(
-            fit, parameters=leading_parameters(fit), title=title
-        )
+        report.figures[f"{stem}_posterior"] = pb.plots.evolution(fits[shown[0]], title=title)
     if len({_name(learners[name].model) for name in shown}) == 2 and steps >= 200:
         log = logs["thompson"]
         chances = {
@@ -149,18 +146,6 @@ def study(options: Options, people: Patients) -> Report:
             log["x"].values, truth["reward"].values[:, 0], chances, title
         )
     return report
-
-
-def leading_parameters(fit: xr.DataTree, each_arm: int = 6) -> list[str] | None:
-    """The first few weights of each arm, where a model has weights for each of a few arms."""
-    draws = flat_draws(fit)
-    names, owners = draws["parameter"].values, draws["parameter_arm"].values
-    arms = [arm for arm in dict.fromkeys(owners) if arm]
-    return (
-        [name for arm in arms[:4] for name in names[owners == arm][:each_arm]]
-        if 1 < len(arms) <= 4
-        else None
-    )
 
 
 def _name(model: Model) -> str:

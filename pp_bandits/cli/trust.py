@@ -12,14 +12,14 @@ import xarray as xr
 
 import pp_bandits as pb
 from pp_bandits.analyse.fit import checked_checkpoints
-from pp_bandits.cli.dose import NUTS_SEEDS, Patients, leading_parameters
+from pp_bandits.cli.dose import NUTS_SEEDS, Patients
 from pp_bandits.cli.options import METHODS, Options, announce, checkpoints, spacing
 from pp_bandits.cli.report import Report, policy_data, ranking, regret_table
 from pp_bandits.core.contracts import Model
 from pp_bandits.inference.nested import obstacle
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.target import Target
-from pp_bandits.plots.posteriors import MOST_PARAMETERS
+from pp_bandits.plots.digits import counted
 from pp_bandits.plots.reports import cost
 from pp_bandits.plots.studies import race
 
@@ -56,7 +56,7 @@ def on_patients(options: Options, people: Patients, at: Sequence[int] | None) ->
         each.append(runs)
     both = xr.merge(each, join="outer", compat="no_conflicts")
     report.tables[f"{stem}_race"] = (
-        f"Regret of Thompson with each method: {both.sizes['seed']} paired runs",
+        f"Regret of Thompson with each method: {counted(both.sizes['seed'], 'paired run')}",
         regret_table(both).assign(seconds=pd.Series(seconds)),
     )
     report.figures[f"{stem}_race"] = race(
@@ -84,7 +84,7 @@ def on_log(
     fits = {name: every[name] for name in ("Laplace", "NUTS")}
     found = pb.compare(fits["Laplace"], reference=fits["NUTS"], by=groups)
     compiling = " and ".join(f"{seconds:.1f} s" for seconds in found["compile_seconds"].values)
-    shift = abs(found["mean_shift"]).fillna(0)
+    shift = abs(found["mean_shift"])
     by_arm: Any = shift.groupby("parameter_arm").max().to_pandas()
     pulls = found["pulls"].to_pandas()
     arms = pd.DataFrame(
@@ -126,7 +126,7 @@ def on_log(
         results={f"{stem}_{name.lower()}": fit for name, fit in every.items()}
         | {f"{stem}_report": found},
         findings=[
-            f"At {count:,} rows, {verdict}: {reason}."
+            f"At {counted(count, 'row')}, {verdict}: {reason}."
             for count, verdict, reason in zip(
                 at, found["verdict"].values, found["reason"].values, strict=True
             )
@@ -138,19 +138,13 @@ def on_log(
     }
     report.data = {"comparison": {name: values.values for name, values in facts.items()}}
 
-    worst_at = at[int(shift.max("parameter").values.argmax())]
+    worst_at = at[int(summary["worst shift"].fillna(0).values.argmax())]
     names = found["parameter"].values
     ranked = np.argsort(-shift.sel(checkpoint=worst_at).values, kind="stable")
-    worst = names[np.sort(ranked[:MOST_PARAMETERS])].tolist()
+    title = f"Both posteriors, on {source}"
     report.figures = {
-        f"{stem}_evolution": pb.plots.evolution(
-            fits,
-            parameters=leading_parameters(fits["NUTS"]) or worst,
-            title=f"Both posteriors, on {source}",
-        ),
-        f"{stem}_forest": pb.plots.forest(
-            fits, checkpoint=worst_at, parameters=worst, title=f"Both posteriors, on {source}"
-        ),
+        f"{stem}_evolution": pb.plots.evolution(fits, title=title),
+        f"{stem}_forest": pb.plots.forest(fits, checkpoint=worst_at, title=title),
         f"{stem}_errors": pb.plots.errors(
             found, title=f"Laplace's error against NUTS, on {source}"
         ),
@@ -160,7 +154,7 @@ def on_log(
             fits,
             checkpoint=worst_at,
             parameters=names[ranked[:2]].tolist(),
-            title=f"The two weights that Laplace fits worst\non {source}",
+            title=f"The two of {len(names):,} parameters that Laplace shifts most\non {source}",
         )
     if others:
         _add_methods(report, every, stem, source)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from pp_bandits.analyse import metrics
 from pp_bandits.plots.curves import one_point, setting
+from pp_bandits.plots.digits import counted, last_place, rounded
 from pp_bandits.plots.palette import Look, arm_looks, looks, words
 from pp_bandits.plots.sheet import LETTERS_AN_INCH, Panels, Sheet, literal
 from pp_bandits.plots.style import styled
@@ -53,12 +54,14 @@ def _draw_bars(
 
 
 def _draw_grid(axes: Axes, shares: Any, policies: Sequence[str], arms: Sequence[str]) -> None:
+    # Of very many arms, each share is small, and "nearest" would skip some columns.
+    top = np.nanmax(shares, initial=0) or 1
     image = axes.imshow(
-        shares, cmap="Greys", vmin=0, vmax=1, aspect="auto", interpolation="nearest"
+        shares, cmap="Greys", vmin=0, vmax=top, aspect="auto", interpolation="antialiased"
     )
     axes.figure.colorbar(image, ax=axes, label="Share of choices")
     for (row, column), share in np.ndenumerate(shares if len(arms) <= MOST_NUMBERED else []):
-        ink = "white" if share > 0.55 else "black"
+        ink = "white" if share > 0.55 * top else "black"
         text = f"{share:.2f}" if np.isfinite(share) else ""
         axes.text(column, row, text, color=ink, ha="center", va="center", fontsize="x-small")
     axes.set_yticks(range(len(policies)), [literal(name, 28) for name in policies])
@@ -147,17 +150,22 @@ def trial(
     )
     sheet = Sheet(ax, 3, height=2.6, width_ratios=[2, 1.2, 3])
     for axes, (quantities, groups, label, top) in zip(sheet.panels, panels, strict=True):
-        handles = _draw_bars(axes, found.sel(quantity=quantities), "policy", designs, groups, bands)
+        own = found.sel(quantity=quantities)
+        handles = _draw_bars(axes, own, "policy", designs, groups, bands)
         axes.set(ylabel=label, ylim=(0, 1.1 * top))
         # An error rate of 2% is a sliver, and the number that a protocol quotes.
-        for bars in handles if len(designs) * len(arms) <= 8 and len(designs) <= 2 else ():
-            axes.bar_label(
-                bars, fmt="{:.3f}" if top == 1 else "{:,.0f}", fontsize="x-small", padding=2
+        for at, bars in enumerate(
+            handles if len(designs) * len(arms) <= 8 and len(designs) <= 2 else ()
+        ):
+            pairs = zip(
+                own["mean"].isel(policy=at).values, own["se"].isel(policy=at).values, strict=True
             )
+            texts = [rounded(mean, last_place(mean, se) + int(se > 0)) for mean, se in pairs]
+            axes.bar_label(bars, texts, fontsize="x-small", padding=2)
     sheet.panels[0].set_xlabel("Winner")
     sheet.panels[1].set_xticks([])
     sheet.panels[2].set_xlabel("Arm")
-    about = f"{len(arms)} arms, {runs.sizes['seed']:,} trials of at most {most:,} patients"
+    about = f"{len(arms)} arms, {counted(runs.sizes['seed'], 'trial')} of at most {most:,} patients"
     return sheet.finish(
         title,
         setting=about + "; 95% intervals" * bands,

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
+from pp_bandits.plots.digits import counted, last_place, measured
 from pp_bandits.plots.palette import Look, looks, unmarked, words
 from pp_bandits.plots.sheet import MOST_BESIDE, Sheet
 from pp_bandits.plots.style import styled
@@ -18,8 +19,8 @@ MOST_POINTS, MOST_UNMARKED, MOST_BANDS, MOST_COLUMNS = 500, 7, 2, 5
 
 
 def setting(runs: xr.Dataset) -> str:
-    arms, seeds = runs.sizes["arm_name"], runs.sizes["seed"]
-    return f"{arms} arms, {seeds:,} run{'s' * (seeds > 1)} of {int(runs['step'][-1]):,} steps"
+    arms, seeds, steps = runs.sizes["arm_name"], runs.sizes["seed"], int(runs["step"][-1])
+    return f"{counted(arms, 'arm')}, {counted(seeds, 'run')} of {counted(steps, 'step')}"
 
 
 def one_point(runs: xr.Dataset) -> xr.Dataset:
@@ -115,13 +116,14 @@ def _draw_apart(figure: Figure, cells: Any, summary: xr.Dataset, apart: list[Any
     """A panel for each of these policies' bands, all on one scale."""
     styles, panels = looks(summary["policy"].values), []
     top = float(summary["upper"].max())
-    digits = max(0, 3 - int(np.log10(top)))
     for at, name in enumerate(apart):
         axes, own = figure.add_subplot(cells[at]), summary.sel(policy=name)
         look = unmarked(styles[str(name)])
         _draw_curve(axes, own, look | {"linewidth": 1}, shade=0.3)
         axes.collections[0].set(edgecolor=look["color"], linewidth=0.6)
-        last = f"{own['mean'].values[-1]:,.{digits}f} ± {own['sd'].values[-1]:,.{digits}f}"
+        mean, sd = own["mean"].values[-1], own["sd"].values[-1]
+        last = measured(mean, sd, last_place(mean, sd) - 1)
+        last = last.replace(" ±", "\n±") if len(last) > 14 else last  # The panel is narrow.
         axes.text(0.05, 0.97, last, transform=axes.transAxes, va="top", fontsize="small")
         axes.set_ylim(0, 1.15 * top)
         axes.xaxis.set_major_locator(MaxNLocator(2, steps=[1, 2, 2.5, 5, 10], integer=True))

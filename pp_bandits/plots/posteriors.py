@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from pp_bandits.analyse.marginals import Joint, Marginals
 from pp_bandits.core import validate
 from pp_bandits.plots.arviz_layer import draw_densities, draw_intervals
+from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import Look, looks, unmarked, words
 from pp_bandits.plots.sheet import Panels, Sheet, literal
 from pp_bandits.plots.style import styled
@@ -21,6 +22,7 @@ from pp_bandits.plots.style import styled
 Fits = xr.DataTree | Mapping[str, xr.DataTree]
 MOST_PARAMETERS, MOST_DOTS = 24, 1500
 MASSES = (0.5, 0.95)
+LEVELS = np.array([0.05, 0.5, 0.95])
 
 
 def _read(fits: Fits) -> dict[str, Marginals]:
@@ -45,8 +47,57 @@ def _shared(fits: Mapping[str, Marginals], kind: str, wanted: Sequence[Any] | No
     return chosen
 
 
-def _parameters(fits: Mapping[str, Marginals], wanted: Sequence[str] | None) -> list[str]:
-    return _shared(fits, "parameter", wanted)[: MOST_PARAMETERS if wanted is None else None]
+def _unshared(fits: Mapping[str, Marginals], kind: str) -> list[str]:
+    each = [set(getattr(fit, f"{kind}s")) for fit in fits.values()]
+    count = len(set.union(*each) - set.intersection(*each))
+    return [f"Left out: {counted(count, kind)} that not every fit has"] if count else []
+
+
+def _parameters(
+    fits: Mapping[str, Marginals], wanted: Sequence[str] | None, checkpoints: Sequence[int]
+) -> tuple[list[str], list[str]]:
+    """The wanted parameters, or else those that matter most; and what that leaves out."""
+    names = _shared(fits, "parameter", wanted)
+    if wanted is not None:
+        return names, []
+    omitted = _unshared(fits, "parameter")
+    if (extra := len(names) - MOST_PARAMETERS) <= 0:
+        return names, omitted
+    score, which = _importance(_quantiles(fits, names, checkpoints))
+    kept = np.sort(np.argsort(-score, kind="stable")[:MOST_PARAMETERS])
+    omitted.append(f"Left out: {extra:,} of {len(names):,} parameters, those {which}")
+    return [names[at] for at in kept], omitted
+
+
+def _quantiles(fits: Mapping[str, Marginals], names: Sequence[str], counts: Sequence[int]) -> Any:
+    """`[fit, checkpoint, parameter, level]`."""
+    each = itertools.product(fits.values(), counts, names)
+    with np.errstate(all="ignore"):
+        found = [fit.of(name, count).quantiles(LEVELS) for fit, count, name in each]
+    return np.reshape(found, (len(fits), len(counts), len(names), -1))
+
+
+def _importance(quantiles: Any) -> tuple[Any, str]:
+    """Each parameter's score, in widths of its posterior, and words for those that score low."""
+    fits, checkpoints = quantiles.shape[:2]
+    with np.errstate(all="ignore"):
+        width = np.ptp(quantiles, axis=-1)
+        if fits > 1 or checkpoints > 1:
+            axis, which = (
+                (0, "on which the fits differ least") if fits > 1 else (1, "that change least")
+            )
+            score = (np.ptp(quantiles, axis=axis).max(-1) / width.min(axis)).max(0)
+        else:
+            score, which = (abs(quantiles[..., 1]) / width)[0, 0], "least clearly apart from 0"
+    # A constant has nothing to show, and a posterior that is not finite is the worst there is.
+    score = np.where((width == 0).all((0, 1)), 0, score)
+    return np.where(np.isfinite(quantiles).all((0, 1, 3)), score, np.inf), which
+
+
+def _undrawn(values: Any, why: str = "not finite") -> list[str]:
+    """`values` is `[..., point]`, for each distribution in a figure."""
+    count = int((~np.isfinite(values)).any(-1).sum())
+    return [f"Left out as {why}: {counted(count, 'distribution')}"] if count else []
 
 
 def _checkpoint(fits: Mapping[str, Marginals], wanted: int | None) -> int:
@@ -87,7 +138,8 @@ def evolution(
 
     Args:
         fits: A result of `pb.fit`, or a dict of them by name, which are overlaid.
-        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, the first 24.
+        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, at most 24:
+            those on which the fits differ most, or that change most in a single fit.
         title: The heading. None leaves it out.
         ax: An Axes for each parameter, `(parameters,)`. By default, a new figure in the house
             style.
@@ -96,7 +148,8 @@ def evolution(
         The figure.
     """
     found = _read(fits)
-    names, checkpoints = _parameters(found, parameters), _shared(found, "checkpoint", None)
+    checkpoints = _shared(found, "checkpoint", None)
+    names, omitted = _parameters(found, parameters, checkpoints)
     names, columns = _by_arm(next(iter(found.values())), names) if ax is None else (names, 1)
     rows = -(-len(names) // columns)
     height = 0.3 + max(1.8, rows * (0.5 + 0.2 * len(checkpoints)))
@@ -109,6 +162,8 @@ def evolution(
     curves = np.array(
         [[[fit.of(n, c).curve() for c in checkpoints] for n in names] for fit in found.values()]
     )
+    omitted += _unshared(found, "checkpoint")
+    omitted += _undrawn(curves.sum(-2), "constant or not finite")
     levels = np.arange(len(checkpoints))[::-1]
     peaks = np.fmax.reduce(curves[..., 1, :], axis=(0, -1), keepdims=True)
     curves[..., 1, :] = levels[:, None] + 0.85 * curves[..., 1, :] / peaks
@@ -126,7 +181,7 @@ def evolution(
         axes.set_ylim(-0.05, len(checkpoints))
     sheet.label(x="Value", y="Rows seen")
     scaled = "Densities are scaled to one height in each row"
-    return sheet.finish(title, setting=scaled, names=names, legend=_lines(styles))
+    return sheet.finish(title, setting=scaled, omitted=omitted, names=names, legend=_lines(styles))
 
 
 @styled
@@ -143,7 +198,8 @@ def forest(
     Args:
         fits: A result of `pb.fit`, or a dict of them by name.
         checkpoint: The number of rows seen. By default, the last checkpoint.
-        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, the first 24.
+        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, at most 24:
+            those on which the fits differ most, or that are most clearly not 0 in a single fit.
         title: The heading, over a line that gives the checkpoint. None leaves out both.
         ax: One Axes to draw on. By default, a new figure in the house style.
 
@@ -151,7 +207,9 @@ def forest(
         The figure.
     """
     found = _read(fits)
-    names, count = _parameters(found, parameters), _checkpoint(found, checkpoint)
+    count = _checkpoint(found, checkpoint)
+    names, omitted = _parameters(found, parameters, [count])
+    omitted += _undrawn(_quantiles(found, names, [count]))
     sheet = Sheet(ax, height=0.9 + (0.1 + 0.085 * len(found)) * len(names))
     (axes,), places, legend = sheet.panels, -np.arange(len(names)), []
     for at, (name, look) in enumerate(looks(found).items()):
@@ -163,7 +221,9 @@ def forest(
     axes.set_yticks(places, [literal(name, 40) for name in names])
     axes.set(xlabel="Value (mean, 50% and 95% intervals)", ylim=(places[-1] - 0.6, 0.6))
     axes.grid(axis="y", visible=False)
-    return sheet.finish(title, setting=f"after {count:,} rows", legend=legend)
+    return sheet.finish(
+        title, setting=f"after {counted(count, 'row')}", omitted=omitted, legend=legend
+    )
 
 
 @styled
@@ -192,7 +252,7 @@ def pair(
         The figure.
     """
     found = _read(fits)
-    names, count = _parameters(found, parameters), _checkpoint(found, checkpoint)
+    names, count = _shared(found, "parameter", parameters), _checkpoint(found, checkpoint)
     n, styles = validate.whole("the number of parameters", len(names), low=2, high=6), _looks(found)
     cells = [(1, 0)] if n == 2 and isinstance(ax, Axes) else list(np.ndindex(n, n))
     side = min(6.8, 2.4 * n)
@@ -213,8 +273,9 @@ def pair(
         axes.set_xlabel(literal(names[column], 60 // n) if row == n - 1 else "")
         if row == column or column == 0:
             axes.set_ylabel("Density" if row == column else literal(names[row], 60 // n))
-    about = f"after {count:,} rows; contours hold 50% and 95%"
-    return sheet.finish(title, setting=about, legend=_lines(styles))
+    about = f"after {counted(count, 'row')}; contours hold 50% and 95%"
+    omitted = _undrawn(_quantiles(found, names, [count]))
+    return sheet.finish(title, setting=about, omitted=omitted, legend=_lines(styles))
 
 
 def _draw_joints(axes: Axes, joints: Sequence[Joint], styles: Mapping[str, Look]) -> None:

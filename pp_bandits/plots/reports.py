@@ -18,7 +18,10 @@ from pp_bandits.plots.sheet import Panels, Sheet
 from pp_bandits.plots.style import styled
 
 MOST_ARMS = 6
+# An axis that must reach past FAR is linear up to NEAR, and logarithmic from there.
+NEAR, FAR = 1, 10
 LIMIT: Any = {"color": "black", "linewidth": 0.9}
+OFF_SCALE: Any = {"marker": "$↑$", "markersize": 8, "linestyle": "none", "clip_on": False}
 WHOLE = {"color": "#555555", "linestyle": "-", "marker": "D"}
 VERDICTS: Any = {
     "not trusted": {"facecolor": "#F0F0F0", "linewidth": 0},
@@ -53,24 +56,35 @@ def _worst(report: xr.Dataset, kind: str) -> tuple[Any, Any]:
     own = report[[kind, f"{kind}_se"]]
     if "parameter" in own.dims:
         own = own.isel(parameter=_severity(own, kind).fillna(0).argmax("parameter"))
-    own = own.where(np.isfinite(own))
-    return abs(own[kind]).values, own[f"{kind}_se"].values
+    se = own[f"{kind}_se"]
+    return abs(own[kind]).values, se.where(np.isfinite(se)).values
 
 
-def _by_arm(report: xr.Dataset) -> list[tuple[str, xr.Dataset, Look]]:
+def _by_arm(report: xr.Dataset) -> tuple[list[tuple[str, xr.Dataset, Look]], list[str]]:
     """Each arm's parameters, and the shared ones. Of many arms, the better ones go together."""
-    owners, styles = report["parameter_arm"].values, arm_looks(report["arm"].values)
+    owners, arms = report["parameter_arm"].values, list(map(str, report["arm"].values))
     kinds = [kind for kind in ERRORS if "parameter" in report[kind].dims]
     worst = np.max([_severity(report, k).fillna(0).max("checkpoint") for k in kinds], 0)
-    ranked = [arm for arm in dict.fromkeys(owners[np.argsort(-worst)]) if arm in styles]
-    shown = [arm for arm in styles if arm in ranked[:MOST_ARMS]]
-    groups = [(f"Arm: {arm}", report.isel(parameter=owners == arm), styles[arm]) for arm in shown]
-    if (rest := ~np.isin(owners, shown)).any():
+    ranked = [arm for arm in dict.fromkeys(owners[np.argsort(-worst)]) if arm in arms]
+    shown = arm_looks(arm for arm in arms if arm in ranked[:MOST_ARMS])
+    groups = [(f"Arm: {arm}", report.isel(parameter=owners == arm), shown[arm]) for arm in shown]
+    if (rest := ~np.isin(owners, list(shown))).any():
         name = "Other parameters" if shown else "All arms"
         groups.append(
             (name, report.isel(parameter=rest), WHOLE | {"marker": "x"} if shown else WHOLE)
         )
-    return groups
+    extra = len(ranked) - len(shown)
+    pooled = f"{extra:,} of {len(ranked):,} arms, those with the least error"
+    return groups, [f"Pooled in “Other parameters”: {pooled}"] if extra else []
+
+
+def _on_scale(axes: Axes, x: Any, y: Any, look: Look, legend: dict[str, Any]) -> Any:
+    """`y` with gaps where it is not finite. Those places get an arrow at the panel's top."""
+    if (off := ~np.isfinite(y)).any():
+        top = axes.get_xaxis_transform()
+        axes.plot(x[off], np.full(off.sum(), 0.97), transform=top, color=look["color"], **OFF_SCALE)
+        legend["Infinite or undefined"] = Line2D([], [], color="black", **OFF_SCALE)
+    return np.where(off, np.nan, y)
 
 
 @styled
@@ -84,7 +98,8 @@ def errors(
     """Plot the four errors that a verdict rests on, each against its limits of trust.
 
     A line gives the worst error among an arm's parameters, and shading marks the checkpoints that
-    are not trusted. In a report on several fits, each fit has a line, and nothing is shaded.
+    are not trusted. Past the six worst arms, the rest share a line, and the figure counts them. In
+    a report on several fits, each fit has a line, and nothing is shaded.
 
     Args:
         report: The result of `pb.compare`, `(checkpoint, parameter)` or
@@ -102,17 +117,18 @@ def errors(
     if "method" in report["mean_shift"].dims:
         styles = looks(report["method"].values)
         parts = wholes = [(words(m), report.sel({"method": m}), styles[m]) for m in styles]
-        verdicts = []
+        verdicts, omitted = [], list[str]()
     else:
-        parts, wholes = _by_arm(report), [("All arms", report, WHOLE)]
+        (parts, omitted), wholes = _by_arm(report), [("All arms", report, WHOLE)]
         verdicts = report["verdict"].values.tolist()
     sheet, legend = Sheet(ax, len(ERRORS), columns=2, height=4.4), dict[str, Any]()
-    places = np.arange(report.sizes["checkpoint"])
+    places, keys = np.arange(report.sizes["checkpoint"]), dict[str, Any]()
     for axes, (kind, error) in zip(sheet.panels, ERRORS.items(), strict=True):
         groups = parts if "parameter" in report[kind].dims else wholes
         for at, (name, own, look) in enumerate(groups):
             value, se = _worst(own, kind)
             beside = places + 0.4 * (at - (len(groups) - 1) / 2) / len(groups)
+            value = _on_scale(axes, beside, value, look, keys)
             interval = 1.96 * se if bands else None
             legend[name] = axes.errorbar(
                 beside, value, interval, linewidth=1.1, elinewidth=0.7, **look
@@ -127,11 +143,12 @@ def errors(
     for axes in sheet.panels[2:]:
         axes.yaxis.set_major_formatter(_percent)
     sheet.label(x="Rows seen")
-    legend["Limit of trust"] = Line2D([], [], **LIMIT)
+    legend |= keys | {"Limit of trust": Line2D([], [], **LIMIT)}
     legend |= {v.capitalize(): Patch(**look) for v, look in VERDICTS.items() if v in verdicts}
     return sheet.finish(
         title,
         setting="with 95% Monte Carlo intervals" * bands,
+        omitted=omitted,
         names=[error.name for error in ERRORS.values()],
         legend=list(legend.items()),
     )
@@ -147,14 +164,19 @@ def _draw_limits(axes: Axes, limits: tuple[float, ...]) -> None:
         axes.axhline(limit, **LIMIT)
     low, high = min(axes.dataLim.y0, limits[0]), max(axes.dataLim.y1, limits[-1])
     low = 0 if len(limits) == 1 else max(low, 0)
-    margin = (high - low) / 10
-    axes.set_ylim(low - (margin if len(limits) > 1 else margin / 3), high + margin)
+    if high > FAR:
+        # Else one gross error would flatten the limits and every other error onto 0.
+        axes.set_yscale("symlog", linthresh=NEAR, linscale=math.log10(high) / 2)
+    scale = axes.yaxis.get_transform()
+    ends = scale.transform(np.array([low, high]))
+    margins = np.ptp(ends) / 10 * np.array([-1 if len(limits) > 1 else -1 / 3, 1])
+    axes.set_ylim(*scale.inverted().transform(ends + margins))
 
 
 @styled
 def cost(report: xr.Dataset, title: str) -> Figure:
     """Each method's worst errors against its time, from `pb.compare` of a dict of fits."""
-    sheet, legend = Sheet(None, 2, height=2.7), dict[str, Any]()
+    sheet, legend, keys = Sheet(None, 2, height=2.7), dict[str, Any](), dict[str, Any]()
     sizes = np.linspace(12, 60, report.sizes["checkpoint"])
     styles = looks([*report["method"].values, "NUTS"])
     seconds = [*report["seconds"].values, report["reference_seconds"].values]
@@ -170,6 +192,7 @@ def cost(report: xr.Dataset, title: str) -> Figure:
         noise = chance * report[f"{kind}_se"].mean(["parameter", "method"])
         worst = [*error.max("parameter").values, noise.values]
         for (name, look), x, y in zip(styles.items(), seconds, worst, strict=True):
+            y = _on_scale(axes, x, y, look, keys)
             legend["NUTS (noise alone)" if name == "NUTS" else name] = axes.scatter(
                 x, y, sizes, marker=look["marker"], facecolors="none", edgecolors=look["color"]
             )
@@ -181,5 +204,5 @@ def cost(report: xr.Dataset, title: str) -> Figure:
         title,
         setting="one mark a checkpoint, larger for more rows",
         names=[ERRORS[kind].name for kind in panels],
-        legend=[*legend.items(), ("Limit of trust", Line2D([], [], **LIMIT))],
+        legend=[*legend.items(), *keys.items(), ("Limit of trust", Line2D([], [], **LIMIT))],
     )

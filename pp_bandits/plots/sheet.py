@@ -73,12 +73,21 @@ class Sheet:
         title: str | None,
         *,
         setting: str = "",
+        omitted: Sequence[str] = (),
         names: Sequence[str] = (),
         legend: Sequence[tuple[Any, Any]] = (),
         legend_title: str | None = None,
     ) -> Figure:
-        """`setting` goes under the title, `names` over the panels; `legend` is (text, handle)."""
+        """`setting` goes under the title, `names` over the panels; `legend` is (text, handle).
+
+        `omitted` says what the figure leaves out, and is shown with or without a title.
+        """
         heading = f"{title}\n{setting}".strip() if title else ""
+        if self.is_ours:
+            heading = "\n".join([heading, *omitted]).strip()
+        elif omitted:
+            # A user's `set_title` would erase it from the heading.
+            legend_title = literal("\n".join(omitted), 36)
         lettered = self.is_ours and len(self.panels) > 1
         names = [*names, *[""] * (len(self.panels) - len(names))]
         for axes, letter, name in zip(self.panels, _letters(), names, strict=False):
@@ -86,6 +95,8 @@ class Sheet:
             if lettered:
                 # A given height spares matplotlib a search that takes most of the drawing.
                 axes.set_title(literal(f"({letter}) {name}", room), loc="left", y=1, pad=4)
+                # The factor of very large or small ticks would lie under the letter.
+                axes.yaxis.get_offset_text().set(horizontalalignment="right", x=-0.02)
             elif heading and not self.is_ours and axes is self.panels[0]:
                 axes.set_title(literal(f"{heading}\n{name}".strip(), room))
             elif name:
@@ -104,7 +115,7 @@ class Sheet:
         lines = [line for text in texts for line in text.split("\n")]
         if not self.is_ours:
             # Inside a panel, an entry without a frame could pass for data.
-            self.panels[0].legend(handles, texts, title=title, frameon=True)
+            self.panels[0].legend(handles, texts, title=title, title_fontsize="small", frameon=True)
         elif self._has_margin and len(lines) <= MOST_BESIDE:
             beside: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
             self.panels[0].legend(handles, texts, title=title, **beside)

@@ -14,6 +14,7 @@ from pp_bandits.analyse.marginals import Marginals
 from pp_bandits.envs.dose import LEVELS
 from pp_bandits.plots.arviz_layer import draw_densities
 from pp_bandits.plots.curves import draw_curves, setting, shown_steps
+from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import arm_looks, looks, unmarked, words
 from pp_bandits.plots.sheet import Sheet, literal
 from pp_bandits.plots.style import styled
@@ -41,14 +42,18 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
     for axes, (row, column) in zip(sheet.panels, np.ndindex(shape), strict=True):
         arm, times = arms[row], pulls[column, arms[row]]
         truth = axes.axvline(means[arm], color="black", linestyle=":", linewidth=1)
-        low = min(curves[row, :, 0].min(), means[arm] - 0.05)
-        axes.set(xlim=(low if low > 0.3 else 0, 1), ylim=(0, 1.1 * curves[row, column, 1].max()))
+        low, high = np.quantile(np.append(curves[row, :, 0], means[arm]), [0, 1])
+        margin = (high - low) / 20
+        axes.set_xlim(low - margin if low > 0.3 else 0, high + margin if high < 0.7 else 1)
+        axes.set_ylim(0, 1.1 * curves[row, column, 1].max())
         axes.set_ylabel("" if column else f"Arm {arm}\nDensity")
-        names.append(f"Step {counts[column]:,}: {times:,} pull{'s' * int(times != 1)}")
+        names.append(f"Step {counts[column]:,}: {counted(times, 'pull')}")
     sheet.label(x="Probability of a reward")
+    extra = len(means) - len(arms)
     return sheet.finish(
         "Posteriors in one Thompson run",
         setting=f"{len(means)} arms, {counts[-1]:,} steps",
+        omitted=[f"Left out: {extra:,} of {len(means):,} arms"] if extra else [],
         names=names,
         legend=[("Exact Beta posterior", sheet.panels[0].lines[0]), ("True mean", truth)],
     )
@@ -73,7 +78,9 @@ def calibration(
         for (name, look), chance in zip(styles.items(), chances.values(), strict=True):
             believed = [chance[arm, rows].mean() for rows in bins]
             (legend[words(name)],) = axes.plot(percentile, believed, **unmarked(look))
-        axes.set(xlim=(0, 100), ylim=(-0.02, 1.02))
+        # A linear model's chances can leave 0 to 1.
+        axes.update_datalim([(0, 0), (100, 1)])
+        axes.margins(0, 0.02)
     sheet.panels[0].set_ylabel("Chance that the dose is right")
     sheet.panels[1].set_xlabel("Patients by predicted need (percentile)")
     names = [f"{level.capitalize()} dose" for level in LEVELS]
@@ -93,7 +100,7 @@ def race(runs: xr.Dataset, seconds: Mapping[str, float], title: str) -> Figure:
         list(seconds.values()),
         color=[look["color"] for look in looks(seconds).values()],
     )
-    right.bar_label(bars, fmt="%.2f s")
+    right.bar_label(bars, fmt="%.3g s")
     right.set(ylabel="Seconds for all runs, once compiled")
     right.margins(y=0.12)
     right.grid(axis="x", visible=False)
@@ -103,7 +110,10 @@ def race(runs: xr.Dataset, seconds: Mapping[str, float], title: str) -> Figure:
 @styled
 def estimates(result: xr.Dataset, title: str) -> Figure:
     """Each estimate of `pb.replay`, with its interval."""
-    rows = result[["value", "lower", "upper"]].to_dataframe().dropna(subset="value")
+    rows = result[["value", "lower", "upper"]].to_dataframe()
+    # Not every estimator suits every policy, but a policy with no estimate keeps a row.
+    known, policy = rows["value"].notna(), rows.index.get_level_values("policy")
+    rows = rows[known | ~(policy.isin(policy[known]) | policy.duplicated())]
     styles = looks(result["policy"].values)
     labels = [f"{words(name)} ({ESTIMATORS[estimator]})" for name, estimator in rows.index]
     sheet = _intervals(rows, labels, [styles[name]["color"] for name, _ in rows.index])
@@ -115,10 +125,8 @@ def estimates(result: xr.Dataset, title: str) -> Figure:
 def arm_values(found: xr.Dataset, title: str) -> Figure:
     """Each arm's value from `pb.estimate`, with its interval."""
     styles = arm_looks(found["arm"].values)
-    labels = [
-        f"{arm} ({n:,} pull{'s' * (n != 1)})"
-        for arm, n in zip(styles, found["pulls"].values.tolist(), strict=True)
-    ]
+    pulls = zip(styles, found["pulls"].values, strict=True)
+    labels = [f"{arm} ({counted(n, 'pull')})" for arm, n in pulls]
     sheet = _intervals(found, labels, [look["color"] for look in styles.values()])
     sheet.label(x="Mean reward (95% interval, valid at any stopping time)", y="Arm")
     return sheet.finish(title)
@@ -129,6 +137,12 @@ def _intervals(rows: Any, labels: Sequence[str], colours: Sequence[str]) -> Shee
     (axes,) = sheet.panels
     axes.hlines(places, rows["lower"], rows["upper"], colours, linewidth=2)
     axes.scatter(rows["value"], places, 24, colours, edgecolors="black", linewidths=0.5, zorder=3)
+    # Such an interval cannot be drawn, and its dot alone would look certain.
+    bounded = np.isfinite(np.asarray(rows["upper"] - rows["lower"]))
+    labels = [
+        f"{text}{'' if ok else ': no finite interval'}"
+        for text, ok in zip(labels, bounded, strict=True)
+    ]
     axes.set_yticks(places, [literal(label, 45) for label in labels])
     axes.set_ylim(0.4 - max(len(labels), 1), 0.6)
     axes.grid(axis="y", visible=False)

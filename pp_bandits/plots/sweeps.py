@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
+from pp_bandits.plots.digits import distinct
 from pp_bandits.plots.palette import looks, words
 from pp_bandits.plots.sheet import Panels, Sheet, literal
 from pp_bandits.plots.style import styled
@@ -76,7 +77,9 @@ def sweep(
             legend.append((words(name), drawn[0]))
         axes.set_xscale(scale or "linear")
         if len(values) <= MOST_TICKS or not numeric:
-            axes.set_xticks(places, [f"{v:.4g}" if numeric else literal(v, 14) for v in values])
+            axes.set_xticks(
+                places, distinct(values) if numeric else [literal(v, 14) for v in values]
+            )
             axes.minorticks_off()
         names.append(", ".join(f"{dim} = {point[dim].item()}" for dim in others))
     sheet.label(x=literal(along), y=literal(label or "Mean") + " (95% interval)" * bands)
