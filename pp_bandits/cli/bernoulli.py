@@ -7,6 +7,7 @@ import numpy as np
 import pp_bandits as pb
 from pp_bandits.cli.options import Options, checkpoints, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
+from pp_bandits.plots.digits import counted, given, last_place, rounded
 from pp_bandits.plots.studies import beta_posteriors
 
 MEANS = (0.60, 0.20, 0.40, 0.15, 0.30, 0.50, 0.25, 0.45, 0.35, 0.90)
@@ -40,20 +41,24 @@ def study(options: Options, means: Sequence[float] = MEANS) -> Report:
         ]
     )
     report = Report(
-        f"{env.n_arms} Bernoulli arms with means {', '.join(f'{mean:g}' for mean in means)}: "
-        f"{runs.sizes['seed']:,} runs of {steps:,} steps. ± is a standard error.",
+        f"{env.n_arms} Bernoulli arms with means {', '.join(map(given, means))}: "
+        f"{counted(runs.sizes['seed'], 'run')} of {counted(steps, 'step')}. "
+        "± is a standard error.",
         findings=ranking(runs, learners),
         data=policy_data(runs),
     )
     report.tables["bernoulli_regret"] = (
-        f"Regret; the best arm's share of the last {last} steps; runs in which that is under half",
+        f"Regret; the best arm's share of the last {counted(last, 'step')}; the share of runs in "
+        "which that is under half",
         table,
     )
     for name in learners:
         if (stuck := table.at[name, "stuck"]) >= 0.01:
+            mean, se, median = table.loc[name, ["expected", "expected se", "median"]]
+            place = last_place(mean, se)
             report.findings.append(
-                f"{name} ends on a worse arm in {stuck:.1%} of runs: its mean regret is "
-                f"{table.at[name, 'expected']:.1f}, and its median {table.at[name, 'median']:.1f}."
+                f"{name} ends on a worse arm in {stuck:.1%} of runs. Over all runs, its mean "
+                f"regret is {rounded(mean, place)}, and its median {rounded(median, place)}."
             )
 
     shown = runs.isel(policy=slice(-1)) if learners and list(chosen)[-1] == "oracle" else runs

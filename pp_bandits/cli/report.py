@@ -15,6 +15,10 @@ from pp_bandits import plots
 from pp_bandits.analyse import metrics
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import atomic
+from pp_bandits.plots.digits import last_place, measured
+
+# Columns in the unit of the one before them, whose digits they share.
+COMPANIONS = ("95% from", "to", "median")
 
 
 @dataclass
@@ -30,9 +34,9 @@ class Report:
 
     def write(self, folder: Path) -> None:
         for name, (_, table) in self.tables.items():
-            safe = table.reset_index().map(_as_text).rename(columns=_as_text)
+            safe = table.reset_index().apply(_as_texts).rename(columns=_as_text)
             with atomic(folder / f"{name}.csv") as scratch:
-                safe.to_csv(scratch, index=False, float_format="%.6g")
+                safe.to_csv(scratch, index=False)
         for name, result in self.results.items():
             netcdf.save(result, folder / f"{name}.nc")
         for name, figure in self.figures.items():
@@ -96,7 +100,7 @@ def ranking(runs: xr.Dataset, contenders: list[str]) -> list[str]:
     sentences = []
     for better, worse in pairwise(order):
         gap = metrics.paired_regret(runs, baseline=better).sel(policy=worse)
-        amount = f"{float(gap['mean']):.1f} ± {float(gap['se']):.1f}"
+        amount = measured(float(gap["mean"]), float(gap["se"]))
         sentences.append(
             f"{better} has less regret than {worse}, by {amount}."
             if gap["lower"] > 0
@@ -121,22 +125,25 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
+def _as_texts(column: pd.Series) -> pd.Series:
+    """Mapping would widen float32, and write digits that it never had."""
+    return column if column.dtype.kind == "f" else column.map(_as_text)
+
+
 def _readable(table: pd.DataFrame) -> str:
-    shown = {}
-    for name, values in table.items():
+    shown, place = {}, 0
+    names = [name for name in table if name not in {f"{each} se" for each in table}]
+    for name, following in pairwise([*names, None]):
+        values = shown[name] = table[name]
         if values.dtype.kind != "f":
-            shown[name] = values
-        elif str(name).removesuffix(" se") == name or str(name).removesuffix(" se") not in table:
-            size = values.abs().max()
-            digits = 1 if size >= 20 else 2 if size > 1.5 else 4 if 0 < size < 0.03 else 3
-            errors = table.get(f"{name} se", values * math.nan)
-            fine = errors.between(0, 0.5 / 10**digits, inclusive="neither")
-            digits += bool(fine.any() or (errors == 0).all())
-            shown[name] = [_cell(*pair, digits) for pair in zip(values, errors, strict=True)]
+            continue
+        errors = scale = table.get(f"{name} se", values * math.nan)
+        if following == "95% from" and errors.isna().all():
+            scale = (table["to"] - table["95% from"]) / 4
+        if name not in COMPANIONS:
+            place = last_place(values, scale)
+        shown[name] = [
+            "-" if math.isnan(value) else f" {measured(value, error, place)}"
+            for value, error in zip(values, errors, strict=True)
+        ]
     return str(pd.DataFrame(shown, table.index).reset_index().to_string(index=False))
-
-
-def _cell(value: float, error: float, digits: int) -> str:
-    if math.isnan(value):
-        return "-"
-    return f" {value:z.{digits}f}" + ("" if math.isnan(error) else f" ± {error:.{digits}f}")

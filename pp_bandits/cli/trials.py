@@ -8,6 +8,8 @@ import xarray as xr
 import pp_bandits as pb
 from pp_bandits.cli.options import Options, announce
 from pp_bandits.cli.report import Report, policy_data
+from pp_bandits.core import validate
+from pp_bandits.plots.digits import counted, given
 from pp_bandits.plots.studies import arm_values
 
 STEPS, SEEDS, LOOKS = 2000, 10_000, 10
@@ -36,13 +38,15 @@ def design(options: Options, args: argparse.Namespace) -> Report:
     found = pb.metrics.trial(runs).sel(policy="trial", drop=True).reset_coords(drop=True)
     names = {"se": "mean se", "lower": "95% from", "upper": "to"}
     table = found.to_dataframe().rename(columns=names)
-    means = ", ".join(f"{mean:g}" for mean in args.means)
+    table = table.rename(index=lambda quantity: quantity.replace("share of", "share of arm"))
+    means = ", ".join(map(given, args.means))
     data = policy_data(runs) | {"trial": found.to_dataframe().to_dict("index")}
     return Report(
-        f"{runs.sizes['seed']:,} trials of arms with means {means}: at most {steps:,} patients, "
-        f"{len(looks)} looks from {looks[0]:,} outcomes on, a delay of {args.delay:,} and a floor "
-        f"of {args.floor:g}. An arm is dropped when its chance of being best is under "
-        f"{args.inferiority:g}, and wins when it is over {args.superiority:g}. "
+        f"{counted(runs.sizes['seed'], 'trial')} of arms with means {means}: at most "
+        f"{counted(steps, 'patient')}, {counted(len(looks), 'look')} from "
+        f"{counted(looks[0], 'outcome')} on, a delay of {counted(args.delay, 'patient')} and a "
+        f"floor of {given(args.floor)}. An arm is dropped when its chance of being best is under "
+        f"{given(args.inferiority)}, and wins when that chance is over {given(args.superiority)}. "
         "± is a standard error.",
         tables={
             "trial_outcomes": ("Shares of trials and of patients", table.drop(index="size")),
@@ -65,19 +69,31 @@ def estimates(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
             for name, end in (("difference", ""), ("lower", "_lower"), ("upper", "_upper"))
         }
     )
-    beaten = leads.index[leads["lower"] > 0].tolist()
+    beaten = leads["lower"] > 0
+    sentences = {
+        f"Arm {leader!r} is clearly ahead of": leads.index[beaten].tolist(),
+        f"This log does not separate arm {leader!r} from": leads.index[~beaten].tolist(),
+    }
+    findings = [
+        f"{start} arm{'s' * (len(others) > 1)} {validate.listing(others)}."
+        for start, others in sentences.items()
+        if others
+    ]
     return Report(
-        f"{source}: {found.attrs['rows']:,} decisions. Each interval holds under adaptive "
+        f"{source}: {counted(found.attrs['rows'], 'decision')}. Each interval holds under adaptive "
         f"allocation and at any stopping time, provided that {found.attrs['assumes']}.",
         tables={
             "estimate_arms": ("Mean reward", arms.rename(columns=interval)),
-            "estimate_differences": (f"The lead of {leader!r}", leads.rename(columns=interval)),
+            "estimate_differences": (
+                f"The lead of arm {leader!r} over each other arm",
+                leads.rename(columns=interval),
+            ),
         },
         figures={"estimate_arms": arm_values(found, f"Arms valued on {source}")},
         results={"estimate": found},
         findings=[
-            f"Of the {len(leads)} other arms, {leader!r} is clearly ahead of {len(beaten)}. "
-            "Each interval is at 95% by itself, with no allowance for the number of them."
+            *findings,
+            "Each interval is at 95% by itself, with no allowance for the number of them.",
         ],
         data={"arms": arms.to_dict("index"), "leader": leader, "leads": leads.to_dict("index")}
         | {"assumes": found.attrs["assumes"]},
