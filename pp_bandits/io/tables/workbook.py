@@ -3,7 +3,7 @@
 import itertools
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from pp_bandits.core import validate
 from pp_bandits.io.tables import grid, header
 
+Places = set[tuple[int, int]]
 UNCALCULATED = "#UNCALCULATED"
 """Stands for a formula whose value the workbook does not store."""
 # #N/A is not here: people write it for a gap.
@@ -27,13 +28,16 @@ def read(path: Path, sheet: str | None, wanted: Sequence[str]) -> grid.Grid:
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             chosen = _choose(book.worksheets, sheet, wanted, path.name)
             rows, valueless = _values(chosen, grid.MAX_ROWS + 1)
-        if valueless:
+        zeros = _zeros(rows) if _awaits_calculation(path) else set()
+        if valueless or zeros:
             with closing(openpyxl.load_workbook(path, read_only=True)) as book:
-                formulas, _ = _values(book[chosen.title], len(rows))
-            for row, column in valueless:
-                if column < len(formulas[row]) and formulas[row][column] is not None:
-                    rows[row] += [None] * (column + 1 - len(rows[row]))
-                    rows[row][column] = UNCALCULATED
+                formulas = _formulas(book[chosen.title], len(rows))
+            # XlsxWriter stores 0 for want of a value. Among other results, a 0 is one of them.
+            calculated = {column for _, column in formulas - valueless - zeros}
+            zeros = {place for place in zeros if place[1] not in calculated}
+            for row, column in formulas & (valueless | zeros):
+                rows[row] += [None] * (column + 1 - len(rows[row]))
+                rows[row][column] = UNCALCULATED
     except _DAMAGE as error:
         raise ValueError(
             f"{path.name} is not a readable .xlsx workbook: it is cut off, damaged or another "
@@ -57,20 +61,56 @@ def _choose(sheets: list[Any], title: str | None, wanted: Sequence[str], name: s
     return fitting[0]
 
 
-def _values(sheet: Any, most: int) -> tuple[list[list[Any]], list[tuple[int, int]]]:
+def _awaits_calculation(path: Path) -> bool:
+    """Whether the workbook says that it was saved without calculating its formulas."""
+    from openpyxl.xml.functions import fromstring
+
+    # openpyxl's own `calculation` reports fullCalcOnLoad where the file does not have it.
+    with zipfile.ZipFile(path) as archive:
+        parts = [archive.read(name) for name in archive.namelist() if name == "xl/workbook.xml"]
+    return any(
+        each.get("fullCalcOnLoad") in ("1", "true") or each.get("calcOnSave") in ("0", "false")
+        for part in parts
+        for each in fromstring(part).findall("{*}calcPr")
+    )
+
+
+def _rows(sheet: Any, most: int) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # Some programs record the wrong size.
+    return enumerate(itertools.islice(sheet.rows, most))
+
+
+def _formulas(sheet: Any, most: int) -> Places:
+    return {
+        (at, column)
+        for at, cells in _rows(sheet, most)
+        for column, cell in enumerate(cells)
+        if cell.data_type == "f"
+    }
+
+
+def _zeros(rows: list[list[Any]]) -> Places:
+    return {
+        (at, column)
+        for at, row in enumerate(rows)
+        for column, value in enumerate(row)
+        if value == 0 and value is not False
+    }
+
+
+def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
     """The rows without their last empty cells, and the places of cells that store no value."""
     from openpyxl.cell.read_only import EMPTY_CELL
 
-    sheet.reset_dimensions()  # Some programs record the wrong size.
-    rows, valueless = [], []
-    for at, cells in enumerate(itertools.islice(sheet.rows, most)):
+    rows, valueless = [], Places()
+    for at, cells in _rows(sheet, most):
         row = [cell.value for cell in cells]
-        valueless += [
+        valueless |= {
             (at, column)
             for column, cell in enumerate(cells)
             # A formula that gave empty text has the type "str".
             if cell.value is None and cell is not EMPTY_CELL and cell.data_type != "str"
-        ]
+        }
         while row and row[-1] is None:
             row.pop()
         grid.check_size(at + 1, len(row))
