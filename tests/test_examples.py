@@ -1,6 +1,7 @@
 """The examples and the documentation's code run, with public names only."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_mean, data_file, long
+from jax._src.clusters import ClusterEnv
 from pages import PAGES, PYTHON, README, ROOT, blocks
 
 import pp_bandits as pb
@@ -161,6 +163,36 @@ def test_a_wrong_output_would_be_noticed():
             assert_shows("regret 33.6", printed)
 
 
+@pytest.fixture
+def coordinators(monkeypatch):
+    """A Slurm job that opens no socket. Lists where each coordinator is sought and would listen."""
+    found = []
+    job = {
+        "JOB_ID": "70001",
+        "STEP_NODELIST": "n[07-08]",
+        "NTASKS": "2",
+        "PROCID": "0",
+        "LOCALID": "0",
+    }
+    environment = {f"SLURM_{name}": value for name, value in job.items()}
+    monkeypatch.setattr(os, "environ", {**os.environ, **environment, "SLURMD_NODENAME": "n07"})
+
+    def initialize(coordinator_bind_address=None, **_):
+        detected = ClusterEnv.auto_detect_unset_distributed_params(*[None] * 4, "slurm", None)
+        found.append((detected[0], coordinator_bind_address))
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    return found
+
+
+def test_the_clusters_coordinator_listens_only_where_it_is_sought(coordinators):
+    (script,) = (t for _, t in blocks(ROOT / "docs" / "speed.md", *PYTHON) if "distributed" in t)
+    exec(script.partition("import pp_bandits")[0], {})
+    ((sought, bound),) = coordinators
+    assert bound == sought and bound.startswith("n07:")
+
+
+@pytest.mark.usefixtures("coordinators")
 @pytest.mark.parametrize(
     "page",
     [
@@ -177,7 +209,6 @@ def test_documentation(page, tmp_path, monkeypatch, capsys):
     """Each page's code runs, and the function named after the page checks what it found."""
     monkeypatch.chdir(tmp_path)
     # The script for a cluster runs here as one process, on a thousandth of its seeds.
-    monkeypatch.setattr(jax.distributed, "initialize", lambda: None)
     made = {"__name__": "page"}
     for kind, text in blocks(page, *PYTHON, "text"):
         printed = capsys.readouterr().out
