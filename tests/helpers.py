@@ -84,6 +84,10 @@ def thompson(model, inference=None, refit_every=10):
     return pb.Bayes(model, inference or pb.Laplace(), pb.rules.Thompson(), refit_every=refit_every)
 
 
+def counts(n_arms, rule=RULES["Thompson"], **options):
+    return pb.Bayes(pb.models.BetaBernoulli(n_arms), pb.Conjugate(), rule, **options)
+
+
 def scalar_model(prior, likelihood):
     def model(x, arm, reward=None):
         theta = numpyro.sample("theta", prior)

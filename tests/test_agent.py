@@ -25,7 +25,7 @@ def log():
 
 
 def new_agent(policy=POLICY, **options):
-    return pb.Agent(policy, n_arms=3, n_features=6, **options)
+    return pb.Agent(policy, n_arms=3, n_features=6, **{"seed": 0} | options)
 
 
 def play(agent, contexts):

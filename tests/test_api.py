@@ -23,11 +23,23 @@ PUBLIC = TOP | {
     if inspect.ismodule(module)
     for member in module.__all__
 }
-PINNED = re.findall(r"^pb\.([\w.]+)\(", (ROOT / "tests/public_surface.txt").read_text(), re.M)
+TARGET = ["constrain", "draw_prior", "log_density", "log_likelihood", "log_prior", "values"]
+
+
+def own_methods(kind):
+    """Those that it does not take over, with their documentation, from a public base."""
+    bases = [
+        b for b in kind.__mro__[1:] if b in PUBLIC.values() or "pp_bandits" not in b.__module__
+    ]
+    names = TARGET if kind is pb.Target else set(dir(kind)) - {n for b in bases for n in dir(b)}
+    return [name for name in names if name[0] != "_" and inspect.isroutine(getattr(kind, name))]
+
+
 METHODS = {
-    name: getattr(PUBLIC[name.rpartition(".")[0]], name.rpartition(".")[2])
-    for name in PINNED
-    if name not in PUBLIC
+    f"{name}.{member}": getattr(kind, member)
+    for name, kind in PUBLIC.items()
+    if inspect.isclass(kind)
+    for member in own_methods(kind)
 }
 DOCUMENTED = PUBLIC | METHODS
 EXAMPLES = [name for name, value in DOCUMENTED.items() if ">>>" in (value.__doc__ or "")]

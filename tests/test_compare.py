@@ -8,7 +8,7 @@ from scipy import stats
 import pp_bandits as pb
 from pp_bandits.analyse.pareto import pareto_k
 
-LINEAR = pb.models.Linear(3, 2)
+LINEAR = pb.models.Linear(3, 2, prior_scale=1)
 
 
 def both(model, log, **options):

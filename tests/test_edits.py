@@ -99,7 +99,7 @@ def test_an_edit_to_a_model_reaches_the_next_fit(kind):
 def test_an_edit_to_a_policy_reaches_the_next_run_and_a_live_agent(kind):
     cell, edit = notebook(kind)
     policy = cell.Policy()
-    agent = pb.Agent(policy, n_arms=3, propensity_draws=1)
+    agent = pb.Agent(policy, n_arms=3, seed=0, propensity_draws=1)
     for arm in (0, 2):
         assert (pb.simulate(ARMS, {"p": policy}, steps=3, seeds=1)["arm"] == arm).all()
         assert agent.choose().arm == arm

@@ -162,7 +162,7 @@ def test_what_cannot_honour_availability_is_refused():
 
 @pytest.mark.long
 def test_arms_described_by_features():
-    model = pb.models.Linear(20, 5, pooled=True)
+    model = pb.models.Linear(20, 5, prior_scale=1, pooled=True)
     runs = pb.simulate(
         FreshItems(), {"p": thompson(model, pb.Conjugate(), 1)}, steps=1000, seeds=256
     )

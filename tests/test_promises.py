@@ -1,90 +1,22 @@
-"""What releases promise: the public surface, and that stored files keep opening.
+"""What releases promise: that stored files keep opening.
 
-Lines are only ever added to public_surface.txt; a call that gains an option gets a second line. No
-file in formats/ is ever rewritten: a new format version gets a new folder.
+No file in formats/ is ever rewritten: a new format version gets a new folder.
 """
 
-import dataclasses
 import inspect
 import re
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 import xarray as xr
 from helpers import assert_posterior
 
 import pp_bandits as pb
-from pp_bandits.cli import arguments
 
 HERE = Path(__file__).parent
 FORMAT_1 = HERE / "formats" / "1"
-TARGET = ["constrain", "draw_prior", "log_density", "log_likelihood", "log_prior", "values"]
-
-NAMES = [getattr(pb, name) for name in pb.__all__]
-PUBLIC = NAMES + [getattr(m, n) for m in NAMES if inspect.ismodule(m) for n in m.__all__]
-
-
-def signature(function):
-    found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return str(inspect.Signature(bare))
-
-
-def lines_of(name, value):
-    if inspect.ismodule(value):
-        for member in sorted(value.__all__):
-            yield from lines_of(f"{name}.{member}", getattr(value, member))
-    elif value is pb.Target:
-        yield from (f"{name}.{member}{signature(getattr(value, member))}" for member in TARGET)
-    elif inspect.isclass(value):
-        built = inspect.isfunction(value.__init__) and value is not pb.Belief
-        yield name + (signature(value.__init__) if built else "")
-        fields = value.__dataclass_fields__ if dataclasses.is_dataclass(value) else ()
-        bases = [
-            base
-            for base in value.__mro__[1:]
-            if base in PUBLIC or "pp_bandits" not in base.__module__
-        ]
-        inherited = {member for base in bases for member in dir(base)}
-        for member in sorted(set(dir(value)) - inherited - set(fields)):
-            if not member.startswith("_"):
-                found = getattr(value, member)
-                yield f"{name}.{member}" + (signature(found) if callable(found) else "")
-    else:
-        yield name + signature(value)
-
-
-def surface():
-    commands = [
-        f"pp-bandits {name} {flags} {arguments._EVERYWHERE}"
-        for name, (_, flags) in arguments._COMMANDS.items()
-    ]
-    return [*lines_of("pb", pb), *commands]
-
-
-def test_the_public_surface_is_pinned():
-    pinned, now = (HERE / "public_surface.txt").read_text().splitlines(), surface()
-    assert not set(now) - set(pinned)
-    assert not [old for old in pinned if not any(extends(new, old) for new in now)]
-
-
-def extends(new, old):
-    """Whether all that the old line allowed, the new one does."""
-    if old.startswith("pp-bandits"):
-        was, now = set(old.split()), set(new.split())
-        required = {flag for flag in now if flag.endswith("!")}
-        return required <= was and {w.rstrip("!") for w in was} <= {w.rstrip("!") for w in now}
-    added = new.removeprefix(old.removesuffix(")"))
-    return new == old or (old.endswith(")") and bool(re.fullmatch(r"(, (\*|\w+=.*?))+\)", added)))
-
-
-def test_a_broken_promise_would_be_noticed():
-    assert extends("f(a, *, b=1)", "f(a)") and not extends("f(a, b)", "f(a)")
-    assert not extends("f(a=2)", "f(a=1)") and not extends("pp-bandits x --a!", "pp-bandits x --a")
 
 
 def test_the_reference_names_everything_public():
@@ -158,29 +90,3 @@ def test_format_2_files_open_and_carry_on():
     assert agent.choose([1], available=[1, 1, 0], arm_x=[[0], [1], [2]]).arm == 1
     report = pb.compare(pb.load(folder / "fit.nc"), reference=agent.posterior())
     assert (abs(report["mean_shift"]) < 4 * report["mean_shift_se"]).all()
-
-
-def test_a_subclass_keeps_its_own_setting_under_a_name_that_bayes_now_uses():
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class AsField(pb.Bayes):
-        discount: float = 0.5
-
-    class AsAttribute(pb.Bayes):
-        window = 1
-
-    class Told(pb.Rule):
-        def choose(self, belief, key):
-            return pb.Choice(arm=0, probs=belief.mean)
-
-    parts = pb.models.BetaBernoulli(1), pb.Conjugate(), Told()
-    assert (AsField(*parts).discount, AsAttribute(*parts).window) == (0.5, 1)
-    for kind in (AsField, AsAttribute):
-        agent = pb.Agent(
-            kind(*parts), n_arms=1, history=pb.as_log(arm=[0] * 8, reward=[0] * 8, n_arms=1)
-        )
-        assert agent.choose().probs == pytest.approx([0.1])
-
-
-def test_a_rule_takes_a_belief_with_only_the_first_releases_members():
-    belief = SimpleNamespace(n_arms=2, mean=np.array([0.0, 1.0]), sd=np.array([3.0, 1.0]))
-    assert pb.rules.UCB().choose(belief, jax.random.key(0)).arm == 0

@@ -148,7 +148,7 @@ def test_conjugate_is_exact_on_large_rewards(level, scale):
 
 
 def test_rewards_far_outside_the_prior_are_warned_of():
-    policy = thompson(pb.models.Linear(2, 1, noise=None))
+    policy = thompson(pb.models.Linear(2, 1, prior_scale=1, noise=None))
 
     def run(size):
         env = pb.envs.Gaussian([[0], [size]], noise=size)

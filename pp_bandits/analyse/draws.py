@@ -97,11 +97,18 @@ class Summary(NamedTuple):
         return {
             str(kind): int(values.values[at])
             for kind, values in self.fit["diagnostics"].data_vars.items()
-            if kind not in ("seconds", "pareto_k", "estimated_shift")
+            if kind not in ("seconds", "pareto_k", "estimated_shift", "r_hat", "ess")
             and values.dims == ("checkpoint",)
             and values.dtype.kind in "biuf"
             and float(values.values[at]).is_integer()
         }
+
+
+def mixing(fit: xr.DataTree) -> dict[str, Any]:
+    """At each checkpoint, the worst R-hat and the worst ESS of any parameter."""
+    found = summarise(fit, latent_sites(fit))
+    worst = {"r_hat": np.fmax.reduce(found.r_hat, 1), "ess": np.fmin.reduce(found.ess, 1)}
+    return {name: ("checkpoint", values) for name, values in worst.items()}
 
 
 def summarise(fit: xr.DataTree, sites: list[str]) -> Summary:

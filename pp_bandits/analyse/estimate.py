@@ -16,7 +16,7 @@ from scipy import special
 
 from pp_bandits.core import validate
 from pp_bandits.core.runtime import provenance
-from pp_bandits.io.logs import checked_log, require_fixed_arms
+from pp_bandits.io.logs import checked_log, propensities_matter, require_fixed_arms
 
 Floats = NDArray[np.float64]
 LOG_WEALTH_TO_REJECT = np.log(40)
@@ -31,8 +31,8 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
 
     The intervals are confidence sequences, so each holds under adaptive allocation and at any
     stopping time. They assume that the arms' means do not drift, and that whether a row is in the
-    log does not depend on its reward. If any feature varies, allocation may have followed it. The
-    values are then means over the contexts, and the log needs its true `prob`.
+    log does not depend on its reward. Where allocation may have followed a covariate, in the log or
+    not, rows are weighted by their inverse `prob`, and the values are means over all the rows.
 
     Args:
         log: A log from `pb.as_log`, `pb.tables.read_log` or an agent, or one simulated run.
@@ -54,12 +54,13 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
     require_fixed_arms(log, "estimate", available_too=False)
     low, high = _checked_bounds(bounds, log["reward"].values)
     arm, reward = log["arm"].values, (log["reward"].values - low) / (high - low)
-    names, varies = log["arm_name"].values, bool(len(arm) and np.ptp(log["x"].values, axis=0).any())
+    names, varies = log["arm_name"].values, propensities_matter(log)
     if varies and (unknown := np.isnan(log["prob"].values)).any():
         raise ValueError(
-            f"the log has features, which allocation may have followed, but no propensity at row "
+            f"allocation may have followed a covariate, but there is no propensity at row "
             f"{unknown.argmax()}; give each logged arm's probability (simulate a Thompson run "
-            "with propensity_draws=200), or leave the features out if it ignored them"
+            "with propensity_draws=200), or if it followed none, leave out the features and all "
+            "the propensities"
         )
     chosen = arm == np.arange(len(names))[:, None]
     weights = 1 / log["prob"].values if varies else np.ones(len(arm))
@@ -97,8 +98,9 @@ def _checked_bounds(bounds: Any, reward: Floats) -> tuple[float, float]:
         )
     if (outside := (reward < ends[0]) | (reward > ends[1])).any():
         raise ValueError(
-            f"reward is {reward[outside.argmax()]:g} at row {outside.argmax()}, outside "
-            f"{ends[0]:g} to {ends[1]:g}; give the least and the greatest possible with bounds="
+            f"reward is {reward[outside.argmax()]:.15g} at row {outside.argmax()}, outside "
+            f"{ends[0]:.15g} to {ends[1]:.15g}; give the least and the greatest possible with "
+            "bounds="
         )
     return float(ends[0]), float(ends[1])
 
@@ -108,8 +110,8 @@ def _assumptions(low: float, high: float, weighted: bool) -> str:
     if weighted:
         about_contexts = "the propensities are true, and contexts come from one population"
     return (
-        f"rewards lie from {low:g} to {high:g}; the arms' means do not drift; no row is missing "
-        f"because of its reward; {about_contexts}"
+        f"rewards lie from {low:.15g} to {high:.15g}; the arms' means do not drift; no row is "
+        f"missing because of its reward; {about_contexts}"
     )
 
 

@@ -31,8 +31,9 @@ def _mean_of(terms: NDArray[Any], weights: NDArray[Any]) -> Estimate:
     return _weighted(terms.mean(), se, weights)
 
 
-def ips(weights: NDArray[Any], reward: NDArray[Any]) -> Estimate:
-    return _mean_of(weights * reward, weights)
+def ips(weights: NDArray[Any], reward: NDArray[Any], least: float = 0) -> Estimate:
+    """Measured from the `least` reward, so that their origin adds no noise."""
+    return _mean_of(least + weights * (reward - least), weights)
 
 
 def snips(weights: NDArray[Any], reward: NDArray[Any]) -> Estimate:

@@ -12,13 +12,15 @@ import xarray as xr
 from jax import Array
 
 from pp_bandits.analyse import groups
-from pp_bandits.analyse.draws import latent_sites, summarise
+from pp_bandits.analyse.draws import latent_sites, mixing, summarise
 from pp_bandits.analyse.pareto import estimated_shift, pareto_k
 from pp_bandits.analyse.pointwise import pointwise
 from pp_bandits.analyse.sampling import Sampler, Summariser, Timed
+from pp_bandits.analyse.standard import in_own_units, rows_in_own_units, standardised
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.describe import describe
+from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Observation, padded_rows
@@ -32,12 +34,13 @@ from pp_bandits.inference.base import Inference
 from pp_bandits.inference.checks import CheckedSample
 from pp_bandits.io.logs import bucket, checked_log
 from pp_bandits.model.audit import audit
-from pp_bandits.model.reading import target_for
+from pp_bandits.model.reading import target_to_fit
 from pp_bandits.model.sites import stored_name
 from pp_bandits.model.target import Target, signature
 
 DECISION_ROWS = 1000
 FEWEST_FLOATS_IN_AN_SD = 16
+GROSS_PARETO_K, GROSS_R_HAT = 2.0, 1.1
 
 
 def fit(
@@ -73,8 +76,9 @@ def fit(
 
         - `posterior` and `sample_stats`: `(chain, draw, checkpoint, ...)`.
         - `observed_data` and `constant_data`: the rows up to the last checkpoint.
-        - `diagnostics`: `pulls`, `seconds`, health counts and, where the method has a density,
-          `pareto_k` and `estimated_shift`, the worst error of a mean in sds.
+        - `diagnostics`: `pulls`, `seconds`, and health counts. Where the method has a density, it
+          has `pareto_k` and `estimated_shift`, the worst error of a mean in sds. A sampler's has
+          the worst `r_hat` and `ess`. A gross failure of any gives a `pb.HealthWarning`.
         - `decisions`: `p_best` `(checkpoint, row, arm)`, each arm's chance of being best, at up to
           1,000 rows of the log.
         - `density`, where the posterior has a formula: each parameter's `family`, and over
@@ -94,16 +98,12 @@ def fit(
     checkpoints = checked_checkpoints(at, log.sizes["step"])
     extras = {"log_likelihood": log_likelihood, "predictive": predictive}
     request = _Request(model, inference, log, checkpoints, chains, draws, seed, extras)
-    found = _run(request)
-    if found.needs_float64:
-        with jax.enable_x64(True):
-            found = _run(request)
-    tree = found.tree
+    tree, counts = precisely(lambda: _run(request))
     if isinstance(inference, Auto) and "acceptance_rate" in tree.children.get("sample_stats", ()):
         tree.attrs["caveat"] = _unmixed(tree, checkpoints)
     if tree.attrs["caveat"]:
         warnings.warn(tree.attrs["caveat"], HealthWarning, stacklevel=2)
-    _warn(tree.attrs["path"], checkpoints, found.health)
+    _warn(tree.attrs["path"], checkpoints, counts, tree["diagnostics"].dataset)
     return tree
 
 
@@ -116,12 +116,6 @@ class _Request(NamedTuple):
     draws: int
     seed: int
     extras: dict[str, bool]
-
-
-class _Found(NamedTuple):
-    tree: xr.DataTree
-    health: dict[str, Any]
-    needs_float64: bool
 
 
 class _Drawn(NamedTuple):
@@ -162,17 +156,20 @@ def _draw(request: _Request, target: Target, rows: Observation, methods: list[In
     return _Drawn(method, drawn, formula, seconds, compiling, "; ".join(reasons))
 
 
-def _run(request: _Request) -> _Found:
+def _run(request: _Request) -> tuple[xr.DataTree, dict[str, Any]]:
     model, inference, log, checkpoints, chains, draws, seed, extras = request
     n_rows, last = log.sizes["step"], checkpoints[-1]
-    target = target_for(model, log.sizes["arm_name"], log.sizes["feature"])
+    of_arms = int(log.attrs.get("n_arm_features", 0))
+    target = target_to_fit(model, log.sizes["arm_name"], log.sizes["feature"], of_arms)
     auto = inference if isinstance(inference, Auto) else None
     methods = auto._candidates(target) if auto else [inference.specialise(target)]
     derived = sum(each.size for each in target.density.program.results["deterministic"].values())
     size = target.size + derived + 2 * last * sum(extras.values())
     if 8 * chains * draws * size * (len(checkpoints) + 2) > free_bytes():
         raise ValueError("these draws would not fit in memory; use fewer draws or checkpoints")
-    rows = padded_rows(log, bucket(n_rows))
+    target, columns = standardised(model, target, methods[0], log, last)
+    require_digits(columns["x"][:last], columns["reward"][:last])
+    rows = padded_rows(columns, bucket(n_rows))
     validate.supported(log["reward"].values, _accepted(target, rows.reward)[:n_rows])
     used = [column[:last] for column in (rows.x, rows.arm, rows.reward)]
     audit(target, used)
@@ -181,7 +178,13 @@ def _run(request: _Request) -> _Found:
         request, target, rows, methods
     )
     theta, stats = sample.theta, sample.stats
-    audit(target, used, fitted=theta)
+    spacing = np.abs(np.spacing(theta.mean((1, 2))))
+    coarse = (theta.std((1, 2), np.float64) < FEWEST_FLOATS_IN_AN_SD * spacing).any()
+    # A convex fit has nothing but rounding to fail on.
+    coarse |= target.structure.convex and np.any(sample.health.get("failed_fits", 0))
+    if coarse and precision() == "float32" and is_data(method):
+        raise NeedsFloat64
+    audit(target, used, fitted=np.vstack([*np.vstack(theta), theta[-1].mean((0, 1))]))
 
     def by_chain(values: Any) -> Any:
         return np.reshape(values, (*theta.shape[:3], *values.shape[2:]))
@@ -190,11 +193,17 @@ def _run(request: _Request) -> _Found:
     contexts = np.resize(
         rows.x[shown] if n_rows else target.density.probe[1], (DECISION_ROWS, target.n_features)
     )
+    if of_arms:
+        # A log keeps only the chosen arm's features, so each arm offers those of another row.
+        offers = [np.roll(contexts, -arm, 0) for arm in range(target.n_arms)]
+        is_own = np.arange(target.n_features) >= target.n_features - of_arms
+        contexts = np.where(is_own, np.stack(offers, 1), contexts[:, None])
     thetas = theta.reshape(len(checkpoints), -1, target.size).astype(precision())
     summary = executable(Summariser(target), thetas[0], contexts)
     found = map_in_parallel(lambda each: summary(each, contexts), thetas)
     sites, p_best, counts = jax.tree.map(lambda *each: np.stack(each), *found)
     counts = sample.health | counts
+    own_thetas, sites, formula = in_own_units(target, thetas, sites, formula)
 
     diagnostics: dict[str, Any] = {name: ("checkpoint", n) for name, n in counts.items()}
     diagnostics["seconds"] = "checkpoint", seconds
@@ -216,15 +225,16 @@ def _run(request: _Request) -> _Found:
         "constant_data": {"x": log["x"].variable[:last], "chosen": log["arm"].variable[:last]},
     }
     if any(extras.values()) and last:
+        found_by_row = pointwise(target, np.vstack(thetas), used, seed, **extras)
         each_row = jax.tree.map(
             lambda values: values.reshape(*theta.shape[:3], *values.shape[1:]),
-            pointwise(target, np.vstack(thetas), used, seed, **extras),
+            rows_in_own_units(target, log["x"].values[:last], found_by_row),
         )
         parts |= groups.by_row(each_row, last, checkpoints)
     coords = {"chain": np.arange(chains), "draw": np.arange(draws), "checkpoint": checkpoints}
     coords |= {"arm": log["arm_name"].values, "feature": log["feature"].values, "row": shown}
     tree = groups.as_tree(parts, coords | {"step": log["step"].values[:last]})
-    if known := groups.density(tree, target, formula, thetas, sites):
+    if known := groups.density(tree, target, formula, own_thetas, sites):
         tree["density"] = known
     tree.attrs = provenance() | {
         "model": describe(model),
@@ -240,11 +250,9 @@ def _run(request: _Request) -> _Found:
         "log_rows": n_rows,
         "log_digest": _digest(log),
     }
-    spacing = np.abs(np.spacing(theta.mean((1, 2))))
-    coarse = (theta.std((1, 2), np.float64) < FEWEST_FLOATS_IN_AN_SD * spacing).any()
-    # A convex fit has nothing but rounding to fail on.
-    coarse |= target.structure.convex and np.any(counts.get("failed_fits", 0))
-    return _Found(tree, counts, bool(coarse) and precision() == "float32" and is_data(method))
+    if "log_weight" not in stats and not formula:
+        tree["diagnostics"] = tree["diagnostics"].to_dataset().assign(mixing(tree))
+    return tree, counts
 
 
 @run_now
@@ -287,11 +295,18 @@ def _digest(log: xr.Dataset) -> str:
     return hashlib.sha256(b"".join(columns)).hexdigest()
 
 
-def _warn(path: str, checkpoints: list[int], counts: dict[str, Any]) -> None:
+def _warn(path: str, checkpoints: list[int], counts: dict[str, Any], found: Any) -> None:
     troubles = [
         f"{count} {kind.replace('_', ' ')} at {checkpoint:,} rows"
         for kind, each in counts.items()
         for checkpoint, count in zip(checkpoints, each, strict=True)
         if count
     ]
-    health.warn(path, troubles, (kind for kind, each in counts.items() if each.any()))
+    kinds = [kind for kind, each in counts.items() if each.any()]
+    limits = {"pareto_k": ("Pareto k", GROSS_PARETO_K), "r_hat": ("R-hat", GROSS_R_HAT)}
+    for kind, (name, limit) in limits.items():
+        for checkpoint, value in zip(checkpoints, found.get(kind, ()), strict=False):
+            if value > limit:
+                troubles.append(f"{name} is {float(value):.3g} at {checkpoint:,} rows")
+                kinds.append(kind)
+    health.warn(path, troubles, kinds)

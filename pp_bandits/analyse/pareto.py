@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+DEEPEST_TAIL, FEWEST_EFFECTIVE, EXACT_SHARE = 30, 10, 0.98
+
 
 def pareto_k(log_weights: NDArray[Any]) -> float:
     """Below `pareto_limit`, the proposal is close enough to be corrected by weighting."""
@@ -14,12 +16,17 @@ def pareto_k(log_weights: NDArray[Any]) -> float:
     values = np.asarray(log_weights, np.float64).ravel()
     if np.isnan(values).any() or not np.isfinite(values.max()):
         return np.inf
-    values = np.maximum(values - values.max(), -700)
-    # An exact proposal leaves only rounding error, which has no tail to fit.
-    if values.min() > -0.1 or np.quantile(values, 0.97) == 0:
+    values = values - values.max()
+    # A proposal that is all but exact leaves little but rounding error, which has no tail to fit.
+    if np.exp(values).mean() ** 2 > EXACT_SHARE * np.exp(2 * values).mean():
         return 0.0
+    depth = -np.sort(values)[-1 - math.ceil(min(len(values) / 5, 3 * math.sqrt(len(values))))]
+    if not 0 < depth < np.inf:
+        return np.inf if depth else 0.0
+    # A deep tail would underflow. Taking a root of the weights divides k by the same number.
+    root = max(1.0, depth / DEEPEST_TAIL)
     # psislw expects log likelihoods, which it negates.
-    return float(array_stats.psislw(-values)[1])
+    return float(root * array_stats.psislw(-np.maximum(values / root, -700))[1])
 
 
 def estimated_shift(log_weights: NDArray[Any], draws: NDArray[Any]) -> float:
@@ -31,12 +38,14 @@ def estimated_shift(log_weights: NDArray[Any], draws: NDArray[Any]) -> float:
     if np.isnan(values).any() or not np.isfinite(values.max()):
         return np.nan
     weights = np.exp(values - values.max())
+    too_few = weights.sum() ** 2 < FEWEST_EFFECTIVE * (weights**2).sum()
     # Truncated as in Ionides (2008), so that no one draw decides.
     weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))
     with np.errstate(all="ignore"):
         centred = draws - draws.mean(0, np.float64)
         shift = np.average(centred, 0, weights)
         sd = np.sqrt(np.average((centred - shift) ** 2, 0, weights))
+        sd = centred.std(0) if too_few else sd  # So few draws say nothing of the width.
         return float(np.nan_to_num(np.abs(shift) / sd, posinf=0).max())
 
 

@@ -144,7 +144,8 @@ def _studies(args: argparse.Namespace) -> dict[str, Callable[[], Report]]:
         }
     if args.log:
         log = pb.tables.read_log(args.log, arm=args.arm, reward=args.reward, **reading)
-        model = own_data.model_for_log(options, log, args.arms)
+        # With a fixed noise, a linear model would leave Laplace nothing to approximate.
+        model = own_data.model_for_log(options, log, args.arms, noise=None)
         announce(f"features: {', '.join(log['feature'].values)}")
         return {"compare": lambda: trust.on_log(model, log, args.at, "compare_log", args.log.name)}
     people = dose.patients(args.data, args.boundary, format)

@@ -65,15 +65,9 @@ class Options:
 
     def learners(self, model: Model) -> dict[str, pb.Policy]:
         """The model under each rule."""
-
-        def method(rule: str) -> pb.Inference:
-            # A mean or an sd needs more draws than a Thompson choice does.
-            if self.inference == "nuts" and rule != "thompson":
-                return pb.NUTS(draws_per_refit=40)
-            return METHODS[self.inference or "laplace"]
-
+        method = METHODS[self.inference or "laplace"]
         return {
-            name: pb.Bayes(model, method(name), rule, refit_every=REFIT_EVERY)
+            name: pb.Bayes(model, method, rule, refit_every=REFIT_EVERY)
             for name, rule in RULES.items()
         }
 

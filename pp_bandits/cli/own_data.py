@@ -19,6 +19,7 @@ from pp_bandits.envs.readers import labelled_from, rewards_from
 from pp_bandits.io.tables.features import MAX_CATEGORIES
 from pp_bandits.io.tables.numbers import looks_numeric
 from pp_bandits.io.tables.table import Table
+from pp_bandits.plots.digits import measured
 from pp_bandits.plots.studies import estimates
 from pp_bandits.run.replay import propensities
 
@@ -124,15 +125,17 @@ def _require_order(options: Options, names: Any, order: list[str] | None) -> Non
         )
 
 
-def model_for_log(options: Options, log: xr.Dataset, order: list[str] | None) -> Model:
+def model_for_log(
+    options: Options, log: xr.Dataset, order: list[str] | None, **linear: Any
+) -> Model:
     _require_order(options, log["arm_name"].values.tolist(), order)
-    return _model_for(options, log["reward"].values, log.sizes["arm_name"], log.sizes["feature"])
+    return _model_for(
+        options, log["reward"].values, log.sizes["arm_name"], log.sizes["feature"], **linear
+    )
 
 
-def _model_for(options: Options, reward: Any, n_arms: int, n_features: int) -> Model:
-    """Logistic for 0/1 rewards; else linear, with a prior on the scale of the rewards."""
+def _model_for(options: Options, reward: Any, n_arms: int, n_features: int, **linear: Any) -> Model:
     default = "logistic" if np.isin(reward, (0, 1)).all() else "linear"
-    linear = {"prior_scale": float(np.sqrt((reward**2).mean())) or 1.0, "noise": None}
     return options.named_model(n_arms, n_features, default, linear=linear)
 
 
@@ -182,10 +185,11 @@ def replay(
         value, se, ess, lower, upper = valued["snips"]
         alone.append([value, se, lower, upper, ess, "no" if fault else "yes"])
     remarks = {"Warning": found.attrs["warning"], "Note": found.attrs["note"]}
-    features = log["feature"].values.tolist()[1:]
+    features, error = log["feature"].values.tolist()[1:], reward.std() / len(reward) ** 0.5
     report = Report(
         f"{source}: {len(reward):,} decisions among {len(arms)} arms, with a mean reward of "
-        f"{reward.mean():.4g}. Features: {validate.listing(features) or 'none (see --features)'}. "
+        f"{measured(reward.mean(), error)}. "
+        f"Features: {validate.listing(features) or 'none (see --features)'}. "
         "± is a standard error.",
         tables={
             "replay_policies": ("Mean reward a step", rows),

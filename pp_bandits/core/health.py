@@ -11,7 +11,10 @@ from pp_bandits.core.errors import HealthWarning
 _ADVICE = {
     "nan_values": "the model or the method gave NaN for an arm's value, and such an arm is not "
     "chosen",
-    "prior_conflicts": "the data lie far outside the prior; rescale the rewards, or widen it",
+    "prior_conflicts": "the data lie far outside the prior; widen it, or rescale the rewards or "
+    "the features",
+    "pareto_k": "the approximation is far from the posterior; try pb.Auto() or NUTS()",
+    "r_hat": "the chains disagree; give them more warm-up and draws, or look for a second mode",
     "poor_fits": "the last posterior is far from the true one; check a log with pb.fit and "
     "pb.Auto(), or run NUTS()",
     "failed_checks": "the last posterior has a mean or sd far off, or misses a mode; check a log "

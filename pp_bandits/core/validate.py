@@ -127,12 +127,12 @@ def are_positions(given: list[str]) -> bool:
     return given in (names("", None, len(given), prefix) for prefix in ("", "x"))
 
 
-def same_order(what: str, agents: list[str], given: list[str]) -> None:
-    """Arms and features go by position, so a name that both lists hold must not have moved."""
-    if are_positions(agents):
-        return
-    if any(name in agents and agents.index(name) != at for at, name in enumerate(given)):
-        raise ValueError(f"the agent's {what} are {listing(agents)}, not {listing(given)}")
+def same_features(own: list[str], given: list[str]) -> None:
+    """Features go by position, so where both sides have chosen a name, it must be the same."""
+    numbered = (enumerate(each) for each in (own, given))
+    chosen = ([None if name in (f"{at}", f"x{at}") else name for at, name in e] for e in numbered)
+    if any(a and b and a.casefold() != b.casefold() for a, b in zip(*chosen, strict=False)):
+        raise ValueError(f"the features are {listing(own)}, not {listing(given)}")
 
 
 def seed_list(seeds: int | Iterable[int]) -> NDArray[np.uint32]:

@@ -20,10 +20,11 @@ from pp_bandits.decide.wrapper import Wrapper
 from pp_bandits.gaussian.newton import where
 from pp_bandits.kernels import select
 from pp_bandits.kernels.lockstep import when
-from pp_bandits.kernels.random import fork
+from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.sums import Sum
 
-FEWEST_DRAWS = 1000
+DRAWS, DRAWS_IN_A_TAIL = (2000, 32_000, 512_000), 10
+"""A few sizes, so that a sweep over thresholds compiles few programs."""
 
 
 class TrialState(NamedTuple):
@@ -34,9 +35,11 @@ class TrialState(NamedTuple):
     shares: Array
     """The allocation until the next look, where it is the same for every patient."""
     total_x: Sum
+    checksum: Array
+    """Of the rows. It seeds a look's draws, so that every reader of a log decides alike."""
 
 
-@pytree("policy", "looks", "superiority", "inferiority", static=())
+@pytree("policy", "looks", "superiority", "inferiority", static=("_draws",))
 class Trial(Wrapper):
     """A policy that runs an adaptive trial, with interim analyses, arm dropping and early stopping.
 
@@ -51,7 +54,8 @@ class Trial(Wrapper):
         superiority: An arm wins, and the trial stops, when its probability of being the best
             remaining arm is over this. It is from 0.5 to 1.
         inferiority: An arm is dropped when that probability is under this, which is from 0 to 0.5.
-            Dropping is repeated among the remaining arms before a winner is sought.
+            Dropping is repeated among the remaining arms before a winner is sought. The
+            last rivals are dropped only under `1 - superiority`, since that makes a winner too.
 
     Examples:
         >>> policy = pb.Bayes(pb.models.BetaBernoulli(2), pb.Conjugate(), pb.rules.Thompson())
@@ -63,6 +67,7 @@ class Trial(Wrapper):
     """
 
     policy: Bayes
+    _draws: int | None = None
 
     def __init__(
         self,
@@ -89,15 +94,16 @@ class Trial(Wrapper):
     def init(self, problem: Problem, key: Array) -> TrialState:
         if problem.n_arm_features:
             raise ValueError("a trial compares fixed arms, so it cannot take arm_x")
-        inner, n_arms = self.policy.init(problem, key), problem.n_arms
-        if self.policy._method(inner)._distinct_draws() < FEWEST_DRAWS:
+        draws, n_arms = self._draws_needed, problem.n_arms
+        inner = self.policy.init(replace(problem, draws=min(draws, DRAWS[-1])), key)
+        if 2 * self.policy._method(inner)._distinct_draws(inner.posterior) < draws <= DRAWS[-1]:
             raise ValueError(
-                "a trial's thresholds need more posterior draws than this method keeps; use "
-                f"NUTS(draws_per_refit={2 * FEWEST_DRAWS}), or another method"
+                "a trial's thresholds need more posterior draws than this method keeps; leave "
+                f"draws_per_refit out, or give it {draws:,}"
             )
         none, everyone = jnp.zeros((), jnp.int32), jnp.ones(n_arms, bool)
         shares, total_x = jnp.full(n_arms, 1 / n_arms, float), Sum.zeros((problem.n_features,))
-        return TrialState(inner, none, everyone, none - 1, shares, total_x)
+        return TrialState(inner, none, everyone, none - 1, shares, total_x, jnp.uint32(0))
 
     def choose_in(self, state: TrialState, context: Context, key: Array) -> Choice:
         if context.available is not None:
@@ -112,20 +118,31 @@ class Trial(Wrapper):
 
     def update(self, state: TrialState, observation: Observation) -> TrialState:
         inner = self.policy.update(state.inner, observation)
-        return state._replace(inner=inner, total_x=state.total_x.add(observation.x))
+        bits = lax.bitcast_convert_type(jnp.asarray(observation.reward, jnp.float32), jnp.uint32)
+        checksum = 31 * state.checksum + (bits >> 7) + observation.arm.astype(jnp.uint32)
+        total_x = state.total_x.add(observation.x)
+        return state._replace(inner=inner, total_x=total_x, checksum=checksum)
 
     def refit(self, state: TrialState, key: Array) -> TrialState:
         passed = (jnp.asarray(self.looks) <= state.inner.rows.count).sum(dtype=jnp.int32)
         due = passed > state.looks_made
-        return when(due, lambda now: self._look(now, key), state._replace(looks_made=passed))
+        return when(due, self._look, state._replace(looks_made=passed))
 
-    def _look(self, state: TrialState, key: Array) -> TrialState:
+    def _look(self, state: TrialState) -> TrialState:
+        key = fork(seed_key(state.checksum), state.looks_made)
         inner = self.policy.refit(state.inner, fork(key, 0))
         typical = Context(x=state.total_x.value / inner.rows.count.astype(float))
-        belief = self.policy._belief(inner, typical, fork(key, 1))
+        belief = self.policy._belief(inner, typical, fork(key, 1), self._draws_needed)
+        if self._draws_needed > DRAWS[-1] and not belief._marginals:
+            raise ValueError(
+                "this posterior's chances come from draws, which cannot resolve a threshold "
+                f"within {DRAWS_IN_A_TAIL / DRAWS[-1]:.0e} of 0 or 1"
+            )
 
         def losers(active: Array, p_best: Array) -> Array:
-            return active & (p_best < jnp.minimum(self.inferiority, p_best.max()))
+            low = active & (p_best < jnp.minimum(self.inferiority, p_best.max()))
+            leaves_rivals = (active & ~low).sum() > 1
+            return low & (leaves_rivals | (p_best < 1 - self.superiority))
 
         def drop(found: tuple[Array, Array]) -> tuple[Array, Array]:
             rest = found[0] & ~losers(*found)
@@ -141,6 +158,13 @@ class Trial(Wrapper):
         decided = state.active, state.winner, state.shares
         active, winner, shares = where(state.winner < 0, (active, winner, shares), decided)
         return state._replace(inner=inner, active=active, winner=winner, shares=shares)
+
+    @property
+    def _draws_needed(self) -> int:
+        if self._draws:
+            return self._draws
+        tail = min(each or 1 for each in (1 - self.superiority, self.inferiority))
+        return next((n for n in DRAWS if n * tail >= DRAWS_IN_A_TAIL), DRAWS[-1] + 1)
 
     def _allocates_alike(self, state: TrialState) -> bool:
         """Without covariates, a built-in rule's chances change only when the posterior does."""
@@ -167,7 +191,7 @@ class Trial(Wrapper):
 
     def _for_problem(self, problem: Problem) -> Policy:
         inner: Any = self.policy._for_problem(problem) if is_builtin(self.policy) else self.policy
-        return changed(self, policy=inner)
+        return changed(self, policy=inner, _draws=self._draws_needed)
 
 
 def require_a_look(policy: Policy, n_rows: int) -> None:

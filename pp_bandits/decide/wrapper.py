@@ -1,5 +1,7 @@
 """A policy round another, which forwards whatever it does not change."""
 
+from typing import cast
+
 from jax import Array
 
 from pp_bandits.core import validate
@@ -61,6 +63,14 @@ class Wrapper(Policy):
 
     def _winner(self, state: State) -> Array | None:
         return self.policy._winner(state)
+
+
+def needs_only_last_refit(policy: Policy, problem: Problem) -> bool:
+    """Whether, of the refits due within a batch of rows, the others would leave no trace."""
+    while isinstance(policy, Wrapper) and type(policy).refit is Wrapper.refit:
+        policy = policy.policy
+    is_plain = isinstance(policy, Bayes) and type(policy).refit is Bayes.refit
+    return is_plain and cast(Bayes, policy).inference._refits_afresh(problem.draws)
 
 
 def bayes_within(policy: Policy) -> Bayes | None:

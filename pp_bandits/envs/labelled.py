@@ -13,6 +13,7 @@ from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
 from pp_bandits.core.records import Round
 from pp_bandits.core.settings import pytree
+from pp_bandits.io.tables.encoding import Encoding
 
 MAX_ARMS = 1000
 
@@ -35,6 +36,8 @@ class Labelled(Environment):
         >>> env.arm_names, env.max_steps
         (['cat', 'dog'], 3)
     """
+
+    _encoding: Encoding | None = None
 
     def __init__(
         self,

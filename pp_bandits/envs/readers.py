@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from pp_bandits.core import validate
 from pp_bandits.envs.labelled import Labelled
 from pp_bandits.envs.rewards import RewardTable
-from pp_bandits.io.logs import as_log
+from pp_bandits.io.logs import as_log, encoded
 from pp_bandits.io.tables import totals
+from pp_bandits.io.tables.encoding import Encoding
 from pp_bandits.io.tables.features import encode
 from pp_bandits.io.tables.grid import spelling
 from pp_bandits.io.tables.table import Format, Source, Table
+from pp_bandits.io.terms import Terms
 
 MAX_ARMS = 200
 Column = str | int
@@ -29,6 +31,7 @@ def read_labelled(
     categorical: Sequence[Column] = (),
     arms: Sequence[str] | None = None,
     format: Format | None = None,
+    like: Any = None,
 ) -> Labelled:
     """Read a classification table as an environment, with one arm for each label.
 
@@ -44,6 +47,8 @@ def read_labelled(
         arms: All the labels in order, `[n_arms]`. A cell spelt as one of them is that label, even
             "NA" or "1.10". By default, the labels are sorted.
         format: How the file is written, where that cannot be detected.
+        like: A log or a table that was read before. Its arms and features are made again, with its
+            centres, scales, fills and categories.
 
     Examples:
         >>> table = pd.DataFrame({"light": [0.3, 1.2, 0.8], "size": ["small", "large", "large"]})
@@ -52,7 +57,7 @@ def read_labelled(
         (['large', 'small'], ['intercept', 'light'])
     """
     table = Table(source, [str(label)], format)
-    return labelled_from(table, label, features, drop, categorical, arms)
+    return labelled_from(table, label, features, drop, categorical, arms, like)
 
 
 def labelled_from(
@@ -62,12 +67,15 @@ def labelled_from(
     drop: Sequence[Column],
     categorical: Sequence[Column],
     arms: Sequence[str] | None,
+    like: Any = None,
 ) -> Labelled:
     column = table.find(label)
     table.categorical.update(_find(table, categorical))
-    labels, arm_names = _arms(table, column, "label", arms)
-    x, feature_names = _features(table, [column], features, drop)
-    return Labelled(x, labels, arm_names=arm_names, feature_names=feature_names)
+    labels, arm_names = _arms(table, column, "label", arms, like)
+    x, encoding = _features(table, [column], features, drop, like)
+    env = Labelled(encoding.filled(x), labels, arm_names=arm_names, feature_names=encoding.names)
+    env._encoding = encoding
+    return env
 
 
 def read_log(
@@ -81,6 +89,7 @@ def read_log(
     categorical: Sequence[Column] = (),
     arms: Sequence[str] | None = None,
     format: Format | None = None,
+    like: Any = None,
 ) -> xr.Dataset:
     """Read a table of past decisions as a log, for `pb.fit`, `pb.replay` or `pb.estimate`.
 
@@ -95,6 +104,8 @@ def read_log(
         categorical: Columns in which each spelling is a category, even if it is a number.
         arms: All the arms' names in order, `[n_arms]`, including any that were never chosen.
         format: How the file is written, where that cannot be detected.
+        like: A log or a table that was read before. Its arms and features are made again, with its
+            centres, scales, fills and categories.
 
     Returns:
         A log, as `pb.as_log` makes.
@@ -111,20 +122,22 @@ def read_log(
     if len(set(roles)) < len(roles):
         raise ValueError("the arm, the reward and the propensity must be different columns")
     table.categorical.update(_find(table, categorical))
-    chosen, arm_names = _arms(table, roles[0], "arm", arms)
+    chosen, arm_names = _arms(table, roles[0], "arm", arms, like)
     values = [_complete(table, column) for column in roles[1:]]
     if propensity is not None and (bad := (values[1] <= 0) | (values[1] > 1)).any():
         raise ValueError(f"{table.where(roles[2], bad)}; a propensity is above 0 and at most 1")
-    x, feature_names = _features(table, roles, features, drop)
-    return as_log(
-        x=x,
+    x, encoding = _features(table, roles, features, drop, like)
+    gaps = np.isnan(x)
+    log = as_log(
+        x=encoding.filled(x),
         arm=chosen,
         reward=values[0],
         prob=None if propensity is None else values[1],
         n_arms=len(arm_names),
         arm_names=arm_names,
-        feature_names=feature_names,
+        feature_names=encoding.names,
     )
+    return encoded(log, encoding, gaps)
 
 
 def read_rewards(
@@ -135,6 +148,7 @@ def read_rewards(
     drop: Sequence[Column] = (),
     categorical: Sequence[Column] = (),
     format: Format | None = None,
+    like: Any = None,
 ) -> RewardTable:
     """Read a table with one reward column for each arm as an environment.
 
@@ -147,9 +161,13 @@ def read_rewards(
         drop: Columns to leave out.
         categorical: Columns in which each spelling is a category, even if it is a number.
         format: How the file is written, where that cannot be detected.
+        like: A log or a table that was read before. Its arms and features are made again, with its
+            centres, scales, fills and categories.
     """
+    if like is not None and not rewards:
+        rewards = Terms.of(like).arm_names
     table = Table(source, [str(column) for column in rewards or ()], format)
-    return rewards_from(table, rewards, features, drop, categorical)
+    return rewards_from(table, rewards, features, drop, categorical, like)
 
 
 def rewards_from(
@@ -158,6 +176,7 @@ def rewards_from(
     features: Sequence[Column] | None,
     drop: Sequence[Column],
     categorical: Sequence[Column],
+    like: Any = None,
 ) -> RewardTable:
     table.categorical.update(_find(table, categorical))
     spoken_for = _find(table, features or ()) + _find(table, drop)
@@ -166,8 +185,8 @@ def rewards_from(
         raise ValueError(f"rewards= must name from 2 to {MAX_ARMS} different columns")
     values = np.column_stack([_complete(table, column) for column in columns])
     totals.refuse_among_rewards(table, columns, values, declared=bool(rewards))
-    x, feature_names = _features(table, columns, features, drop)
-    return RewardTable(x, values, columns, feature_names)
+    x, encoding = _features(table, columns, features, drop, like)
+    return RewardTable(encoding.filled(x), values, columns, encoding)
 
 
 def _complete(table: Table, column: str) -> Any:
@@ -183,9 +202,11 @@ def _find(table: Table, columns: Sequence[Column]) -> list[str]:
 
 
 def _arms(
-    table: Table, column: str, role: str, order: Sequence[str] | None
+    table: Table, column: str, role: str, order: Sequence[str] | None, like: Any
 ) -> tuple[NDArray[Any], list[str]]:
     """Each row's arm, and the arms' names. Rows that have none are dropped from the table."""
+    if order is None and like is not None:
+        order = Terms.of(like).arm_names
     names = [] if order is None else [spelling(name) for name in order]
     table.drop_gaps(column, f"{role} in {column!r}", names, " unless arms= lists it")
     if order is None:
@@ -205,8 +226,22 @@ def _arms(
 
 
 def _features(
-    table: Table, roles: Sequence[str], features: Sequence[Column] | None, drop: Sequence[Column]
-) -> tuple[NDArray[np.float64], list[str]]:
+    table: Table,
+    roles: Sequence[str],
+    features: Sequence[Column] | None,
+    drop: Sequence[Column],
+    like: Any,
+) -> tuple[NDArray[np.float64], Encoding]:
+    if like is not None:
+        if features or drop:
+            raise ValueError("like= settles the features, so leave out features= and drop=")
+        terms = Terms.of(like)
+        encoding = terms.encoding or Encoding([])
+        if encoding.names != terms.feature_names:
+            raise ValueError(
+                "like= must have been read from a table, or it has no columns to go by"
+            )
+        return encoding.of_table(table), encoding
     others = [column for column in table.cells if column not in roles]
     chosen = others if features is None else _find(table, features)
     if leaked := [column for column in chosen if column in roles]:

@@ -11,6 +11,7 @@ from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
 from pp_bandits.core.records import Round
 from pp_bandits.core.settings import pytree
+from pp_bandits.io.tables.encoding import Encoding
 
 
 @pytree("x", "rewards", static=("n_arms", "n_features", "max_steps"))
@@ -22,12 +23,12 @@ class RewardTable(Environment):
         x: ArrayLike,
         rewards: ArrayLike,
         arm_names: Sequence[str],
-        feature_names: Sequence[str],
+        encoding: Encoding,
     ) -> None:
         self.x, self.rewards = validate.numbers("x", x, 2), validate.numbers("rewards", rewards, 2)
         self.max_steps, self.n_arms = self.rewards.shape
         self.n_features = self.x.shape[1]
-        self.arm_names, self.feature_names = arm_names, feature_names
+        self.arm_names, self.feature_names, self._encoding = arm_names, encoding.names, encoding
 
     def init(self, key: Array) -> Array:
         return jax.random.permutation(key, len(self.x)).astype(jnp.int32)

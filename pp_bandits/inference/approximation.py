@@ -59,7 +59,7 @@ class Approximation(Inference):
         return Sample(
             theta=theta.reshape(chains, draws, -1),
             stats={"log_weight": log_weight.reshape(chains, draws)},
-            health=self.health(state),
+            health=self.health(state) | {"poor_fits": is_poor(log_weight, target.size)},
         )
 
     def _log_weights(self, target: Target, state: State, rows: Rows, thetas: Array) -> Array:
@@ -73,9 +73,11 @@ class Approximation(Inference):
         if target.structure.convex:
             return {}
         thetas = self.draws(target, state, key, CLOSING_DRAWS)
-        weights = self._log_weights(target, state, rows, thetas)
-        weights = jnp.where(jnp.isnan(weights), -jnp.inf, weights)
-        # With the mean for the median, this would estimate the Kullback-Leibler divergence.
-        gap = nn.logsumexp(weights) - math.log(CLOSING_DRAWS) - jnp.median(weights)
-        fits = gap < MOST_NATS + NATS_A_PARAMETER * target.size
-        return {"poor_fits": (~fits).astype(jnp.int32)}
+        return {"poor_fits": is_poor(self._log_weights(target, state, rows, thetas), target.size)}
+
+
+def is_poor(log_weights: Array, size: int) -> Array:
+    weights = jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights)
+    # With the mean for the median, this would estimate the Kullback-Leibler divergence.
+    gap = nn.logsumexp(weights) - math.log(weights.size) - jnp.median(weights)
+    return (~(gap < MOST_NATS + NATS_A_PARAMETER * size)).astype(jnp.int32)

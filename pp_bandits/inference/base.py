@@ -216,9 +216,13 @@ class Inference(ABC):
         """Each arm's posterior, for `kernels.best`, where arms are known to be independent."""
         return None
 
-    def _distinct_draws(self) -> float:
+    def _distinct_draws(self, state: State) -> float:
         """How many different draws a state can give."""
         return math.inf
+
+    def _refits_afresh(self, draws_needed: int) -> bool:
+        """Whether a refit owes nothing to the last, so that only the last in a batch matters."""
+        return False
 
     def _refit_fading(
         self, target: Target, state: State, rows: Rows, discount: Array, kept: Array, room: int

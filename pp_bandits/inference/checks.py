@@ -143,7 +143,7 @@ class Checked(Forwarding):
         if self.on_trial:
             rows = changed(rows, count=jnp.where(errors.too_large_for_a_fit, 0, rows.count))
         own = self.inner._sample_from(target, state, rows, fork(key, 1), chains, draws)
-        health = own.health | {"failed_checks": errors.too_large_for_a_fit.astype(jnp.int32)}
+        health = self.health(state) | {"failed_checks": errors.too_large_for_a_fit.astype(jnp.int32)}
         return CheckedSample(theta=own.theta, stats=own.stats, health=health, errors=errors)
 
     def _closing_health(

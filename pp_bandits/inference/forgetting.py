@@ -28,6 +28,10 @@ def forgetful(method: Inference, discount: float | None, window: int | None) -> 
     return Forgetting(method, weight, np.array(kept, np.int32), 1 << (kept - 1).bit_length())
 
 
+def remembered(method: Inference, rows: Rows) -> Rows:
+    return method._remembered(rows) if isinstance(method, Forgetting) else rows
+
+
 @pytree("inner", "discount", "kept")
 @dataclass(frozen=True, eq=False)
 class Forgetting(Forwarding):

@@ -48,5 +48,5 @@ class Forwarding(Inference):
     def _marginals(self, target: Target, state: State, x: Array) -> Any:
         return self.inner._marginals(target, state, x)
 
-    def _distinct_draws(self) -> float:
-        return self.inner._distinct_draws()
+    def _distinct_draws(self, state: State) -> float:
+        return self.inner._distinct_draws(state)

@@ -20,7 +20,9 @@ from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows, vouched_for
 from pp_bandits.model.target import Target
 
-SETTLING_DRAWS = 2
+FEWEST_DRAWS, SETTLING_DRAWS = 12, 2
+MANY_DRAWS, SHORT_WARMUP = 1000, 150
+"""Beside so many draws a warm-up costs little, so each refit starts a chain of its own."""
 SEARCHES = 16
 NEGLIGIBLE_ENERGY = 10.0
 
@@ -41,12 +43,13 @@ class NUTS(Inference):
     """NumPyro's No-U-Turn sampler, for any differentiable model. It is the usual reference.
 
     `pb.fit` runs several chains from dispersed starts. In a policy, one chain carries on from refit
-    to refit.
+    to refit; from 1,000 draws a refit, each starts a new one.
 
     Args:
         warmup: The number of adaptation steps for each chain in `pb.fit`, at least 100.
-        draws_per_refit: The number of draws that each refit leaves a policy to act on. The default
-            suits Thompson sampling, and a rule that reads a mean or an sd needs more.
+        draws_per_refit: The number of draws that each refit leaves a policy to act on. By default
+            it follows what is read: 12 for Thompson's choice, 128 for a mean or an sd, and 1,024
+            or more for probabilities, such as an agent's propensities or a trial's.
         target_accept: The acceptance rate to adapt to. Raise it if there are divergences.
         max_tree_depth: The most doublings of one trajectory, up to 15.
 
@@ -58,7 +61,7 @@ class NUTS(Inference):
     """
 
     warmup: int = 500
-    draws_per_refit: int = 12
+    draws_per_refit: int | None = None
     target_accept: float = 0.9
     max_tree_depth: int = 10
     forgets: ClassVar[bool] = True
@@ -66,7 +69,8 @@ class NUTS(Inference):
     def __post_init__(self) -> None:
         # A shorter warm-up can end on a step size that freezes the chain.
         validate.whole("warmup", self.warmup, low=100)
-        validate.whole("draws_per_refit", self.draws_per_refit, low=2)
+        if self.draws_per_refit is not None:
+            validate.whole("draws_per_refit", self.draws_per_refit, low=2)
         validate.between("target_accept", self.target_accept, 0.5, 0.999)
         validate.whole("max_tree_depth", self.max_tree_depth, high=15)
 
@@ -82,25 +86,30 @@ class NUTS(Inference):
 
     def init(self, target: Target, key: Array) -> NUTSState:
         laplace, none = Laplace().init(target, fork(key, 0)), jnp.zeros((), jnp.int32)
-        pool = jnp.tile(laplace.gaussian.centre, (self.draws_per_refit, 1))
+        draws = self.draws_per_refit or max(FEWEST_DRAWS, target.draws_needed)
+        pool = jnp.tile(laplace.gaussian.centre, (draws, 1))
         step_size = jnp.full((), (0.5 if target.scales else 1) * target.size**-0.2, float)
         position = random.normals(fork(key, 1), target.size)
         return NUTSState(laplace, position, step_size, pool, none, none)
 
     @traced_once
     def refit(self, target: Target, state: NUTSState, rows: Rows, key: Array) -> NUTSState:
-        laplace = state.laplace
-        if not target.scales:
-            laplace = Laplace().refit(target, laplace, rows, fork(key, 0))
+        laplace, prepared = state.laplace, vouched_for(target.prepared(rows))
+        if afresh := len(state.pool) >= MANY_DRAWS:
+            frame, (start,) = _frame_and_modes(target, laplace.gaussian, prepared, fork(key, 0), 1)
+        else:
+            if not target.scales:
+                laplace = Laplace().refit(target, laplace, rows, fork(key, 0))
+            frame, start = laplace.gaussian, state.position
         theta, stats, position = self._chain(
             target,
-            vouched_for(target.prepared(rows)),
-            laplace.gaussian,
-            state.position,
+            prepared,
+            frame,
+            start,
             fork(key, 1),
-            warmup=0,
-            draws=SETTLING_DRAWS + self.draws_per_refit,
-            step_size=state.step_size,
+            warmup=SHORT_WARMUP * afresh,
+            draws=SETTLING_DRAWS + len(state.pool),
+            step_size=0.5 if afresh else state.step_size,
         )
         stuck = (theta[0] == theta[-1]).all() | ~jnp.isfinite(theta).all()
         # The step size changes only between refits, so each stretch is a valid Markov chain.
@@ -108,7 +117,7 @@ class NUTS(Inference):
         return NUTSState(
             laplace=laplace,
             position=jnp.where(stuck, position / 2, position),
-            step_size=state.step_size * jnp.exp(-shortfall),
+            step_size=state.step_size * (1 if afresh else jnp.exp(-shortfall)),
             pool=jnp.where(stuck, state.pool, theta[SETTLING_DRAWS:]),
             divergences=state.divergences + stats["diverging"][SETTLING_DRAWS:].sum(dtype="int32"),
             stuck_refits=state.stuck_refits + stuck.astype(jnp.int32),
@@ -123,8 +132,13 @@ class NUTS(Inference):
         values = jax.vmap(target.values, (0, None))(state.pool, x)
         return values.mean(0), values.std(0, ddof=1)
 
-    def _distinct_draws(self) -> float:
-        return self.draws_per_refit
+    def _distinct_draws(self, state: NUTSState) -> float:
+        return len(state.pool)
+
+    def _refits_afresh(self, draws_needed: int) -> bool:
+        return (
+            type(self).refit is NUTS.refit and (self.draws_per_refit or draws_needed) >= MANY_DRAWS
+        )
 
     def health(self, state: NUTSState) -> dict[str, Array]:
         return {"divergences": state.divergences, "stuck_refits": state.stuck_refits}

@@ -102,6 +102,7 @@ class GaussianMethod(Approximation):
         scheduled = self.exact | has_grown(count, state.rows_at_exact_fit)
         if self.restarts and not target.structure.convex:
             due = count - state.rows_at_restart >= state.rows_at_restart // 2
+            due |= (start.mean != state.gaussian.mean).any()  # The last fit failed.
             start = lax.cond(due, lambda: self._best_start(target, start, rows, key), lambda: start)
             state = state._replace(rows_at_restart=jnp.where(due, count, state.rows_at_restart))
             scheduled |= due

@@ -23,7 +23,7 @@ from pp_bandits.model.rows import Rows, vouched_for
 from pp_bandits.model.sites import as_numpyro_expects
 from pp_bandits.model.target import Target
 
-POOL, PARTICLES = 128, 4
+FEWEST_DRAWS, PARTICLES = 128, 4
 UNFINISHED_NATS = 1.0
 
 
@@ -79,25 +79,28 @@ class SVI(Inference):
         with as_numpyro_expects():
             svi = self._svi(target, None, 1)
             params = svi.get_params(svi.init(key))
-        pool = jnp.tile(target.structure.start(key).centre, (POOL, 1))
+        pool = jnp.tile(
+            target.structure.start(key).centre, (max(FEWEST_DRAWS, target.draws_needed), 1)
+        )
         params = jax.tree.map(lambda each: jnp.asarray(each, jnp.result_type(each)), params)
         return SVIState(params, pool, jnp.zeros((), jnp.int32))
 
     def refit(self, target: Target, state: SVIState, rows: Rows, key: Array) -> SVIState:
-        params, pool, _ = self._fit(target, state, rows, key, self.steps_per_refit, POOL)
+        steps, draws = self.steps_per_refit, len(state.pool)
+        params, pool, _ = self._fit(target, state, rows, key, steps, draws)
         finite = jnp.isfinite(pool).all()
         params, pool = where(finite, (params, pool), (state.params, state.pool))
         return SVIState(params, pool, state.failed_fits + (~finite).astype(jnp.int32))
 
     def draw(self, target: Target, state: SVIState, key: Array) -> Array:
-        return state.pool[(random.uniforms(key, 1)[0] * POOL).astype(jnp.int32)]
+        return state.pool[(random.uniforms(key, 1)[0] * len(state.pool)).astype(jnp.int32)]
 
     def moments(self, target: Target, state: SVIState, x: Array, key: Array) -> tuple[Array, Array]:
         values = jax.vmap(target.values, (0, None))(state.pool, x)
         return values.mean(0), values.std(0, ddof=1)
 
-    def _distinct_draws(self) -> float:
-        return POOL
+    def _distinct_draws(self, state: SVIState) -> float:
+        return len(state.pool)
 
     def health(self, state: SVIState) -> dict[str, Array]:
         return {"failed_fits": state.failed_fits, "point_fits": _is_point(state.pool)}

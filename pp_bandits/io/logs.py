@@ -9,6 +9,10 @@ from numpy.typing import ArrayLike
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import COLUMNS
+from pp_bandits.io.tables.encoding import Encoding
+
+MARKS = ("n_arm_features", "masked", "saw_no_covariate")
+"""Attributes that say how the arms were offered and chosen, which limits a log's uses."""
 
 
 def as_log(
@@ -46,8 +50,10 @@ def as_log(
     n_arms = validate.whole("n_arms", n_arms)
     arms = validate.names("arm_names", arm_names, n_arms, "")
     columns = checked_columns(x, arm, reward, prob, arms)
+    if feature_names is None and (known := encoding_of(x)):
+        feature_names = known.names
     features = validate.names("feature_names", feature_names, columns["x"].shape[1], "x")
-    return xr.Dataset(
+    log = xr.Dataset(
         {name: (("step", "feature")[: values.ndim], values) for name, values in columns.items()},
         {
             "step": np.arange(1, len(columns["arm"]) + 1),
@@ -55,6 +61,37 @@ def as_log(
             "arm_name": arms,
         },
     )
+    encoding = encoding_of(x)
+    return encoded(log, encoding if encoding and encoding.names == features else None, gaps_in(x))
+
+
+def encoded(log: xr.Dataset, encoding: Encoding | None, gaps: Any = False) -> xr.Dataset:
+    """Note how `x` was made from a table's columns. It travels with `log["x"]`."""
+    if encoding is None or not encoding.columns:
+        return log
+    # As coordinates, these show in a log joined from two whose features differ in meaning.
+    sizes = {
+        n: ("feature", [getattr(f, n) for f in encoding.features]) for n in ("centre", "scale")
+    }
+    log = log.assign_coords(filled=(("step", "feature"), gaps)) if np.any(gaps) else log
+    return log.assign(x=log["x"].assign_attrs(columns=str(encoding))).assign_coords(sizes)
+
+
+def gaps_in(x: Any) -> Any:
+    """Where a table's gaps were filled in."""
+    is_known = isinstance(x, xr.DataArray) and "filled" in x.coords
+    return x["filled"].transpose(..., "feature").values if is_known else False
+
+
+def encoding_of(x: Any) -> Encoding | None:
+    if not isinstance(x, xr.DataArray) or "columns" not in x.attrs or "feature" not in x.dims:
+        return None
+    if any("step" in x[name].dims for name in ("centre", "scale") if name in x.coords):
+        raise ValueError(
+            "this log joins logs that were each standardised by itself; read the later ones with "
+            "like= the first"
+        )
+    return Encoding.parse(x.attrs["columns"]).among(x["feature"].values.tolist())
 
 
 def checked_columns(
@@ -86,14 +123,31 @@ def checked_log(log: Any) -> xr.Dataset:
         raise ValueError("this run kept only some of its steps; simulate it with record_every=1")
     if "right_winner" in log:
         log = log.isel(step=(log["arm"] != -1).values)  # A trial that stopped played no more.
-    # Arms that vary from round to round limit what a log can be used for.
-    marks = {name: log.attrs[name] for name in ("n_arm_features", "masked") if name in log.attrs}
+    marks = {name: log.attrs[name] for name in MARKS if name in log.attrs}
+    if "best_pulls" in log:  # A simulated policy sees nothing that its run does not record.
+        marks["saw_no_covariate"] = 1
     return as_log(
-        **{name: log[name].transpose("step", ...).values for name in COLUMNS},
+        **{name: log[name].transpose("step", ...) for name in COLUMNS},
         n_arms=log.sizes["arm_name"],
         arm_names=log["arm_name"].values.tolist(),
         feature_names=log["feature"].values.tolist(),
     ).assign_attrs(marks)
+
+
+def propensities_matter(log: xr.Dataset) -> bool:
+    """Whether rows must be weighted, since allocation may have followed a covariate.
+
+    Propensities that differ between an arm's rows say so, unless only time can have moved them.
+    """
+    arm, prob, x = (log[name].values for name in ("arm", "prob", "x"))
+    has_features, known = bool(len(x) and np.ptp(x, axis=0).any()), ~np.isnan(prob)
+    spans = (
+        np.ptp(own) / own.max() for a in np.unique(arm[known]) for own in [prob[known & (arm == a)]]
+    )
+    vary = any(span > 1e-6 for span in spans)
+    if has_features:
+        return vary or not known.all()
+    return vary and ("masked" in log.attrs or "saw_no_covariate" not in log.attrs)
 
 
 def require_fixed_arms(log: xr.Dataset, use: str, *, available_too: bool = True) -> None:

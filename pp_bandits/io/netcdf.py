@@ -4,7 +4,7 @@ import xarray as xr
 
 from pp_bandits.io.files import PathLike, atomic, check_format, existing_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSION_KEY = "pp_bandits_format"
 
 

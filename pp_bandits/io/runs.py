@@ -36,6 +36,7 @@ class Layout:
     paths: list[str]
     settings: list[str]
     attrs: dict[str, Any]
+    encoding: str = ""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -119,6 +120,8 @@ class Results:
         else:
             attrs = {"environment": layout.environments[0], **attrs}
         runs = xr.Dataset(variables, coords, attrs | layout.attrs)
+        if layout.encoding:
+            runs["x"].attrs["columns"] = layout.encoding
         if self.done.all():
             return runs
         started = self.done.any(0)

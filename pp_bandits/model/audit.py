@@ -24,6 +24,7 @@ from pp_bandits.model.target import Target
 
 N_POINTS = 8
 FEWEST_ROWS = 1024
+ROUNDED_LOG_CHANCE, SATURATED_LOG_CHANCE = -8.0, -15.0
 OTHER_ROWS = (
     "depends on other rows, or on their order or number (through x.mean(0), arange(len(x)) or "
     "the previous reward, say); compute that beforehand, and put it in x"
@@ -45,7 +46,8 @@ def audit(
 ) -> None:
     """Raise a ValueError unless we agree with NumPyro at the `fitted` thetas and some others.
 
-    `columns` are `x, arm, reward`. The built-in models are held to NumPyro by the tests instead.
+    `columns` are `x, arm, reward`, and the last of `fitted` is typical of the posterior on them.
+    The built-in models are held to NumPyro by the tests instead.
     """
     x, arm, reward = columns
     if not target.is_users or target.model is None or not len(arm):
@@ -57,13 +59,26 @@ def audit(
         np.asarray(column, dtype)[repeat]
         for column, dtype in ((x, precision()), (arm, np.int32), (reward, precision()))
     ]
-    points = _points(target, np.reshape(fitted, (-1, target.size)))
+    fitted = np.reshape(fitted, (-1, target.size))
+    points = _points(target, fitted)
     error, ours, theirs = _evaluate(target, _numpyros(target, rows), points, rows)
     if error.get():
         raise ValueError(
             f"the model indexes past the end of an array, given {target.n_arms} arms and "
             f"{target.n_features} features; was it written for fewer?"
         )
+    if target.density.outline.by_chances:
+        # There it is NumPyro that has lost its digits.
+        rounded = (theirs["rows"] < ROUNDED_LOG_CHANCE) & (ours["rows"] < ROUNDED_LOG_CHANCE + 1)
+        theirs = theirs | {"rows": np.where(rounded, ours["rows"], theirs["rows"])}
+        if (
+            len(fitted)
+            and (stuck := _is_saturated(target, fitted[-1].astype(precision()), rows)).any()
+        ):
+            raise ValueError(
+                f"the chance of the reward at row {stuck.argmax()} rounds to 0, so the fit would "
+                "ignore that row; give the reward's distribution logits= in place of probs="
+            )
     _compare(ours, theirs, len(arm) if real else 0)
     values = ours["value"][:, : len(arm)]
     if np.isfinite(ours["rows"]).any() and not np.isfinite(values).any():
@@ -137,6 +152,13 @@ def _evaluate(target: Target, numpyros: Program, points: Array, rows: list[Array
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         error = checked(target.constrain(points[0]), *rows)[0]
     return error, *lax.map(both, points)
+
+
+@run_now
+def _is_saturated(target: Target, theta: Array, rows: list[Array]) -> Array:
+    direction = jnp.asarray(target.density.probe[0])
+    each, slope = jax.jvp(lambda at: target.log_likelihood(at, *rows), (theta,), (direction,))
+    return (each < SATURATED_LOG_CHANCE) & ~(jnp.abs(slope) > 0) & (each > -jnp.inf)
 
 
 def _differ(ours: Any, theirs: Any, size: Any = 0) -> NDArray[np.bool_]:

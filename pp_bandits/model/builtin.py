@@ -5,17 +5,28 @@ one, else on the mean reward. `event_dims` names a parameter's axes in posterior
 is a number, or an array that broadcasts to its parameter's shape.
 """
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.core.describe import option
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.settings import changed, pytree
+from pp_bandits.model.units import Units
+
+LEAST_NOISE = 0.02
+"""In standard units. Without it, rewards that are all equal would drive a learned noise to 0."""
+
+
+@pytree()
+@dataclass(frozen=True)
+class Estimated:
+    """Stands for a noise that was not given."""
 
 
 def _check_prior(model: Any, name: str, *shape: int, above_zero: bool = True) -> None:
@@ -67,7 +78,8 @@ class _Regression:
     def __post_init__(self) -> None:
         validate.whole("n_arms", self.n_arms)
         validate.whole("n_features", self.n_features)
-        _check_prior(self, "prior_scale", *self._weights_shape())
+        if self.prior_scale is not None or not isinstance(self, Linear):
+            _check_prior(self, "prior_scale", *self._weights_shape())
 
     def _weights_shape(self) -> tuple[int, ...]:
         return (self.n_features,)
@@ -80,9 +92,10 @@ class _OwnWeights(_Regression):
         return (self.n_features,) if self.pooled else (self.n_arms, self.n_features)
 
     def _predictor(self, x: Array, arm: Array) -> Array:
+        scale = 1.0 if self.prior_scale is None else self.prior_scale
         if self.pooled:
-            return (_weights("w", self.prior_scale, feature=self.n_features) * x).sum(-1)
-        w = _weights("w", self.prior_scale, arm=self.n_arms, feature=self.n_features)
+            return (_weights("w", scale, feature=self.n_features) * x).sum(-1)
+        w = _weights("w", scale, arm=self.n_arms, feature=self.n_features)
         return (w[arm] * x).sum(-1)
 
 
@@ -122,34 +135,75 @@ class Logistic(_OwnWeights):
 class Linear(_OwnWeights):
     """A linear regression with normal noise for each arm.
 
-    The weights are the site `w ~ Normal(0, prior_scale)`, which is `[n_arms, n_features]`. With
-    known noise, `pb.Conjugate` fits it exactly.
+    The weights are the site `w`, which is `[n_arms, n_features]`. Unless the noise is learned,
+    `pb.Conjugate` fits the model exactly. In `pb.Bayes` and `pb.fit`, what you leave out is taken
+    from the rewards, so any unit and origin will do. Called by itself, as in `pb.envs.FromPrior`,
+    the model has no rewards to go by, and takes 1 for each.
 
     Args:
         n_arms: The number of arms.
         n_features: The length of a row, counting any intercept and any arm features.
-        prior_scale: The prior sd of the weights: a number, or an array that broadcasts to `w`.
-        noise: The sd of a reward: a number, or `[n_arms]`. None learns one for all arms, as the
-            site `noise ~ LogNormal(0, 1)`.
+        prior_scale: The sd of a normal prior round 0: a number, or an array that broadcasts to `w`.
+            By default it is 2.5 sds of the rewards, and an intercept is centred on their mean.
+        noise: The sd of a reward: a number, or `[n_arms]`. By default it is the sd of the
+            residuals; beside a `prior_scale`, it is 1 until they refute that. None learns the site
+            `noise`, whose log has a prior sd of 1 round that of the residuals' sd.
         pooled: Whether one `w`, `[n_features]`, serves all arms. They then differ only by their
             `arm_x`.
     """
 
-    noise: Any = 1.0
+    prior_scale: Any = None
+    noise: Any = field(default=Estimated())
     pooled: bool = option(False)
+    _units: Literal["open", "standard", "fixed"] = field(default="open", init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.noise is not None:
+        if not isinstance(self.noise, Estimated | None):
             _check_prior(self, "noise", self.n_arms)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         mean, noise = self._predictor(x, arm), self.noise
         if noise is None:
             noise = numpyro.sample("noise", dist.LogNormal(0.0, 1.0))
+            noise = jnp.sqrt(noise**2 + LEAST_NOISE**2) if self._units == "standard" else noise
+        elif isinstance(noise, Estimated):
+            noise = 1.0
         elif jnp.ndim(noise):
             noise = jnp.broadcast_to(noise, (self.n_arms,))[arm]
         numpyro.sample("reward", dist.Normal(mean, noise), obs=reward)
+
+
+def in_standard_units(model: Any, n_arm_features: int) -> tuple[Any, Units | None]:
+    """A `Linear` that leaves something to the rewards, as a model of size 1 and its first units."""
+    if type(model).__call__ is not Linear.__call__ or model._units != "open":
+        return model, None
+    prior, noise = model.prior_scale, model.noise
+    has_prior, has_noise = prior is not None, not isinstance(noise, Estimated | None)
+    if has_prior and has_noise:
+        return model, None
+    unknown: Any = "learned" if noise is None else "presumed" if has_prior else "estimated"
+    units = Units(
+        origin=np.zeros(model.n_features),
+        scale=float(np.max(prior if has_prior else noise if has_noise else 1)),
+        noise=float(np.max(noise if has_noise else 1)),
+        has_prior=has_prior,
+        noise_is="given" if has_noise else unknown,
+        n_regressions=1 if model.pooled else model.n_arms,
+        n_shared=model.n_features - n_arm_features,
+    )
+    prior = prior / units.scale if has_prior else 1.0
+    noise = None if noise is None else noise / units.noise if has_noise else 1.0
+    return changed(model, prior_scale=prior, noise=noise, _units="standard"), units
+
+
+def in_fixed_units(model: Any) -> Any:
+    """A model as agents' files before format 3 mean it: a `Linear` takes 1 for what it lacks."""
+    if not isinstance(model, Linear):
+        return model
+    prior = 1.0 if model.prior_scale is None else model.prior_scale
+    noise = 1.0 if isinstance(model.noise, Estimated) else model.noise
+    return changed(model, prior_scale=prior, noise=noise, _units="fixed")
 
 
 @pytree("prior_scale", "scale")

@@ -4,33 +4,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 
-FAR_SDS, FAR_BEYOND_DRAWS = 4, 1.3
+FAR_SDS, FAR_BEYOND_DRAWS = 4.5, 1.3
 
 
 def can_conflict(target: Target) -> bool:
-    return bool(_nuisance(target).any())
+    """A Beta prior is a count of earlier trials, which data outweigh wherever they lie."""
+    structure = target.structure
+    is_known = structure.convex or structure.starts is not None
+    return is_known and not target.density.outline.undrawable and type(structure) is not BetaArms
 
 
 def conflicts(target: Target, thetas: Array) -> Array:
-    """Whether posterior draws put a parameter that values no arm far out in its prior's tail.
+    """Whether most posterior draws put some parameter far out in its prior's tail.
 
-    Such a parameter, like a learned noise, has then soaked up what the others could not reach, and
-    the arms are barely learned. Where the arms' own parameters move far, nothing is lost.
+    An arm with few rows is then held back by the prior, and may never be tried again.
     """
-    prior, starts = target.structure.prior, jnp.asarray(target.structure.starts)
-    centre = prior.mean[0]
-    offset = jnp.median(thetas, 0) - centre
-    extreme = jnp.where(offset > 0, starts.max(0) - centre, centre - starts.min(0))
-    far = jnp.abs(offset) > jnp.maximum(FAR_SDS * prior.sd, FAR_BEYOND_DRAWS * extreme)
-    return (far & _nuisance(target)).any().astype(jnp.int32)
-
-
-def _nuisance(target: Target) -> np.ndarray:
-    mask = np.zeros(target.size, bool)
-    if target.structure.starts is not None and not target.density.outline.undrawable:
-        valued = target.density.sites_read_by("value")
-        for site in target.sites:
-            mask[site.span] = site.name not in valued
-    return mask
+    structure = target.structure
+    centre, reach = structure.prior.centre[None], FAR_SDS * structure.prior.sd[None]
+    offset = thetas - centre
+    if structure.starts is not None:
+        bank = jnp.asarray(structure.starts) - centre
+        extreme = jnp.where(offset > 0, bank.max(0, keepdims=True), -bank.min(0, keepdims=True))
+        reach = jnp.maximum(reach, FAR_BEYOND_DRAWS * extreme)
+    far = (jnp.abs(offset) > reach).sum(0) > len(thetas) // 2
+    if target.units:  # The prior of a learned noise has followed the data.
+        far &= np.arange(target.size) < target.sites[0].span.stop
+    return far.any().astype(jnp.int32)

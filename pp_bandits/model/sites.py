@@ -18,6 +18,7 @@ from numpyro import handlers
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
 from pp_bandits.core.programs import one_tracer
+from pp_bandits.model.logits import logits_behind, ordered_log_chances
 
 Trace = dict[str, dict[str, Any]]
 _CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
@@ -47,6 +48,8 @@ class Outline:
     """A few values in the reward's support."""
     undrawable: str | None
     """Why running the model forward would not draw from its prior, if it would not."""
+    by_chances: bool
+    """Whether the reward's distribution is given by probabilities, rather than by logits."""
 
     @property
     def size(self) -> int:
@@ -117,6 +120,18 @@ def run(
 
 def run_at(model: Model, free: dict[str, Array], data: Any) -> tuple[Trace, Any]:
     """The trace at these unconstrained values, and the log Jacobian of their constraints."""
+    trace, log_jacobian = _run_at(model, free, data)
+    family = base(trace["reward"]["fn"])
+    if type(family) in (dist.BernoulliProbs, dist.BinomialProbs):
+        logits = logits_behind(lambda: base(_run_at(model, free, data)[0]["reward"]["fn"]).probs)
+        if logits is not None:
+            trials = [family.total_count] if hasattr(family, "total_count") else []
+            kind = dist.BinomialLogits if trials else dist.BernoulliLogits
+            trace["reward"]["fn"] = kind(logits, *trials).expand(trace["reward"]["fn"].batch_shape)
+    return trace, log_jacobian
+
+
+def _run_at(model: Model, free: dict[str, Array], data: Any) -> tuple[Trace, Any]:
     log_jacobians = []
 
     def constrained(site: dict[str, Any]) -> Array:
@@ -157,6 +172,14 @@ def is_improper(distribution: Any) -> bool:
     )
 
 
+def goes_through_chances(distribution: Any) -> bool:
+    """Whether NumPyro computes it from probabilities, which lose their digits near 1."""
+    inner = getattr(distribution, "base_dist", None)
+    return any(kind.__name__.endswith("Probs") for kind in type(distribution).__mro__) or (
+        inner is not None and goes_through_chances(inner)
+    )
+
+
 def counts_categories(distribution: Any) -> bool:
     """Rewards are stored as floats, which these distributions cannot take."""
     inner = getattr(distribution, "base_dist", None)
@@ -167,7 +190,10 @@ def counts_categories(distribution: Any) -> bool:
 
 def log_prob(site: dict[str, Any]) -> Array:
     value = jnp.asarray(site["value"], int) if counts_categories(site["fn"]) else site["value"]
-    density = jnp.asarray(site["fn"].log_prob(value), float)
+    family = site["fn"]
+    if type(family) is dist.OrderedLogistic:
+        family = dist.CategoricalLogits(ordered_log_chances(family.predictor, family.cutpoints))
+    density = jnp.asarray(family.log_prob(value), float)
     return density if site["scale"] is None else site["scale"] * density
 
 
@@ -211,7 +237,7 @@ def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
     # A row count unlike any other size shows which shapes follow the rows.
     n_rows = 2 * (n_arms + n_features) + 1009
     latents: list[Site] = []
-    per_row, supports, undrawable = [], [], []
+    per_row, supports, undrawable, by_chances = [], [], [], []
 
     def placeholder(site: dict[str, Any]) -> Array:
         name, shape = site["name"], _shape(site)
@@ -240,6 +266,7 @@ def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
                     f"for {n_rows} rows"
                 )
         supports.append(static_support(trace["reward"]["fn"]))
+        by_chances.append(goes_through_chances(trace["reward"]["fn"]))
         for name, site in trace.items():
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
                 raise ValueError(f"the model's plate {name!r} subsamples; drop subsample_size")
@@ -261,4 +288,6 @@ def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
         support = supports[0]
         rewards = [each for each in (1.0, 0.0, 0.5, 2.0) if support(np.float32(each))]
         rewards = rewards or [float(support.feasible_like(np.ones(())))]
-    return Outline(tuple(latents), tuple(per_row), tuple(rewards), next(iter(undrawable), None))
+    return Outline(
+        tuple(latents), tuple(per_row), tuple(rewards), next(iter(undrawable), None), by_chances[0]
+    )

@@ -1,5 +1,6 @@
 """A NumPyro model as a log density over one flat vector `theta` of unconstrained parameters."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,9 +24,10 @@ from pp_bandits.model.rows import (
 )
 from pp_bandits.model.sites import Site
 from pp_bandits.model.structure import Structure
+from pp_bandits.model.units import Units
 
 
-@pytree("structure", "forward", static=("scales", "is_users"))
+@pytree("structure", "forward", "units", static=("scales", "is_users"))
 @dataclass(frozen=True, eq=False)
 class Target:
     """A model as an inference method sees it: a density over one unconstrained vector `theta`.
@@ -44,6 +46,14 @@ class Target:
     is_users: bool
     model: Any = None
     """The function itself, which only an audit needs. Passing through `jit` leaves it behind."""
+    units: Units | None = None
+    """How rows must be converted before this density sees them, if they must."""
+    count_draws: Callable[[], int] | None = None
+
+    @property
+    def draws_needed(self) -> int:
+        """In `init`: how many different draws the policy's rule and its runner will need."""
+        return self.count_draws() if self.count_draws else 1
 
     @property
     def density(self) -> Density:
@@ -178,9 +188,10 @@ class Target:
         if not len(rows.arm):
             return replace(rows, count=rows.count + 1)
         columns = {name: value for name, value in vars(observation).items() if hasattr(rows, name)}
-        columns["design"] = self.structure.design(
-            observation.x, observation.arm, observation.reward
-        )
+        if rows.design is not None:
+            columns["design"] = self.structure.design(
+                observation.x, observation.arm, observation.reward
+            )
 
         def put(column: Array, value: Array) -> Array:
             row = jnp.asarray(value, column.dtype)
@@ -205,7 +216,11 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def signature(target: Target) -> NDArray[np.float64]:
     """Densities at fixed points. They tell models and priors apart, whatever their names."""
-    return np.asarray(_densities(target), np.float64)
+    densities = np.asarray(_densities(target), np.float64)
+    if (units := target.units) is None:
+        return densities
+    sizes = np.log([units.scale, units.noise])
+    return np.hstack([densities, sizes, np.sum(units.origin) / units.scale, units.has_prior])
 
 
 @run_now

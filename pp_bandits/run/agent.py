@@ -1,8 +1,11 @@
 """Run a policy one decision at a time."""
 
+import secrets
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,17 +15,19 @@ from numpy.typing import ArrayLike, NDArray
 from pp_bandits.analyse.fit import fit
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Policy
+from pp_bandits.core.digits import LARGEST_FEATURE, in_float64, outgrows_float32
 from pp_bandits.core.records import COLUMNS, Choice, Problem, blank_rows, padded_rows
-from pp_bandits.core.settings import identity
+from pp_bandits.core.settings import identity, is_data
+from pp_bandits.decide.belief import DRAWS_FOR_CHANCES
 from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike
-from pp_bandits.io.logs import as_log, checked_log
-from pp_bandits.run.history import history_columns
+from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter
+from pp_bandits.run.agent_file import write_agent
 from pp_bandits.run.learner import Prepared, prepare
 from pp_bandits.run.requests import Form
-from pp_bandits.run.saved_policy import compare_records, policy_record
-from pp_bandits.run.stepwise import Stepwise
+from pp_bandits.run.saved_policy import compare_records, policy_record, with_fixed_units
+from pp_bandits.run.stepwise import Stepwise, Turn
 
 FIRST_CAPACITY, GROWTH = 8192, 4
 
@@ -39,18 +44,21 @@ class Agent:
         policy: The policy to run.
         n_arms: The number of arms.
         n_features: The length of a context `x`.
-        seed: The seed of all the agent's randomness.
+        seed: A seed, to make the agent's choices repeat exactly. By default each takes fresh
+            entropy, as real allocations must.
         propensity_draws: For a policy that states no probabilities, such as Thompson sampling, the
             number of repeats of each choice from which they are estimated.
         arm_names: A name for each arm, `[n_arms]`.
         feature_names: A name for each entry of `x`, `[n_features]`, which may be followed by one
             for each arm feature.
         n_arm_features: The length of each arm's `arm_x`.
-        history: An earlier log to start from. It may know fewer arms.
+        history: An earlier log to start from. It may know fewer arms. If it was read from a table,
+            the agent encodes raw columns as it was encoded.
+        like: A log or an environment from `pb.tables`, whose encoding to take in place of that.
 
     Examples:
         >>> policy = pb.Bayes(pb.models.BetaBernoulli(2), pb.Conjugate(), pb.rules.Thompson())
-        >>> agent = pb.Agent(policy, n_arms=2)
+        >>> agent = pb.Agent(policy, n_arms=2, seed=0)
         >>> for _ in range(50):
         ...     choice = agent.choose()
         ...     agent.update(None, choice.arm, reward=choice.arm == 1, prob=choice.prob)
@@ -64,31 +72,39 @@ class Agent:
         *,
         n_arms: int,
         n_features: int = 0,
-        seed: int = 0,
+        seed: int | None = None,
         propensity_draws: int = 2000,
         arm_names: Sequence[str] | None = None,
         feature_names: Sequence[str] | None = None,
         n_arm_features: int = 0,
         history: xr.Dataset | None = None,
+        like: Any = None,
     ) -> None:
-        self._policy = policy
+        self._given_policy, self._fixed_units, self._is_seeded = policy, False, seed is not None
+        # Without a seed, this one serves the policy's state, which must be the same after a load.
+        seed = secrets.randbits(32) if seed is None else seed
         self._seed = validate.whole("seed", seed, low=0, high=2**32 - 1)
         self._draws = validate.whole("propensity_draws", propensity_draws, high=10**6)
-        n_features = validate.whole("n_features", n_features, low=0)
-        of_arms = validate.whole("n_arm_features", n_arm_features, low=0)
-        arms = validate.names("arm_names", arm_names, validate.whole("n_arms", n_arms), "")
-        features = validate.row_names("feature_names", feature_names, n_features, of_arms)
-        self._form, self._masked = Form(arms, features, of_arms), False
-        self._n_rows = self._n_choices = 0
-        self._columns = vars(blank_rows(len(features), FIRST_CAPACITY, dtype=np.float64))
-        if earlier := history_columns(history, arms, features):
-            self._append(earlier)
+        history = None if history is None else checked_log(history)
+        sizes = n_arms, n_features, n_arm_features
+        self._form = Form.new(*sizes, arm_names, feature_names, history if like is None else like)
+        self._n_rows = self._n_choices = self._n_pending = 0
+        width = len(self._form.feature_names)
+        self._columns = vars(blank_rows(width, FIRST_CAPACITY, dtype=np.float64))
+        self._masked = self._in_float64 = False
+        self._saw_no_covariate = history is None or not propensities_matter(history)
+        if history is not None:
+            self._append(self._form.columns(history, "history"))
+            self._masked = "masked" in history.attrs
         self._n_history = self._n_rows
+        # A seeded script that runs again may replace its own file.
+        is_rerun = self._is_seeded and history is None
+        self._shared: dict[Path | None, int] = {None: 2**62 if is_rerun else self._n_rows}
         self._health: dict[str, int] = {}
         self._lock = threading.RLock()
         self._steps: Stepwise | None = None
-        self._prepared = self._prepare()
-        Stepwise(self._prepared.learner, self._seed)
+        self._prepared: Prepared
+        self._current()
 
     def choose(
         self,
@@ -100,7 +116,8 @@ class Agent:
         """Choose an arm for one context, or for each of a batch of `n`.
 
         Args:
-            x: The context, `[n_features]` or `[n, n_features]`; None if there are no features.
+            x: The context, `[n_features]` or `[n, n_features]`; None if there are no features. An
+                agent with a table's encoding also takes raw columns, in a DataFrame or a dict.
             available: A mask of the arms that may be chosen, `[n_arms]` or `[n, n_arms]`.
             arm_x: Each arm's features, `[n_arms, n_arm_features]` or `[n, n_arms, n_arm_features]`.
 
@@ -109,9 +126,14 @@ class Agent:
         """
         contexts, single = self._form.contexts(x, available, arm_x)
         with self._lock:
-            masked = self._masked or available is not None
-            arms, probs = self._current(masked).choose(contexts, self._n_choices, self._draws)
+            masked, number = (
+                self._masked or available is not None,
+                self._n_history + self._n_choices,
+            )
+            turn = Turn(number, self._n_rows, self._n_pending, self._is_seeded)
+            arms, probs = self._current(masked).choose(contexts, self._draws, turn)
             self._n_choices, self._masked = self._n_choices + len(arms), masked
+            self._n_pending += len(arms)
         return Choice(arm=int(arms[0]), probs=probs[0]) if single else Choice(arm=arms, probs=probs)
 
     def update(
@@ -126,7 +148,7 @@ class Agent:
         """Learn from one outcome, or from a batch of `n`. If any row is refused, none is taken.
 
         Args:
-            x: The context, `[n_features]` or `[n, n_features]`; None if there are no features.
+            x: The context, as in `choose`: `[n_features]` or `[n, n_features]`.
             arm: The arm that was chosen, as its position or its name: one, or `[n]`.
             reward: Its reward: a scalar, or `[n]`.
             prob: The choice's `prob`, which off-policy estimates need: a scalar, or `[n]`.
@@ -139,6 +161,8 @@ class Agent:
                 self._take(self._steps or self._current(), new)
             except ValueError:
                 self._take(self._current(), new)
+            self._saw_no_covariate &= len(new["arm"]) <= self._n_pending
+            self._n_pending = max(0, self._n_pending - len(new["arm"]))
 
     @property
     def log(self) -> xr.Dataset:
@@ -151,8 +175,9 @@ class Agent:
                 arm_names=form.arm_names,
                 feature_names=form.feature_names,
             )
-            marks = {"n_arm_features": form.n_arm_features, "masked": int(self._masked)}
-        return log.assign_attrs({name: mark for name, mark in marks.items() if mark})
+            marks = {"n_arm_features": form.n_arm_features, "masked": self._masked}
+            marks["saw_no_covariate"] = self._saw_no_covariate
+        return encoded(log, form.encoding).assign_attrs({k: int(n) for k, n in marks.items() if n})
 
     @property
     def winner(self) -> int:
@@ -174,22 +199,26 @@ class Agent:
                 f"{type(self._policy).__name__} has no model of its log, and so no posterior; "
                 "to wrap a pb.Bayes, subclass pb.policies.Wrapper"
             )
-        return fit(bayes.model, bayes._remembering, self.log, seed=self._seed)
+        return fit(bayes.model, bayes._remembering, self.log, seed=self._seed * self._is_seeded)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the agent atomically, as netCDF.
 
         Args:
-            path: The file to write. An existing one is replaced.
+            path: The file to write.
+            overwrite: Whether to replace it even if it holds rows that another agent saved.
         """
         with self._lock:
             attrs = self._record() | {
                 "seed": self._seed,
+                "is_seeded": int(self._is_seeded),
+                "fixed_units": int(self._fixed_units),
                 "propensity_draws": self._draws,
                 "choices_made": self._n_choices,
+                "choices_pending": self._n_pending,
                 "history_rows": self._n_history,
             }
-            netcdf.save(self.log.assign_attrs(attrs), path)
+            write_agent(self.log.assign_attrs(attrs), path, self._shared, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: PathLike, policy: Policy) -> Self:
@@ -203,25 +232,28 @@ class Agent:
         log = netcdf.load(path)
         if not isinstance(log, xr.Dataset) or "agent_policy" not in log.attrs:
             raise ValueError(f"{path} is not a saved agent")
-        of_arms, first = (int(log.attrs.get(n, 0)) for n in ("n_arm_features", "history_rows"))
-        n_features = log["x"].shape[1] - of_arms
-        # Only where they are used, for a subclass whose constructor does not take them.
-        extras: dict[str, Any] = {"n_arm_features": of_arms} if of_arms else {}
-        extras |= {"history": log.isel(step=slice(first))} if first else {}
+        attrs, rows = log.attrs, checked_log(log)
+        of_arms, first = (int(attrs.get(name, 0)) for name in ("n_arm_features", "history_rows"))
+        # Files before format 3 lack these two.
+        is_seeded, fixed_units = (bool(attrs.get(name, 1)) for name in ("is_seeded", "fixed_units"))
         agent = cls(
-            policy,
+            with_fixed_units(policy) if fixed_units else policy,
             n_arms=log.sizes["arm_name"],
-            n_features=n_features,
-            seed=log.attrs["seed"],
-            propensity_draws=log.attrs["propensity_draws"],
+            n_features=log.sizes["feature"] - of_arms,
+            seed=attrs["seed"],
+            propensity_draws=attrs["propensity_draws"],
             arm_names=log["arm_name"].values.tolist(),
             feature_names=log["feature"].values.tolist(),
-            **extras,
+            n_arm_features=of_arms,
+            history=rows.isel(step=slice(first)),
         )
-        compare_records(path, log.attrs, agent._record())
-        rows = checked_log(log.isel(step=slice(first, None)))
-        agent._append({name: rows[name].values for name in COLUMNS})
-        agent._n_choices, agent._masked = int(log.attrs["choices_made"]), "masked" in log.attrs
+        agent._given_policy, agent._fixed_units, agent._is_seeded = policy, fixed_units, is_seeded
+        compare_records(path, attrs, agent._record())
+        agent._append({name: rows[name].values[first:] for name in COLUMNS})
+        agent._n_choices, agent._shared = int(attrs["choices_made"]), {None: agent._n_rows}
+        unanswered = max(0, agent._n_choices - (agent._n_rows - first))
+        agent._n_pending = int(attrs.get("choices_pending", unanswered))
+        agent._saw_no_covariate, agent._steps = "saw_no_covariate" in attrs, None
         agent._current()
         return agent
 
@@ -229,10 +261,14 @@ class Agent:
         with self._lock:
             columns = {name: column.copy() for name, column in self._columns.items()}
             kept = {k: v for k, v in vars(self).items() if k not in ("_lock", "_prepared")}
-            return kept | {"_columns": columns, "_steps": None}
+            return kept | {"_columns": columns, "_steps": None, "_shared": dict(self._shared)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+    @property
+    def _policy(self) -> Policy:
+        return with_fixed_units(self._given_policy) if self._fixed_units else self._given_policy
 
     @property
     def _problem(self) -> Problem:
@@ -241,6 +277,7 @@ class Agent:
             n_features=len(self._form.feature_names),
             capacity=len(self._columns["arm"]),
             n_arm_features=self._form.n_arm_features,
+            draws=min(self._draws, DRAWS_FOR_CHANCES),
         )
 
     def _rows(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
@@ -251,34 +288,32 @@ class Agent:
         problem = replace(self._problem, capacity=FIRST_CAPACITY)
         return policy_record(self._policy, prepare(self._policy, problem).learner)
 
-    def _probabilities_on(self, log: xr.Dataset, draws: int) -> NDArray[Any]:
-        """Each arm's chance in each row of a log, which leaves the agent as it is."""
-        own, arms = self._form.arm_names, log["arm_name"].values.tolist()
-        if len(arms) != len(own):
-            raise ValueError(f"the agent's arms are {own}, but the log's are {arms}")
-        validate.same_order("arms", own, arms)
-        validate.same_order("features", self._form.feature_names, log["feature"].values.tolist())
-        contexts = self._form.contexts(log["x"].values, None, None)[0]
+    def _probabilities_on(self, x: NDArray[Any], draws: int) -> NDArray[Any]:
+        """Each arm's chance in each context, which leaves the agent as it is."""
         with self._lock:
-            return self._current().choose(contexts, 0, draws, replaying=True)[1]
-
-    def _prepare(self, masked: bool = False) -> Prepared:
-        history = self._rows(0, self._n_history) if self._n_history else None
-        return prepare(self._policy, self._problem, masked=masked or self._masked, history=history)
+            return self._current().choose(self._form.contexts(x, None, None)[0], draws)[1]
 
     def _current(self, masked: bool = False) -> Stepwise:
         """The state under the policy as it is now. A user's code is traced to see if it changed."""
-        if self._steps and masked <= self._masked and self._prepared.is_current(self._policy):
-            return self._steps
-        prepared = self._prepare(masked)
-        if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
-            self._prepared = prepared
-            return self._steps
-        self._steps, self._prepared = None, prepared
-        steps = Stepwise(prepared.learner, self._seed)
+        if self._steps is None:
+            self._in_float64 |= self._outgrows_float32()
+        with in_float64() if self._in_float64 else nullcontext():
+            if self._steps and masked <= self._masked and self._prepared.is_current(self._policy):
+                return self._steps
+            history = self._rows(0, self._n_history) if self._n_history else None
+            masked |= self._masked
+            prepared = prepare(self._policy, self._problem, masked=masked, history=history)
+            if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
+                self._prepared = prepared
+                return self._steps
+            self._steps, self._prepared = None, prepared
+            steps = Stepwise(prepared.learner, self._seed)
         steps.require_support(self._rows()["reward"])
-        self._feed(steps, self._rows(self._n_history), 0)
-        return steps
+        return self._feed(steps, self._rows(self._n_history), 0)
+
+    def _outgrows_float32(self) -> bool:
+        rows = self._rows()
+        return outgrows_float32(rows["x"], rows["reward"])
 
     def _append(self, new: dict[str, Any]) -> None:
         first, end = self._n_rows, self._n_rows + len(new["arm"])
@@ -293,19 +328,33 @@ class Agent:
         # Cleared first, so that after an interruption the state is rebuilt from the log.
         self._steps, first = None, self._n_rows
         self._append(new)
+        is_due = self._has_doubled(first) or np.abs(new["x"]).max(initial=0) > LARGEST_FEATURE
+        is_coarse = is_due and steps.precision == "float32" and self._outgrows_float32()
         try:
-            self._feed(steps, new, first) if steps.problem == self._problem else self._current()
+            fits = steps.problem == self._problem and not is_coarse
+            self._feed(steps, new, first) if fits else self._current()
         except ValueError:
             self._n_rows = first
             raise
 
-    def _feed(self, steps: Stepwise, rows: dict[str, Any], first: int) -> None:
+    def _has_doubled(self, before: int) -> bool:
+        """A check that is made only then costs a bounded share of the work."""
+        return self._n_rows.bit_length() > before.bit_length()
+
+    def _feed(self, steps: Stepwise, rows: dict[str, Any], first: int) -> Stepwise:
         counts = steps.feed(rows)
-        # An audit whenever the rows have doubled costs a bounded share of the work.
-        if self._prepared.targets and self._n_rows.bit_length() > first.bit_length():
-            self._prepared.audit_after(steps.evidence())
-        self._steps, before, self._health = steps, self._health, counts
+        may_be_rounding = counts.get("failed_fits") or counts.get("rounded_fits")
+        if may_be_rounding and steps.precision == "float32" and is_data(self._prepared.described):
+            self._in_float64 = True
+            return self._current()
+        if self._has_doubled(first):
+            if self._prepared.targets:
+                with steps.in_own_precision():
+                    self._prepared.audit_after(steps.evidence())
+            counts = counts | steps.closing_checks()
+        self._steps, before, self._health = steps, self._health, self._health | counts
         worse = [kind for kind, count in counts.items() if count > before.get(kind, 0)]
         health.warn(
             "the agent", [f"has new {', '.join(worse)}; see agent.health"] * bool(worse), worse
         )
+        return steps

@@ -17,7 +17,7 @@ from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Choice, Context, Observation, Problem, padded_rows, row_at
 from pp_bandits.core.runtime import on_cpu, precision
 from pp_bandits.core.settings import contents, is_builtin, is_data, pytree, snapshot
-from pp_bandits.decide.wrapper import bayes_within
+from pp_bandits.decide.wrapper import bayes_within, needs_only_last_refit
 from pp_bandits.io.logs import bucket
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork, seed_key
@@ -25,6 +25,8 @@ from pp_bandits.model.audit import audit
 from pp_bandits.model.density import is_unedited
 from pp_bandits.model.target import Target
 from pp_bandits.run.foreign import traced_policy
+
+_SCATTER = np.uint32(0x9E3779B1)
 
 
 class Streams(NamedTuple):
@@ -41,6 +43,11 @@ class Streams(NamedTuple):
         """A replay has streams of its own, or it would repeat the luck of a simulated logger."""
         root = fork(seed_key(seed), len(cls._fields)) if replaying else seed_key(seed)
         return cls(*(fork(root, index) for index in range(len(cls._fields))))
+
+    def choice(self, number: Array, n_rows: Array) -> Array:
+        """A choice's key. It follows the rows too, in case choices were made and not saved."""
+        number = number.astype(jnp.uint32)
+        return fork(self.choices, number + (number - n_rows.astype(jnp.uint32)) * _SCATTER)
 
 
 class Learning(NamedTuple):
@@ -63,6 +70,12 @@ class Learner:
     """Earlier rows, padded, and their number."""
     block: int | None = None
     """`refit_every`, where it shapes the program: see `run_counted`."""
+    skips_refits: bool = False
+    """Whether `feed` may make only the last refit that is due."""
+
+    @property
+    def n_history(self) -> Any:
+        return 0 if self.history is None else self.history[1]
 
     def start(self, keys: Streams) -> Learning:
         """A first refit is due, so that `run` makes it before any choice."""
@@ -71,9 +84,21 @@ class Learner:
         if self.history is None:
             return state
         rows, count = jax.tree.map(jnp.asarray, self.history)
-        return lax.fori_loop(
-            none, count, lambda at, now: self.observe(now, row_at(rows, at)), state
-        )
+        state = self.feed(state, rows, count - 1, keys, to_come=1)
+        return self.observe(state, row_at(rows, count - 1))._replace(until_refit=none)
+
+    def feed(
+        self, state: Learning, rows: Observation, count: Array, keys: Streams, to_come: Any
+    ) -> Learning:
+        """Observe the first `count` rows on schedule. No choice is made until `to_come` more."""
+        if self.skips_refits:
+            last = (state.n_rows + count + to_come) // self.refit_every * self.refit_every
+            state = state._replace(until_refit=jnp.maximum(state.until_refit, last - state.n_rows))
+
+        def turn(now: Learning, index: Array) -> tuple[Learning, Array]:
+            return self.observe(now, row_at(rows, index)), index + 1
+
+        return self.run(state, jnp.int32(0), turn, lambda at: at < count, keys, ends=False)[0]
 
     def act(self, state: Learning, context: Context, key: Array, draws: int = 0) -> Choice:
         """The policy's choice. Where it gives no probabilities, `draws` repeats of it supply them.
@@ -97,9 +122,11 @@ class Learner:
         after = self.policy.update(state.policy, observation)
         return Learning(after, state.n_rows + 1, state.until_refit - 1)
 
+    def closing_checks(self, state: Learning, keys: Streams) -> dict[str, Array]:
+        return self.policy._closing_health(state.policy, fork(keys.refits, 2**31 - 1))
+
     def closing_health(self, state: Learning, keys: Streams) -> dict[str, Array]:
-        closing = self.policy._closing_health(state.policy, fork(keys.refits, 2**31 - 1))
-        return self.policy.health(state.policy) | closing
+        return self.policy.health(state.policy) | self.closing_checks(state, keys)
 
     def run(
         self,
@@ -197,6 +224,7 @@ def prepare(
     else:
         data, targets = traced_policy(settled, problem, masked)
     learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
+    learner = replace(learner, skips_refits=needs_only_last_refit(policy, problem))
     if not on_cpu():
         learner = replace(learner, block=every)
     if history is not None:

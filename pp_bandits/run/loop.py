@@ -1,6 +1,6 @@
 """One run of one policy, as a pure function of its seed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -119,11 +119,15 @@ class Loop:
         self, state: Learning, carry: _Carry, t: Array, keys: Streams
     ) -> tuple[_Carry, Observation, dict[str, Any]]:
         learner, policy = self.learner, self.learner.policy
-        env_state, now = self.env.step(carry.env, t, fork(keys.rounds, t))
+        # After a history, a seed goes on where it left off, and does not bring the same luck again.
+        number = t + learner.n_history
+        env_state, now = self.env.step(carry.env, t, fork(keys.rounds, number))
         x, rewards, means = (jnp.asarray(part, float) for part in (now.x, now.rewards, now.means))
         context = Context(x=x, available=now.available, arm_x=now.arm_x)
         shown = Context(x=means, available=now.available) if learner.sees_means else context
-        choice = learner.act(state, shown, fork(keys.choices, t), self.propensity_draws)
+        shown = replace(shown, pending=number - state.n_rows) if self.delay else shown
+        key = keys.choice(number, state.n_rows if self.delay else number)
+        choice = learner.act(state, shown, key, self.propensity_draws)
         offered = means if now.available is None else jnp.where(now.available, means, -jnp.inf)
         arm, best_arm = choice.arm, offered.argmax().astype(jnp.int32)
         reward, gap, prob = (

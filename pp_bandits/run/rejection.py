@@ -10,11 +10,11 @@ import xarray as xr
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from pp_bandits.analyse.order import interleaved, share_rows, sorted_groups
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.records import COLUMNS, Context, Observation, Problem, padded_rows, row_at
 from pp_bandits.core.settings import changed, pytree
-from pp_bandits.decide.trial import Trial
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.threads import map_in_parallel
 from pp_bandits.kernels.lockstep import when
@@ -33,15 +33,27 @@ _OWN_STREAM = 0x7265706C
 def probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) -> Any:
     """Check the policy; then each arm's chance in each row, or None if the policy learns."""
     if isinstance(policy, Agent):
-        return policy._probabilities_on(log, WEIGHT_DRAWS)
-    if isinstance(policy, Trial):
-        raise ValueError("a trial that stops has no mean reward a step to replay; simulate it")
+        return _of_agent(policy, log)
     steps = Stepwise(prepare(policy, problem).learner, 0)
+    if steps.is_trial:
+        raise ValueError("a trial that stops has no mean reward a step to replay; simulate it")
     steps.require_support(log["reward"].values)
     if policy.learns:
         return None
     steps.feed({name: log[name].values[:0] for name in COLUMNS})
-    return steps.choose(Context(x=log["x"].values), 0, WEIGHT_DRAWS, replaying=True)[1]
+    return steps.choose(Context(x=log["x"].values), WEIGHT_DRAWS)[1]
+
+
+def _of_agent(agent: Agent, log: xr.Dataset) -> NDArray[Any]:
+    terms, known = agent._form, agent.log
+    columns = terms.columns(log, "the log")
+    if share_rows({name: known[name].values for name in COLUMNS}, columns):
+        raise ValueError(
+            "the agent was trained on rows of this log, and would be flattered by them; value it "
+            "on later rows, or replay its policy, which learns as it goes"
+        )
+    arms = terms.positions(log["arm_name"].values.tolist(), "the log")
+    return agent._probabilities_on(columns["x"], WEIGHT_DRAWS)[:, arms]
 
 
 def replays(
@@ -51,12 +63,15 @@ def replays(
     log: xr.Dataset,
     prob: Any,
     seeds: Any,
-    shuffle: bool,
+    shuffle: bool | None,
 ) -> tuple[list[NDArray[Any]], list[list[NDArray[Any]]]]:
     """The rows that each seed accepted; and for a learner, those of replays of resampled logs."""
     prepared = prepare(policy, problem)
     prepared.audit_before(len(prob))
     rows = padded_rows(log, problem.capacity)
+    groups = (
+        sorted_groups(log["arm"].values, log["reward"].values, prob) if shuffle is None else None
+    )
     run = executable(_Replay(prepared.learner, rows), rows.arm, np.int32(0), np.uint32(0))
 
     def once(source: NDArray[Any], seed: np.uint32) -> tuple[NDArray[Any], Any, Any]:
@@ -65,6 +80,8 @@ def replays(
         offered = source[generator.random(len(source)) * prob[source] <= prob.min()]
         if shuffle:
             generator.shuffle(offered)
+        elif groups is not None:
+            offered = interleaved(offered, groups, generator)
         order = np.resize(offered, problem.capacity).astype(np.int32)
         matched, health, found = run(order, np.int32(len(offered)), seed)
         return offered[matched[: len(offered)]], health, found if seed == seeds[0] else None
@@ -73,7 +90,10 @@ def replays(
         if number < len(seeds):
             return once(np.arange(len(prob)), seeds[number])
         generator = np.random.default_rng([seeds[0], _OWN_STREAM, number - len(seeds) + 1])
-        source = np.sort(generator.integers(len(prob), size=len(prob)))
+        # Each row is redrawn from those near it, which keeps the order, and its copies apart.
+        n_rows, reach = len(prob), len(prob) if shuffle else int(np.sqrt(len(prob))) + 1
+        places = np.arange(n_rows)
+        source = generator.integers((places - reach).clip(0), (places + reach).clip(max=n_rows))
         others = generator.integers(2**32, size=REPLAYS_A_RESAMPLE, dtype=np.uint32)
         return [once(source, seed)[0] for seed in others]
 
@@ -112,4 +132,4 @@ class _Replay:
         state, (_, matched) = learner.run(
             learner.start(keys), start, turn, lambda c: c[0] < n, keys
         )
-        return matched, learner.policy.health(state.policy), evidence(learner.policy, state.policy)
+        return matched, learner.closing_health(state, keys), evidence(learner.policy, state.policy)

@@ -15,6 +15,7 @@ from pp_bandits.analyse.evidence import Evidence, Valued
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.describe import describe
+from pp_bandits.core.digits import precisely, require_digits
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.records import Problem
 from pp_bandits.core.runtime import provenance
@@ -31,7 +32,7 @@ def replay(
     *,
     seeds: int | Iterable[int] = 20,
     uniform: bool = False,
-    shuffle: bool = True,
+    shuffle: bool | None = None,
 ) -> xr.Dataset:
     """Estimate each policy's mean reward per step from logged decisions: off-policy evaluation.
 
@@ -41,10 +42,12 @@ def replay(
 
     Args:
         log: A log with propensities, from `pb.as_log`, `pb.tables.read_log`, an agent or one run.
-        policies: Policies or agents, by name. An agent is left unchanged.
+        policies: Policies or agents, by name. An agent is left unchanged, and is refused if it
+            was trained on rows of the log.
         seeds: A count of replays, or their seeds, `[n_seeds]`.
         uniform: Whether to declare that the log chose its arms uniformly, in place of its `prob`.
-        shuffle: Whether each seed has its own order of rows. Turn it off if the order matters.
+        shuffle: Whether each seed has its own order of rows. By default the log's order is kept,
+            but rows that were sorted by arm or by reward are interleaved again.
 
     Returns:
         A Dataset. Over (policy, estimator), it has `value`, `se`, a 95% interval from `lower` to
@@ -61,9 +64,20 @@ def replay(
     log, seed_list = checked_log(log), validate.seed_list(seeds)
     require_fixed_arms(log, "replay")
     policies = validate.named_policies(policies)
-    n_rows, n_arms = validate.whole("the number of rows", log.sizes["step"]), log.sizes["arm_name"]
-    x, arm, reward = (log[name].values for name in ("x", "arm", "reward"))
+    validate.whole("the number of rows", log.sizes["step"])
     prob = propensities(log, uniform)
+    found = precisely(lambda: _valued(log, prob, dict(policies), seed_list, shuffle))
+    if found.attrs["warning"]:
+        warnings.warn(found.attrs["warning"], HealthWarning, stacklevel=2)
+    return found
+
+
+def _valued(
+    log: xr.Dataset, prob: Any, policies: dict[str, Any], seed_list: Any, shuffle: bool | None
+) -> xr.Dataset:
+    n_rows, n_arms = log.sizes["step"], log.sizes["arm_name"]
+    x, arm, reward = (log[name].values for name in ("x", "arm", "reward"))
+    require_digits(x, reward)
     problem = Problem(n_arms=n_arms, n_features=x.shape[1], capacity=bucket(n_rows))
     frozen = {name: probabilities(policy, problem, log) for name, policy in policies.items()}
     evidence = Evidence(arm, prob, reward, n_arms)
@@ -82,9 +96,10 @@ def replay(
         else:
             logged = np.arange(n_rows), arm
             weights = probs[logged] / prob
-            found["ips"] = estimators.ips(weights, reward)
+            found["ips"] = estimators.ips(weights, reward, evidence.low)
             found["snips"] = estimators.snips(weights, reward)
-            on_policy = (probs * predicted()).sum(1)
+            # An agent may favour an arm that the log lacks, of which only the level is known.
+            on_policy = reward.mean() + (probs * (predicted() - reward.mean())).sum(1)
             found["dr"] = estimators.doubly_robust(weights, reward, on_policy, predicted()[logged])
             valued, fault = evidence.of_weights(found, weights)
         if fault:
@@ -95,7 +110,6 @@ def replay(
     if faults:
         causes = "; ".join(f"{name} {fault}" for name, fault in faults.items())
         warning = f"this log is too small to rank policies, or overlaps them too little: {causes}"
-        warnings.warn(warning, HealthWarning, stacklevel=2)
     columns = zip(Valued._fields, np.transpose(table, (2, 0, 1)), strict=True)
     result = xr.Dataset(
         {name: (("policy", "estimator"), values) for name, values in columns},

@@ -1,27 +1,56 @@
 """Check what a caller hands an agent, and give it one row for each decision."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import Context
 from pp_bandits.io.logs import checked_columns
+from pp_bandits.io.terms import Terms
+
+LARGEST_ROW = 1e13
 
 
 @dataclass(frozen=True)
-class Form:
-    """`feature_names` are those of a whole row: the context's, then the arm's own."""
+class Form(Terms):
+    n_arm_features: int = 0
 
-    arm_names: list[str]
-    feature_names: list[str]
-    n_arm_features: int
+    @classmethod
+    def new(
+        cls, n_arms: int, n_features: int, of_arms: int, arms: Any, features: Any, source: Any
+    ) -> "Form":
+        """What was not named takes the names in a log or a table, along with its encoding."""
+        n_arms, of_arms = (
+            validate.whole("n_arms", n_arms),
+            validate.whole("n_arm_features", of_arms, low=0),
+        )
+        n_features, encoding = validate.whole("n_features", n_features, low=0), None
+        if source is not None:
+            known, numbers = Terms.of(source), validate.names("", None, n_arms, "")
+            encoding = known.encoding
+            if arms is None and len(known.arm_names) == n_arms and {*known.arm_names} != {*numbers}:
+                arms = known.arm_names
+            if len(known.feature_names) != n_features + of_arms:
+                raise ValueError(
+                    f"history or like has {len(known.feature_names)} features, but a row here has "
+                    f"{n_features + of_arms}"
+                )
+            features = known.feature_names if features is None else features
+        features = validate.row_names("feature_names", features, n_features, of_arms)
+        if encoding:
+            validate.same_features(features, encoding.names)
+            features = encoding.names
+        return cls(validate.names("arm_names", arms, n_arms, ""), features, encoding, of_arms)
 
     def contexts(self, x: Any, available: Any, arm_x: Any) -> tuple[Context, bool]:
         """The contexts of a choice, and whether it was a single one."""
+        x = self._encoded(x)
         ranks = (x, 1), (available, 1), (arm_x, 2)
         batches = [len(each) for each, rank in ranks if each is not None and np.ndim(each) > rank]
         x = self._x(x, max(batches, default=1))
@@ -37,10 +66,32 @@ class Form:
 
     def rows(self, x: Any, arm: Any, reward: Any, prob: Any, arm_x: Any) -> dict[str, Any]:
         arm = np.atleast_1d(validate.arm_positions(arm, self.arm_names))
-        x = self._x(x, len(arm))
+        x = self._x(self._encoded(x), len(arm))
         if (own := self._arm_x(arm_x, (len(x),))) is not None:
             x = np.hstack([x, own])
+        if (size := np.abs(x).max(initial=0)) > LARGEST_ROW:
+            row = np.abs(x).max(1).argmax()
+            raise ValueError(
+                f"x is {size:g} in size at row {row}, which no fit resolves; rescale it"
+            )
         return checked_columns(x, arm, np.atleast_1d(reward), prob, self.arm_names)
+
+    def _encoded(self, x: Any) -> Any:
+        """Raw columns, or another log's features, as the agent's own."""
+        if not self.encoding or x is None:
+            return x
+        if isinstance(x, xr.DataArray) and "feature" in x.dims:
+            return self.features(x, "x")
+        if isinstance(x, Mapping):
+            x = pd.DataFrame(x) if any(map(np.ndim, x.values())) else pd.Series(x, dtype=object)
+        if isinstance(x, pd.Series | pd.DataFrame):
+            frame = x.to_frame().T if isinstance(x, pd.Series) else x
+            given = list(map(str, frame.columns))
+            if given != self.feature_names and not validate.are_positions(given):
+                return self.encoding.of_frame(frame).reshape(*x.shape[:-1], len(self.feature_names))
+        if np.shape(x)[-1:] == (len(self.feature_names),):
+            self.encoding.require_encoded(validate.numbers("x", np.atleast_2d(x), 2))
+        return x
 
     def _x(self, x: Any, n_rows: int) -> NDArray[np.float64]:
         names = self.feature_names[: len(self.feature_names) - self.n_arm_features]
@@ -49,7 +100,10 @@ class Form:
         _require_order(x, names)
         contexts = validate.numbers("x", np.atleast_2d(x), 2)
         if contexts.shape[1] != len(names):
-            raise ValueError(f"x has {contexts.shape[1]} features, but the agent has {len(names)}")
+            raise ValueError(
+                f"x has {contexts.shape[1]} features, but the agent has {len(names)}; it can "
+                "encode raw columns only if its history, or its like=, was read from a table"
+            )
         return contexts
 
     def _arm_x(self, arm_x: Any, shape: tuple[int, ...]) -> NDArray[np.float64] | None:
@@ -68,7 +122,7 @@ def _require_order(table: Any, names: list[str]) -> None:
     """A pandas table or row has names, which must not contradict the positions."""
     given = getattr(table, "columns" if np.ndim(table) == 2 else "index", None)
     if isinstance(given, pd.Index):
-        validate.same_order("features", names, list(map(str, given)))
+        validate.same_features(names, list(map(str, given)))
 
 
 def _broadcast(name: str, given: Any, shape: tuple[int, ...], rank: int) -> NDArray[np.float64]:

@@ -12,10 +12,12 @@ from pp_bandits.core.contracts import Policy
 from pp_bandits.core.describe import describe
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.runtime import provenance
-from pp_bandits.core.settings import identity, is_data
-from pp_bandits.decide.wrapper import bayes_within
+from pp_bandits.core.settings import changed, identity, is_data
+from pp_bandits.decide.bayes import Bayes
+from pp_bandits.decide.wrapper import Wrapper, bayes_within
 from pp_bandits.io.files import PathLike
-from pp_bandits.model.reading import target_for
+from pp_bandits.model.builtin import in_fixed_units
+from pp_bandits.model.reading import target_to_fit
 from pp_bandits.model.target import same_signature, signature
 from pp_bandits.run.learner import Learner
 
@@ -23,7 +25,8 @@ from pp_bandits.run.learner import Learner
 def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
     problem, model = learner.problem, np.zeros(1)
     if bayes := bayes_within(policy):
-        model = signature(target_for(bayes.model, problem.n_arms, problem.n_features))
+        sizes = problem.n_arms, problem.n_features, problem.n_arm_features
+        model = signature(target_to_fit(bayes.model, *sizes))
     program = (
         "" if is_data(policy) else hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
     )
@@ -33,6 +36,14 @@ def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
         "model_signature": model,
         "policy_program": program,
     }
+
+
+def with_fixed_units(policy: Any) -> Policy:
+    """The policy that an agent's file before format 3 means by this one."""
+    if isinstance(policy, Wrapper):
+        return changed(policy, policy=with_fixed_units(policy.policy))
+    is_bayes = isinstance(policy, Bayes)
+    return changed(policy, model=in_fixed_units(policy.model)) if is_bayes else policy
 
 
 def compare_records(path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, Any]) -> None:

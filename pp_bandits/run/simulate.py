@@ -67,5 +67,4 @@ def simulate(
         delay=delay,
         history=history,
     )
-    study.add(env, policies)
-    return study.run(checkpoint, progress)
+    return study.run(lambda: study.add(env, policies), checkpoint, progress)

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,12 @@ from tqdm.auto import tqdm
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.describe import describe
+from pp_bandits.core.digits import precisely, require_digits
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.runtime import precision, provenance
 from pp_bandits.core.settings import Packed, is_data, numbers_digest
+from pp_bandits.decide.belief import DRAWS_FOR_CHANCES
 from pp_bandits.decide.trial import require_a_look
 from pp_bandits.execute import batches
 from pp_bandits.execute.cluster import Cluster
@@ -27,10 +29,11 @@ from pp_bandits.execute.resources import free_bytes, local_workers
 from pp_bandits.execute.threads import in_parallel
 from pp_bandits.io.checkpoints import BatchFolder
 from pp_bandits.io.files import PathLike
+from pp_bandits.io.logs import checked_log
 from pp_bandits.io.runs import Batch, Layout, Results, check_names
-from pp_bandits.run.check import check_rounds, fault
+from pp_bandits.io.terms import Terms
+from pp_bandits.run.check import check_rounds, fault, require_digits_of
 from pp_bandits.run.foreign import offers_vary
-from pp_bandits.run.history import history_columns
 from pp_bandits.run.learner import Prepared, Streams, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
@@ -51,7 +54,7 @@ class _Cell:
 
 
 class Study:
-    """Add each point of the grid in order, then run."""
+    """Its `run` is given a function that adds each point of the grid in order."""
 
     def __init__(
         self,
@@ -65,7 +68,8 @@ class Study:
         delay: int,
         history: xr.Dataset | None,
     ) -> None:
-        self.delay, self.history = validate.whole("delay", delay, low=0), history
+        self.delay = validate.whole("delay", delay, low=0)
+        self.history = None if history is None else checked_log(history)
         self.attrs: dict[str, Any] = {"delay": self.delay} if self.delay else {}
         self.grid, self.steps = grid, validate.whole("steps", steps, high=2**30)
         self.record_every = min(validate.whole("record_every", record_every), self.steps)
@@ -74,6 +78,7 @@ class Study:
         self.seeds = validate.seed_list(seeds)
         self.cells: list[_Cell] = []
         self.environments: list[str] = []
+        self.encodings: set[str] = set()
         self.policies: list[str] = []
         self.names: dict[str, list[str]] = {"arm_names": [], "feature_names": []}
 
@@ -89,8 +94,13 @@ class Study:
             "arm_names": validate.names("", env.arm_names, problem.n_arms, ""),
             "feature_names": validate.row_names("", env.feature_names, env.n_features, of_arms),
         }
-        history = history_columns(self.history, **names)
-        if history is not None:
+        require_digits_of(data, self.steps)
+        problem = replace(problem, draws=min(self.draws, DRAWS_FOR_CHANCES))
+        encoding, history = getattr(env, "_encoding", None), None
+        self.encodings.add(str(encoding) if encoding and encoding.columns else "")
+        if self.history is not None and self.history.sizes["step"]:
+            history = Terms(**names, encoding=encoding).columns(self.history, "history")
+            require_digits(history["x"], history["reward"])
             self.attrs["history_rows"] = len(history["arm"])
             problem = replace(problem, capacity=self.steps + len(history["arm"]))
         for kind, own in names.items():
@@ -111,7 +121,17 @@ class Study:
             label, settings = f"{name}{where}", describe(policies[name])
             self.cells.append(_Cell(label, loop, prepared, type(env).__name__, *about, settings))
 
-    def run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
+    def run(
+        self, add_points: Callable[[], None], checkpoint: PathLike | None, progress: bool
+    ) -> xr.Dataset:
+        def attempt() -> xr.Dataset:
+            self.cells, self.environments = [], []
+            add_points()
+            return self._run(checkpoint, progress)
+
+        return precisely(attempt)
+
+    def _run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
         if any(_is_trial(cell.loop) for cell in self.cells):
             self.cells = [replace(c, loop=replace(c.loop, as_trial=True)) for c in self.cells]
         programs, results = self._programs(), Results(self._layout())
@@ -220,6 +240,7 @@ class Study:
             paths=[cell.path for cell in self.cells],
             settings=[cell.settings for cell in self.cells],
             attrs=self.attrs | provenance(),
+            encoding=min(self.encodings) if len(self.encodings) == 1 else "",
         )
 
     def _settings(self) -> dict[str, Any]:

@@ -73,18 +73,21 @@ def sweep(
         delay=delay,
         history=history,
     )
-    for combination in itertools.product(*values.values()):
-        point = dict(zip(values, combination, strict=True))
-        where = " at " + ", ".join(f"{name}={value!r}" for name, value in point.items())
-        try:
-            with explained("the study"):
-                made = study(**point)
-            if not (isinstance(made, tuple | list) and len(made) == 2):
-                raise ValueError("the study must return (environment, policies)")
-            whole.add(made[0], made[1], where)
-        except ValueError as error:
-            raise ValueError(f"{where.strip()}: {error}") from error
-    return whole.run(checkpoint, progress)
+
+    def add_points() -> None:
+        for combination in itertools.product(*values.values()):
+            point = dict(zip(values, combination, strict=True))
+            where = " at " + ", ".join(f"{name}={value!r}" for name, value in point.items())
+            try:
+                with explained("the study"):
+                    made = study(**point)
+                if not (isinstance(made, tuple | list) and len(made) == 2):
+                    raise ValueError("the study must return (environment, policies)")
+                whole.add(made[0], made[1], where)
+            except ValueError as error:
+                raise ValueError(f"{where.strip()}: {error}") from error
+
+    return whole.run(add_points, checkpoint, progress)
 
 
 def _checked_grid(grid: Any) -> dict[str, list[Any]]:

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
+from pp_bandits.io.tables.encoding import GAP, Column, Encoding, Feature
 from pp_bandits.io.tables.header import is_index
 from pp_bandits.io.tables.notes import note
 from pp_bandits.io.tables.table import Table
@@ -17,42 +20,48 @@ ID_ROWS = 20
 _DROP = "leave it out with drop="
 
 
-def standardised(values: NDArray[Any]) -> NDArray[np.float64]:
-    """Centred, and scaled to sd 1 unless the values are an indicator's."""
-    indicator = np.isin(values, (0, 1)).all()
-    return (values - values.mean()) / (1 if indicator else values.std() or 1)
-
-
 def encode(
     table: Table, columns: Sequence[str], declared: bool
-) -> tuple[NDArray[np.float64], list[str]]:
+) -> tuple[NDArray[np.float64], Encoding]:
     """Columns that the user `declared` as features, or as categories, are never taken for IDs."""
-    n_rows = len(table.cells)
-    features: dict[str, Any] = {"intercept": np.ones(n_rows)}
-    constant = []
-    for column in columns:
-        if column in table.categorical:
-            found = _from_categories(table, column, declared=True)
-        elif not declared and _is_index(table, column):
-            found = {}
+    n_rows, found, names = len(table.cells), [], {"intercept"}
+    for name in columns:
+        if name in table.categorical:
+            column, raw = _from_categories(table, name, declared=True)
+        elif not declared and _is_index(table, name):
+            continue
         else:
-            read = _from_numbers if table.is_numeric(column) else _from_categories
-            found = read(table, column, declared)
-        if not found:
-            constant.append(column)
-        for name, values in found.items():
-            features[f"{name} (column)" if name in features else name] = values
-        if len(features) > MAX_FEATURES or len(features) * n_rows > MAX_CELLS:
+            read = _from_numbers if table.is_numeric(name) else _from_categories
+            column, raw = read(table, name, declared)
+        features = [
+            replace(each, name=f"{each.name} (column)") if each.name in names else each
+            for each in column.features
+        ]
+        names.update(each.name for each in features)
+        if len(names) > MAX_FEATURES or len(names) * n_rows > MAX_CELLS:
             raise ValueError(
-                f"at the column {column!r} the features pass the limit of {MAX_FEATURES}, or of "
+                f"at the column {name!r} the features pass the limit of {MAX_FEATURES}, or of "
                 f"{MAX_CELLS:,} cells; choose fewer with features= or drop="
             )
-    if constant:
+        features = [_standardised(each, column.encode(raw, each), column.fill) for each in features]
+        found.append((replace(column, features=features), raw))
+    used = {column.name for column, _ in found if column.features}
+    if constant := [name for name in columns if name not in used]:
         note(f"left out as constant or an index: {validate.listing(constant)}")
-    x = np.ones((n_rows, len(features)))
-    for at, values in enumerate(list(features.values())[1:], 1):
-        x[:, at] = standardised(values.astype(float))
-    return x, list(features)
+    x = np.ones((n_rows, len(names)))
+    parts = (column.encode(raw, each) for column, raw in found for each in column.features)
+    for at, values in enumerate(parts, 1):
+        x[:, at] = values
+    return x, Encoding([column for column, _ in found])
+
+
+def _standardised(feature: Feature, values: NDArray[Any], fill: float | None) -> Feature:
+    """Centred, and scaled to sd 1 unless the values are an indicator's."""
+    values = np.nan_to_num(values, nan=fill or 0)
+    is_indicator = np.isin(values, (0, 1)).all()
+    centre, scale = float(values.mean()), 1.0 if is_indicator else float(values.std())
+    reach = float(np.abs(values - centre).max()) / scale
+    return replace(feature, centre=centre, scale=scale, reach=reach)
 
 
 def _is_index(table: Table, column: str) -> bool:
@@ -60,35 +69,47 @@ def _is_index(table: Table, column: str) -> bool:
     return column == "column 1" and table.has_header and is_index(table.cells[column])
 
 
-def _from_numbers(table: Table, column: str, declared: bool) -> dict[str, Any]:
-    values = table.numbers(column, f"; mend it, {_DROP}, or use categorical=")
-    if values.nunique(dropna=False) < 2:
-        return {}
+def _is_constant(values: pd.Series) -> bool:
+    """But for rounding, in float64; or in float32, if they are fractions that it wrote."""
+    span, size = values.max() - values.min(), values.abs().max()
+    if not span > 1e-13 * size:
+        return True
+    if span > 4e-7 * size or (values % 1 == 0).sum() == values.count():
+        return False
+    singles = values.dropna().unique()
+    return all(each in (float(np.float32(each)), float(str(np.float32(each)))) for each in singles)
+
+
+def _from_numbers(table: Table, name: str, declared: bool) -> tuple[Column, NDArray[np.float64]]:
+    values = table.numbers(name, f"; mend it, {_DROP}, or use categorical=")
     if not declared and len(values) >= ID_ROWS and (values % 1 == 0).all() and values.is_unique:
         counts_rows = values.max() - values.min() < 1.1 * len(values)
-        if counts_rows or re.search(r"(?i:(^|[\W_])id$)|[a-z]I[dD]$", column):
-            raise _identifier(column)
-    gaps = values.isna()
-    if not gaps.any():
-        return {column: values.to_numpy()}
-    note(f"filled {gaps.sum():,} gaps in {column!r} with its median, {values.median():g}")
-    if values.nunique() == 1:
-        return {f"{column} missing": gaps.to_numpy()}
-    return {column: values.fillna(values.median()).to_numpy()}
+        if counts_rows or re.search(r"(?i:(^|[\W_])id$)|[a-z]I[dD]$", name):
+            raise _identifier(name)
+    gaps, features = len(values) - values.count(), []
+    fill = float(values.median()) if values.count() else None
+    if fill is not None and gaps:
+        note(f"filled {gaps:,} gaps in {name!r} with its median, {fill:g}")
+    if not _is_constant(values):
+        features = [Feature(name, None)]
+    elif fill is not None and gaps:
+        features = [Feature(f"{name} missing", GAP)]
+    return Column(name, None, fill, features), values.to_numpy(float)
 
 
-def _from_categories(table: Table, column: str, declared: bool) -> dict[str, Any]:
-    codes, names = table.labels(
-        column, MAX_CATEGORIES, f"if it is an ID, a date or free text, {_DROP}"
+def _from_categories(table: Table, name: str, declared: bool) -> tuple[Column, NDArray[np.float64]]:
+    codes, levels = table.labels(
+        name, MAX_CATEGORIES, f"if it is an ID, a date or free text, {_DROP}"
     )
-    if not declared and len(codes) >= ID_ROWS and len(names) > 0.9 * len(codes):
-        raise _identifier(column)
-    indicators = {f"{column}={name}": codes == at for at, name in enumerate(names)}
+    if not declared and len(codes) >= ID_ROWS and len(levels) > 0.9 * len(codes):
+        raise _identifier(name)
+    features = [Feature(f"{name}={level}", at) for at, level in enumerate(levels)]
     if (gaps := codes < 0).any():
-        note(f"gave the {gaps.sum():,} gaps in {column!r} a category of their own")
-        indicators[f"{column} missing"] = gaps
+        note(f"gave the {gaps.sum():,} gaps in {name!r} a category of their own")
+        features.append(Feature(f"{name} missing", GAP))
     # Of two categories, one indicator says it all; of one, none is needed.
-    return indicators if len(indicators) > 2 else dict(list(indicators.items())[1:])
+    features = features if len(features) > 2 else features[1:]
+    return Column(name, levels, None, features), np.where(gaps, np.nan, codes)
 
 
 def _identifier(column: str) -> ValueError:

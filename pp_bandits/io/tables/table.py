@@ -109,7 +109,8 @@ class Table:
         if (bad := cells == workbook.UNCALCULATED).any():
             raise ValueError(
                 f"line {bad.idxmax()} of {self.name} has a formula with no stored value in "
-                f"{column!r}; open the workbook in a spreadsheet program and save it"
+                f"{column!r}; open the workbook in a spreadsheet program, recalculate it and "
+                "save it"
             )
         if (bad := cells.isin(workbook.ERRORS)).any():
             raise ValueError(f"{self.where(column, bad)}, a formula's error; mend or empty it")

@@ -1,0 +1,80 @@
+"""What the order of a log's rows can be trusted for, and whether two logs share rows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+TELLING_SDS = 5
+WINDOW = 64
+
+
+def sorted_groups(arm: NDArray[Any], reward: NDArray[Any], prob: NDArray[Any]) -> Any:
+    """If the rows were sorted or dealt out, a group for each, within which time survives."""
+    # Rows kept with these chances have independent, equally likely arms, whatever the logger did.
+    kept = np.random.default_rng(0).random(len(arm)) * prob <= prob.min()
+    by_arm = _is_patterned(arm[kept])
+    by_reward = bool(np.ptp(reward)) and _is_sorted(reward, within=arm)
+    if by_reward and _is_sorted(reward, within=0 * arm):
+        # Drift alone bunches the arms among equal rewards.
+        by_arm = by_arm and _is_sorted(arm, within=reward)
+    keys = [arm] * by_arm + [reward] * by_reward
+    return np.unique(np.column_stack(keys), axis=0, return_inverse=True)[1] if keys else None
+
+
+def _is_sorted(values: NDArray[Any], within: NDArray[Any]) -> bool:
+    order = np.argsort(within, kind="stable")
+    steps = np.diff(values[order])[np.diff(within[order]) == 0]
+    return bool((steps >= 0).all() or (steps <= 0).all())
+
+
+def _is_patterned(arm: NDArray[Any]) -> bool:
+    """Whether an arm follows itself far more often, or far less, than chance allows."""
+    chance = ((np.bincount(arm) / len(arm)) ** 2).sum()
+    repeats, n = (arm[1:] == arm[:-1]).sum(), len(arm) - 1
+    return bool(abs(repeats - n * chance) > TELLING_SDS * np.sqrt(n * chance * (1 - chance)) + 1)
+
+
+def interleaved(rows: NDArray[Any], groups: NDArray[Any], generator: Any) -> NDArray[Any]:
+    """The rows in a random order that keeps each group's own."""
+    places = generator.permutation(groups[rows])
+    result = np.empty_like(rows)
+    result[np.argsort(places, kind="stable")] = rows[np.argsort(groups[rows], kind="stable")]
+    return result
+
+
+def share_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether rows, or runs of rows, recur between two logs far more than they do within one."""
+    rows = [_hashes(each) for each in (one, other)]
+    shortest = min(map(len, rows))
+    if shortest < WINDOW // 4:
+        return False
+    if np.array_equal(np.sort(rows[0]), np.sort(rows[1])) and len(np.unique(rows[0])) > 8:
+        return True
+    return _recur(*rows) or _recur(*(_windows(each, min(WINDOW, shortest)) for each in rows))
+
+
+def _hashes(columns: dict[str, Any]) -> NDArray[np.uint64]:
+    # Rounded, since a row that was encoded twice comes back with other last digits.
+    numbers = [columns["x"].round(4) + 0.0, columns["arm"], columns["reward"].astype(np.float32)]
+    frame = pd.DataFrame(np.column_stack(numbers))
+    return np.asarray(pd.util.hash_pandas_object(frame, index=False))
+
+
+def _windows(hashes: NDArray[np.uint64], length: int) -> NDArray[np.uint64]:
+    found = np.zeros(len(hashes) - length + 1, np.uint64)
+    for at in range(length):
+        found = found * np.uint64(0x9E3779B97F4A7C15) + hashes[at:][: len(found)]
+    return found
+
+
+def _recur(one: NDArray[np.uint64], other: NDArray[np.uint64]) -> bool:
+    (a, in_one), (b, in_other) = (np.unique(each, return_counts=True) for each in (one, other))
+    _, at_a, at_b = np.intersect1d(a, b, assume_unique=True, return_indices=True)
+    pairs = float(in_one[at_a] @ in_other[at_b])
+    chance = max((n @ (n - 1)) / max(1, n.sum() * (n.sum() - 1)) for n in (in_one, in_other))
+    expected = chance * len(one) * len(other)
+    return pairs > 2 * expected + TELLING_SDS * np.sqrt(expected) + min(
+        4, len(one) - 1, len(other) - 1
+    )

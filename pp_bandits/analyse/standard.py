@@ -1,0 +1,71 @@
+"""Take a log into the standard units in which its model is fitted, and the results back out."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from pp_bandits.core.contracts import Model
+from pp_bandits.core.programs import run_now
+from pp_bandits.core.records import COLUMNS, padded_rows
+from pp_bandits.core.settings import snapshot
+from pp_bandits.inference.base import Inference
+from pp_bandits.inference.forgetting import remembered
+from pp_bandits.io.logs import bucket
+from pp_bandits.model.reading import target_for
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
+from pp_bandits.model.units import measure
+
+_measure = run_now(measure)
+
+
+def standardised(
+    model: Model, target: Target, method: Inference, log: xr.Dataset, n_rows: int
+) -> tuple[Target, dict[str, Any]]:
+    """The target in the units of the first `n_rows` rows, and the log's columns in those."""
+    columns = {name: log[name].values for name in COLUMNS}
+    if (units := target.units) is None:
+        return target, columns
+    if n_rows:
+        with jax.enable_x64(True):
+            padded = padded_rows(columns, bucket(len(columns["arm"])))
+            rows = Rows(x=padded.x, arm=padded.arm, reward=padded.reward, count=jnp.int32(n_rows))
+            units = _measure(snapshot(units), remembered(method, rows))[0]
+    if units.has_prior and units.noise_is == "presumed" and units.noise == 1:
+        return target_for(model, target.n_arms, target.n_features), columns
+    x, reward = columns["x"], columns["reward"]
+    converted = {"x": units.features(x), "reward": units.reward(x, reward)}
+    return replace(target, units=units), columns | converted
+
+
+def in_own_units(
+    target: Target, thetas: Any, sites: dict[str, Any], formula: dict[str, Any]
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """`theta` holds the weights, and then the log of any learned noise."""
+    if (units := target.units) is None:
+        return thetas, sites, formula
+    learned = int("noise" in sites)
+    shift = np.append(np.tile(units.origin, units.n_regressions), [np.log(units.noise)] * learned)
+    factor = np.append(np.full(len(shift) - learned, units.scale), [1.0] * learned)
+    thetas = shift + factor * thetas
+    sites = {"w": thetas[..., target.sites[0].span].reshape(sites["w"].shape)}
+    sites |= {"noise": np.exp(thetas[..., -1])} if learned else {}
+    factors = {"mean": factor, "sd": factor, "root": factor[:, None]}
+    formula = {k: factors[k] * values + shift * (k == "mean") for k, values in formula.items()}
+    return thetas, sites, formula
+
+
+def rows_in_own_units(target: Target, x: Any, groups: dict[str, Any]) -> dict[str, Any]:
+    """The groups that have a value for each draw and row."""
+    if (units := target.units) is None:
+        return groups
+    noise = np.float64(units.noise)
+    back = {
+        "log_likelihood": lambda values: values - np.log(noise),
+        "posterior_predictive": lambda values: units.level(x) + noise * values,
+    }
+    return {name: {"reward": back[name](own["reward"])} for name, own in groups.items()}

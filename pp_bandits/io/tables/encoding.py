@@ -1,0 +1,158 @@
+"""How a table's columns became features, kept so that other rows can become the same ones."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pp_bandits.core import validate
+from pp_bandits.io.tables.grid import key
+from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.table import Table
+
+GAP = -1
+IMPLAUSIBLE_SDS = 8
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A number, or the indicator of a `level` or of `GAP`; less `centre`, over `scale`."""
+
+    name: str
+    level: int | None
+    centre: float = 0.0
+    scale: float = 1.0
+    reach: float = 0.0
+    """The largest size that it had in the table."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """Its raw values are numbers, or positions among `levels`, with NaN in the gaps."""
+
+    name: str
+    levels: list[str] | None
+    fill: float | None
+    features: list[Feature]
+
+    def read(self, table: Table) -> NDArray[np.float64]:
+        column = table.find(self.name)
+        if self.levels is None:
+            return table.numbers(column).to_numpy(float)
+        codes = table.declared_labels(column, self.levels)
+        if (new := (codes < 0) & ~table.is_gap(column)).any():
+            raise ValueError(
+                f"{table.where(column, new)}, but the features were made from a table whose only "
+                f"categories there were {validate.listing(self.levels)}"
+            )
+        return np.where(codes < 0, np.nan, codes)
+
+    def encode(self, raw: NDArray[np.float64], feature: Feature) -> NDArray[np.float64]:
+        gaps = np.isnan(raw)
+        if feature.level is None:
+            return (raw - feature.centre) / feature.scale
+        found = (gaps if feature.level == GAP else raw == feature.level) - feature.centre
+        # Where the table had no gaps, one counts as the average row.
+        return found if self._has_gap_feature else np.where(gaps, 0, found)
+
+    def decode(self, features: dict[str, Any], n_rows: int) -> NDArray[Any]:
+        """The cells that gave these features. Where no indicator is set, it is the first level."""
+        default = self.fill if self.levels is None else next(iter(self.levels), None)
+        cells = np.full(n_rows, default, object if self.levels is not None else float)
+        for each in self.features:
+            values = features[each.name]
+            if each.level is None:
+                return values * np.float64(each.scale) + each.centre
+            is_gap = each.level == GAP or self.levels is None
+            cells[values + each.centre > 0.999] = (
+                None if is_gap else (self.levels or [])[each.level]
+            )
+        return cells
+
+    @property
+    def _has_gap_feature(self) -> bool:
+        return any(each.level == GAP for each in self.features)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """An intercept, and then the features of each column. A constant column has none.
+
+    A gap in a column of numbers is NaN until `filled`, so that a log can note where its gaps were.
+    """
+
+    columns: list[Column]
+
+    @property
+    def features(self) -> list[Feature]:
+        return [Feature("intercept", None), *(f for each in self.columns for f in each.features)]
+
+    @property
+    def names(self) -> list[str]:
+        return [each.name for each in self.features]
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self)["columns"])
+
+    @classmethod
+    def parse(cls, text: str) -> "Encoding":
+        def column(features: list[Any], **rest: Any) -> Column:
+            return Column(features=[Feature(**each) for each in features], **rest)
+
+        return cls([column(**each) for each in json.loads(text)])
+
+    def among(self, names: list[str]) -> "Encoding | None":
+        """For a log cut down to these features, if they are those of whole columns."""
+        kept = Encoding([c for c in self.columns if {f.name for f in c.features} <= {*names}])
+        return kept if kept.names == names else None
+
+    def filled(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
+        """In place."""
+        pairs = ((column, each) for column in self.columns for each in column.features)
+        for values, (column, each) in zip(x.T[1:], pairs, strict=True):
+            values[np.isnan(values)] = ((column.fill or 0) - each.centre) / each.scale
+        return x
+
+    def of_table(self, table: Table) -> NDArray[np.float64]:
+        x = [np.ones(len(table.cells))]
+        for column in filter(lambda each: each.features, self.columns):
+            raw = column.read(table)
+            if (gaps := np.isnan(raw).sum()) and not column._has_gap_feature:
+                typical = "its average" if column.fill is None else f"{column.fill:g}"
+                note(f"filled {gaps:,} gaps in {column.name!r} with {typical}")
+            x += [column.encode(raw, feature) for feature in column.features]
+        return np.column_stack(x)
+
+    def of_frame(self, frame: pd.DataFrame) -> NDArray[np.float64]:
+        # A table leaves out empty rows, but here each is a row of gaps.
+        return self.filled(self.of_table(Table(frame.assign(**{"(row)": 0}), (), None)))
+
+    def of_features(self, x: NDArray[Any], source: "Encoding") -> NDArray[Any]:
+        """Features that another encoding made, as this one would have."""
+        if source == self or not len(x):
+            return self.filled(x.copy()) if source == self else np.zeros((0, len(self.names)))
+        features, cells = dict(zip(source.names, x.T, strict=True)), {}
+        known = {key(each.name): each for each in source.columns}
+        for column in filter(lambda each: each.features, self.columns):
+            if (other := known.get(key(column.name))) is None:
+                raise ValueError(f"the log was read without the feature column {column.name!r}")
+            raw = other.decode(features, len(x))
+            are_codes = other.levels is None and column.levels is not None
+            cells[column.name] = raw.round(4) if are_codes else raw
+        return self.of_frame(pd.DataFrame(cells, range(len(x))))
+
+    def require_encoded(self, x: NDArray[np.float64]) -> None:
+        """Refuse a number that is absurd as a feature, but ordinary in its column."""
+        if np.abs(x).max(initial=0) <= IMPLAUSIBLE_SDS:
+            return
+        for values, each in zip(x.T, self.features, strict=True):
+            as_raw = np.abs(values - each.centre) / each.scale
+            odd = np.abs(values) > np.maximum(max(IMPLAUSIBLE_SDS, 1.001 * each.reach), 2 * as_raw)
+            if odd.any():
+                raise ValueError(
+                    f"x has {values[odd.argmax()]:g} for {each.name!r}, which here is "
+                    "standardised; give raw columns by name, in a DataFrame or a dict"
+                )

@@ -1,0 +1,128 @@
+"""Let a linear model take the settings that it was not given from the rewards.
+
+The model itself is fixed, with a prior and a noise of size 1. It is the rows that are converted, so
+every method sees the same well-scaled problem, whatever the rewards' unit and origin.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pp_bandits.core.settings import pytree
+from pp_bandits.kernels.linalg import factorise, matmul, matvec
+from pp_bandits.model.rows import Rows, sum_chunks
+
+PRIOR_SDS = 2.5
+"""The prior sd of a weight in sds of the rewards, which is also rstanarm's default."""
+REFUTING_SDS, CHUNK = 4, 64
+
+
+@pytree("origin", "scale", "noise")
+@dataclass(frozen=True, eq=False)
+class Units:
+    """The weights are `origin + scale * w`, and the noise is `noise` times the model's."""
+
+    origin: Any
+    scale: Any
+    noise: Any
+    has_prior: bool
+    noise_is: Literal["given", "estimated", "presumed", "learned"]
+    """A presumed noise is 1 until the residuals refute that. A learned one is also a site."""
+    n_regressions: int
+    n_shared: int
+    """How many of a row's first features are the same for all arms, as an intercept must be."""
+
+    def features(self, x: Any) -> Any:
+        return x * (self.scale / self.noise)
+
+    def level(self, x: Any) -> Any:
+        """The prior mean of a row's reward."""
+        return (x * self.origin.reshape(*[1] * (x.ndim - 1), -1)).sum(-1)
+
+    def reward(self, x: Any, reward: Any) -> Any:
+        return (reward - self.level(x)) / self.noise
+
+    def is_far_from(self, other: "Units") -> Array:
+        """Whether the difference would show in a posterior."""
+        slack = 0.5 if self.noise_is == "learned" else 0.03
+        return (
+            (jnp.abs(jnp.log(self.noise / other.noise)) > slack)
+            | (jnp.abs(jnp.log(self.scale / other.scale)) > 0.4)
+            | (jnp.abs(self.origin - other.origin).max() > self.scale / 4)
+        )
+
+
+def measure(units: Units, rows: Rows) -> tuple[Units, Array, Array]:
+    """The units for one row or more; and their rewards' mean, and sum of squares about it."""
+    first_x, first_reward = rows.x[:1], rows.reward[0]
+
+    def total(term: Any) -> Any:
+        return sum_chunks(term, rows, 0, CHUNK)
+
+    def sums(chunk: Rows, weight: Array) -> tuple[Array, ...]:
+        varies = (chunk.x != first_x) & (weight > 0)[:, None]
+        return weight.sum(), matmul(weight, chunk.reward - first_reward), varies.sum(0, float)
+
+    n, rise, varies = total(sums)
+    mean = first_reward + rise / n
+    squares = total(lambda chunk, weight: matmul(weight, (chunk.reward - mean) ** 2))
+    place = jnp.arange(len(varies), dtype=jnp.int32)
+    constant = (varies == 0) & (first_x[0] != 0) & (place < units.n_shared)
+    intercept = constant & (place == constant.argmax().astype(jnp.int32))
+    centred = replace(units, origin=jnp.where(intercept, mean / first_x[0], 0))
+    # Without an intercept, the other weights must reach the rewards' level too.
+    spread = jnp.hypot(jnp.sqrt(squares / n), jnp.where(constant.any(), 0, mean))
+
+    noise = units.noise
+    if units.noise_is != "given":
+        noise = _noise(centred, rows, squares / n, jnp.where(mean == 0, 1, jnp.abs(mean)))
+    if units.has_prior:
+        return replace(units, noise=noise), mean, squares
+    scale = PRIOR_SDS * jnp.maximum(spread, noise)
+    return replace(centred, scale=scale, noise=noise), mean, squares
+
+
+def _noise(units: Units, rows: Rows, variance: Array, if_all_equal: Array) -> Array:
+    squares, freedom = _residuals(units, rows)
+    least = jnp.finfo(variance.dtype).eps * variance
+    # The posterior mean of the variance. A few residuals can all be 0 by chance, so until there
+    # are more, the rewards' whole variance has a say.
+    say = 2**-freedom
+    estimate = (squares + say * variance) / (jnp.maximum(freedom - 2, 0) + say)
+    noise = jnp.sqrt(jnp.maximum(jnp.nan_to_num(estimate, nan=variance), least))
+    if units.noise_is != "presumed":
+        return jnp.where(variance > 0, noise, if_all_equal)
+    ratio = squares / freedom
+    refuted = freedom * (ratio - 1 - jnp.log(ratio)) > REFUTING_SDS**2
+    return jnp.where(refuted & (freedom >= 1) & (variance > 0) & (ratio > least), noise, 1)
+
+
+def _residuals(units: Units, rows: Rows) -> tuple[Array, Array]:
+    """The sum of squares that least squares leaves, and its degrees of freedom."""
+    n_features = rows.x.shape[1]
+
+    def members(chunk: Rows) -> Array:
+        regression = jnp.minimum(chunk.arm, units.n_regressions - 1)
+        return jax.nn.one_hot(regression, units.n_regressions, dtype=chunk.x.dtype)
+
+    def products(chunk: Rows, weight: Array) -> tuple[Array, Array]:
+        own = members(chunk).T * weight[None]
+        both = jnp.column_stack([chunk.x, chunk.reward - units.level(chunk.x)])
+        return own.sum(1), matmul(own[:, None] * chunk.x.T[None], both[None])
+
+    counts, sums = sum_chunks(products, rows, 0, CHUNK)
+    lengths = jnp.sqrt(jnp.diagonal(sums, axis1=1, axis2=2))
+    lengths = jnp.where(lengths > 0, lengths, 1)
+    # The least ridge under which collinear features can still be factored.
+    ridge = 4 * n_features * float(jnp.finfo(sums.dtype).eps) * jnp.eye(n_features)[None]
+    root = factorise(sums[..., :-1] / lengths[:, None] / lengths[..., None] + ridge)[1]
+    weights = matvec(root, matvec(root.mT, sums[..., -1] / lengths)) / lengths
+
+    def squares(chunk: Rows, weight: Array) -> Array:
+        fitted = (matmul(members(chunk), weights) * chunk.x).sum(-1)
+        return matmul(weight, (chunk.reward - units.level(chunk.x) - fitted) ** 2)
+
+    return sum_chunks(squares, rows, 0, CHUNK), jnp.maximum(counts - n_features, 0).sum()

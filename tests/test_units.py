@@ -1,0 +1,273 @@
+"""Any unit and any origin of the rewards, and numbers that float32 cannot hold."""
+
+import json
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from helpers import assert_mean, assert_posterior, one_arm_log, quadrature, slow, thompson
+from scipy import optimize, special, stats
+
+import pp_bandits as pb
+from pp_bandits.analyse.pareto import estimated_shift, pareto_k
+from pp_bandits.cli import main
+from pp_bandits.model.logits import ordered_log_chances
+
+pytestmark = pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
+FRAMES = [(0, 1), (5, 1), (140, 15), (-3000, 1000), (0, 0.001), (1e7, 1)]
+
+
+def regret(model, origin, unit):
+    env = pb.envs.Gaussian([[origin], [origin + unit]], noise=unit)
+    runs = pb.simulate(env, {"p": thompson(model, refit_every=1)}, steps=2000, seeds=64)
+    return runs["regret"].values[0, :, -1] / unit
+
+
+@pytest.mark.parametrize("noise", ["estimated", *slow("given", "learned")])
+def test_a_linear_model_without_a_prior_learns_alike_in_any_unit(noise):
+    def model(unit):
+        return pb.models.Linear(
+            2, 1, **{"given": {"noise": unit}, "learned": {"noise": None}}.get(noise, {})
+        )
+
+    found = [regret(model(unit), origin, unit) for origin, unit in FRAMES]
+    assert max(each.mean() for each in found) < 20
+    for each in found[1:]:
+        assert_mean(each, found[0].mean(), found[0].std() / 8)
+
+
+def test_a_prior_that_was_given_is_kept_and_its_conflict_counted():
+    with pytest.warns(pb.HealthWarning, match="prior conflicts in 64 of 64 runs"):
+        assert regret(pb.models.Linear(2, 1, prior_scale=1), 5, 1).mean() > 500
+
+
+@pytest.mark.parametrize("options", [{"noise": 15}, *slow({}, {"prior_scale": 1000})])
+def test_equal_arms_far_from_zero_seldom_give_a_winner(options):
+    rule = pb.rules.Floored(pb.rules.Thompson(), floor=0.2)
+    policy = pb.Bayes(pb.models.Linear(2, 1, **options), pb.Laplace(), rule)
+    env, trial = (
+        pb.envs.Gaussian([[140], [140]], noise=15),
+        pb.Trial(policy, looks=range(100, 501, 100)),
+    )
+    runs = pb.simulate(env, {"t": trial}, steps=500, seeds=1000, record_every=500)
+    # Five even looks at two-sided 2% each.
+    paths = np.random.default_rng(0).normal(size=(200_000, 5)).cumsum(1) / np.arange(1, 6) ** 0.5
+    assert_mean(runs["winner"] >= 0, (abs(paths).max(1) > stats.norm.ppf(0.99)).mean())
+
+
+@pytest.mark.parametrize(("origin", "unit"), FRAMES[2:])
+@pytest.mark.parametrize("noise", [{}, *slow({"noise": None})])
+def test_a_fit_without_a_prior_is_least_squares_in_the_rewards_own_units(origin, unit, noise):
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(2000), rng.normal(size=2000)])
+    reward = origin + unit * (3 * x[:, 1] + rng.normal(size=2000))
+    mean, (squares,), *_ = np.linalg.lstsq(x, reward - origin)
+    sd = np.sqrt(squares / 1998)
+    extras = {"log_likelihood": True, "predictive": True, "draws": 250}
+    fit = pb.fit(pb.models.Linear(1, 2, **noise), pb.Laplace(), one_arm_log(reward, x), **extras)
+    w = fit["posterior"]["w"].values[:, :, 0, 0]
+    for at, error in enumerate(sd * np.sqrt(np.diag(np.linalg.inv(x.T @ x)))):
+        assert_posterior(w[..., at], mean[at] + origin * (at == 0), error)
+        assert fit["density"]["sd"][0, at] == pytest.approx(error, rel=0.01)
+    expected = stats.norm.logpdf(reward - origin, x @ mean, sd).mean()
+    assert fit["log_likelihood"]["reward"].mean() == pytest.approx(expected, abs=0.01)
+    new = fit["posterior_predictive"]["reward"].values - origin - x @ mean
+    assert new.std() == pytest.approx(sd, rel=0.02) and abs(new.mean()) < 0.01 * sd
+
+
+def own_linear(x, arm, reward=None):
+    w = numpyro.sample("w", dist.Normal(0, 15).expand([2]))
+    noise = numpyro.sample("noise", dist.LogNormal(0, 1))
+    numpyro.sample("reward", dist.Normal(w[arm], noise), obs=reward)
+
+
+@pytest.mark.parametrize(
+    "model", [pb.models.Linear(2, 1, prior_scale=15.0, noise=None), own_linear]
+)
+def test_a_noise_that_had_collapsed_recovers(model):
+    arm, reward = np.arange(1100) % 2, np.zeros(1100)
+    reward[1001::20] = 40
+    agent = pb.Agent(thompson(model), n_arms=2, n_features=1, seed=0, propensity_draws=20_000)
+    with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):  # While all are 0.
+        agent.update(np.ones((1100, 1)), arm, reward)
+        assert agent.choose([1]).probs[1] == pytest.approx(0.988, abs=0.004)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["compare", "replay", "table"])
+def test_the_commands_give_one_result_in_any_unit(command, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    arm, each = (
+        rng.integers(2, size=600),
+        5 + [0, 0.3] * np.ones((600, 2)) + rng.normal(size=(600, 2)),
+    )
+
+    def result(origin, unit):
+        file, own = tmp_path / "data.csv", origin + unit * each
+        table = {"arm": arm, "r": own[np.arange(600), arm]}
+        pd.DataFrame(dict(zip("ab", own.T, strict=True)) if command == "table" else table).to_csv(
+            file, index=False
+        )
+        words = {
+            "compare": f"--log {file} --arm arm --reward r --at 200,600",
+            "replay": f"{file} --arm arm --reward r --uniform --policies thompson,uniform",
+            "table": f"{file} --rewards all --policies thompson",
+        }[command]
+        assert main([command, *words.split(), "--json", "--quiet", "--out", str(tmp_path)]) == 0
+        printed = capsys.readouterr()
+        found = json.loads(printed.out)
+        assert "warning" not in printed.err
+        if command == "compare":
+            assert found["comparison"]["verdict"] == ["trusted"] * 2
+            return found["comparison"]["worst_mean_shift"]
+        return [(each["reward"]["mean"] - origin) / unit for each in found["policies"].values()]
+
+    plain = result(0, 1)
+    for frame in ((0, 0.001), (0, 1000), (1e7, 1)):
+        assert result(*frame) == pytest.approx(plain, abs=0.1 if command == "compare" else 0.01)
+
+
+@pytest.mark.parametrize("noise", [1, 1e6])
+def test_regret_keeps_its_digits_far_from_zero(noise):
+    env = pb.envs.Gaussian([[1e7], [1e7 + 0.4]], noise=noise)
+    runs = pb.simulate(env, {"p": pb.policies.Uniform()}, steps=5000, seeds=16)
+    assert_mean(runs["regret"][..., -1], 1000)
+
+
+def newton(x, reward, prior_sd=1.0):
+    root = np.linalg.inv(np.linalg.qr(np.vstack([x, np.eye(x.shape[1]) / prior_sd]))[1])
+
+    def energy(z):
+        logit = x @ root @ z
+        return -special.log_expit((2 * reward - 1) * logit).sum() + ((root @ z) ** 2).sum() / 2
+
+    return root @ optimize.minimize(energy, np.zeros(len(root))).x
+
+
+class Telling(pb.Rule):
+    def choose(self, belief, key):
+        return pb.Choice(arm=0, probs=belief.mean)
+
+
+def test_an_agent_fits_raw_timestamps():
+    rng = np.random.default_rng(0)
+    start, length = 1.7e9 + rng.uniform(0, 3e7, 1000), rng.uniform(0, 60, 1000)
+    x = np.column_stack([np.ones(1000), start, start + length])
+    reward = rng.logistic(size=1000) < (length - 30) / 10
+    policy = pb.Bayes(pb.models.Logistic(1, 3), pb.Laplace(), Telling())
+    agent = pb.Agent(policy, n_arms=1, n_features=3)
+    for row, won in zip(x, reward, strict=True):
+        agent.update(row, 0, won)
+    assert agent.choose(x[:20]).probs[:, 0] == pytest.approx(x[:20] @ newton(x, reward), abs=0.05)
+
+
+@pytest.mark.parametrize("size", [1e5, 1e9, 1e12, 1e20])
+@pytest.mark.parametrize("won", [0, 1])
+def test_one_huge_row_is_refused_or_fitted(size, won):
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(400), rng.normal(size=400)])
+    reward = rng.logistic(size=400) < 1 + x[:, 1]
+    agent = pb.Agent(
+        pb.Bayes(pb.models.Logistic(1, 2), pb.Laplace(), Telling()), n_arms=1, n_features=2
+    )
+    agent.update(x[:50], [0] * 50, reward[:50])
+    if size > 1e12:
+        with pytest.raises(ValueError, match="x is 1e.20"):
+            agent.update([1, size], 0, won)
+    else:
+        agent.update([1, size], 0, won)
+    agent.update(x[50:], [0] * 350, reward[50:])
+    # A success far out forbids a slope below 0, which changes nothing. A failure pins it to 0.
+    used = x if won or size > 1e12 else x[:, :1]
+    assert agent.choose([1, 0]).probs[0] == pytest.approx(newton(used, reward)[0], abs=0.02)
+
+
+def with_an_outlier():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.normal(size=999), 25)
+    return x, np.append(rng.logistic(size=999) < 2 * x[:-1], False)
+
+
+def slope_model(family):
+    def model(x, arm, reward=None):
+        slope = numpyro.sample("slope", dist.Normal(0, 5))
+        numpyro.sample("reward", family(slope * x[:, 0]), obs=reward)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda logit: dist.Bernoulli(probs=jax.nn.sigmoid(logit)),
+        lambda logit: dist.Binomial(1, probs=jax.scipy.special.expit(logit)),
+        lambda logit: dist.OrderedLogistic(logit, jnp.zeros(1)),
+    ],
+)
+def test_chances_that_round_to_one_lose_no_row(family):
+    x, reward = with_an_outlier()
+
+    def log_density(slopes):
+        return (
+            sum(special.log_expit(slopes * each) for each in (2 * reward - 1) * x) - slopes**2 / 50
+        )
+
+    fit = pb.fit(slope_model(family), pb.EP(), one_arm_log(reward, x[:, None]))
+    assert_posterior(fit["posterior"]["slope"][..., 0], *quadrature(log_density, 0.5, 3))
+
+
+def test_an_ordered_logit_keeps_a_middle_category_far_out():
+    found = ordered_log_chances(jnp.array([0.3, 40]), jnp.array([-1.0, 1.0]))
+    near = np.diff([0, *special.expit([-1.3, 0.7]), 1])
+    assert np.allclose(found, [np.log(near), [-41, -39 + np.log1p(-np.exp(-2)), 0]], atol=1e-5)
+
+
+@pytest.mark.parametrize("link", [lambda z: 1 / (1 + jnp.exp(-z)), jax.scipy.special.ndtr])
+def test_any_other_chance_that_rounds_to_one_is_refused_with_its_row(link):
+    x, reward = with_an_outlier()
+    model = slope_model(lambda logit: dist.Bernoulli(probs=link(logit)))
+    with pytest.raises(ValueError, match="row 999 rounds to 0.*logits="):
+        pb.fit(model, pb.Laplace(), one_arm_log(reward, x[:, None]))
+
+
+def test_diagnostics_get_worse_as_the_weights_do():
+    z = np.random.default_rng(0).normal(size=4000)
+    k = [pareto_k(sd * z) for sd in (0.5, 3, 30, 300, 1000, 1e6)]
+    assert k[0] < 0.5 and k[1] > 0.7 and (np.diff(k) > 0).all() and k[4] > 100
+    assert pareto_k(np.where(z > 3, 0, -np.inf)) == np.inf
+    assert estimated_shift(1000 * z, z[:, None]) > 3
+
+
+def two_modes(x, arm, reward=None):
+    centre = numpyro.sample("centre", dist.Normal(0, 10))
+    numpyro.sample("reward", dist.Normal(jnp.abs(centre), 0.1).expand([len(arm)]), obs=reward)
+
+
+def funnel(x, arm, reward=None):
+    a, b = numpyro.sample("w", dist.Normal(0, 5).expand([2]))
+    numpyro.sample("reward", dist.Normal(a * b, 0.01).expand([len(arm)]), obs=reward)
+
+
+def test_a_gross_failure_of_a_fit_is_warned_of_and_recorded():
+    log = one_arm_log([5.0] * 4)
+    with pytest.warns(pb.HealthWarning, match="R-hat is"):
+        assert pb.fit(two_modes, pb.NUTS(), log)["diagnostics"]["r_hat"] > 1.3
+    with pytest.warns(pb.HealthWarning, match="poor fits"):
+        assert pb.fit(funnel, pb.Laplace(), log)["diagnostics"]["poor_fits"]
+    skewed, rows = pb.models.Logistic(1, 30, prior_scale=20), np.eye(30)
+    with pytest.warns(pb.HealthWarning, match="Pareto k is"):
+        assert pb.fit(skewed, pb.Laplace(), one_arm_log([0] * 600, np.tile(rows, (20, 1))))["diagnostics"]["pareto_k"] > 2
+
+
+def test_an_agent_and_a_replay_check_their_posteriors():
+    policy, log = thompson(funnel), one_arm_log([5.0] * 200)
+    with pytest.warns(pb.HealthWarning, match="poor_fits"):
+        assert pb.Agent(policy, n_arms=1, history=log).health["poor_fits"]
+    with pytest.warns(pb.HealthWarning) as seen:
+        pb.replay(log, {"p": policy}, uniform=True, seeds=2)
+    assert any("poor fits" in str(each.message) for each in seen)
