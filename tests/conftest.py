@@ -1,11 +1,13 @@
 import gc
 import os
+from types import SimpleNamespace
 
 import jax
 import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
+from pp_bandits.core import runtime
 from pp_bandits.core.runtime import OLDER_GENERATOR
 
 os.environ["MPLBACKEND"] = "agg"
@@ -27,6 +29,15 @@ def own_compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", device_kind="a GPU's programs on the CPU")
+    monkeypatch.setattr(runtime, "active_device", lambda: gpu)
+    # JAX keys its traces on the default device, so none made for the CPU is reused.
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -89,7 +89,7 @@ def test_a_sweep_of_a_rule_compiles_once_and_runs_each_setting():
         return pb.simulate(env, {"p": policy}, steps=60, seeds=4)["arm"].values
 
     narrow, inlined = run(pb.rules.UCB(c=0.25)), run(Inlined(c=4))
-    with compilations(traces=True) as names:
+    with compilations() as names:
         wide = run(pb.rules.UCB(c=4))
     assert (wide == inlined).all() and (wide != narrow).any() and not names
 

@@ -13,7 +13,6 @@ from helpers import RULES, thompson
 from numpyro.infer.autoguide import AutoNormal
 
 import pp_bandits as pb
-from pp_bandits.core.settings import is_data
 from pp_bandits.run.learner import prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
@@ -26,6 +25,7 @@ LAYERS = [
     "model",
     "models",
     "inference",
+    "posteriors",
     "decide",
     "rules",
     "policies",
@@ -138,9 +138,11 @@ def test_no_built_in_leans_on_a_silent_promotion(name):
     policy, env = CASES[name]
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         data, problem = prepare_environment(env, 64)
-        loop = Loop(data, prepare(policy, problem).learner, 64, 1, 4, delay=3, as_trial=True)
+        loop = Loop(
+            data, prepare(policy, problem, delayed=True).learner, 64, 1, 4, delay=3, as_trial=True
+        )
         runs, _ = jax.eval_shape(loop, np.arange(2, dtype=np.uint32))
-    assert is_data(loop) and runs["policy"]["regret"].dtype == np.float32
+    assert runs["policy"]["regret"].dtype == np.float32
 
 
 @pytest.mark.long

@@ -218,7 +218,7 @@ def test_unedited_code_is_recognised_in_another_process(tmp_path):
         assert done.returncode == 0, done.stderr.decode()
 
 
-def test_new_numbers_in_built_ins_are_neither_traced_nor_compiled():
+def test_new_numbers_in_built_ins_are_not_compiled():
     def work(n, seed):
         rng = np.random.default_rng(seed)
         table = pb.envs.Labelled(
@@ -235,7 +235,7 @@ def test_new_numbers_in_built_ins_are_neither_traced_nor_compiled():
 
     with compilations() as first:
         work(3, 0)
-    with compilations(traces=True) as second:
+    with compilations() as second:
         draws, runs = work(0.4, 1)
     assert first and not second
     assert_posterior(draws[:, :, 0, 0, 0], 0, 0.4)

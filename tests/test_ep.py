@@ -138,8 +138,10 @@ def test_a_weight_of_two_counts_a_row_twice_and_edited_rows_are_not_folded():
     target, key = target_for(pb.models.Logistic(1, 1), 1, 1), jax.random.key(0)
     reward, weight = np.array([1.0, 0, 0, 1]), np.array([2.0, 1, 0, 3])
 
+    method = pb.EP()
+
     @jax.jit
-    def twice(method, rows):
+    def twice(rows):
         state = jax.lax.fori_loop(
             0, 2, lambda _, now: method.refit(target, now, rows, key), method.init(target, key)
         )
@@ -147,7 +149,7 @@ def test_a_weight_of_two_counts_a_row_twice_and_edited_rows_are_not_folded():
 
     rows = pb.Rows(x=np.ones((4, 1)), arm=np.zeros(4, int), reward=reward, count=4, weight=weight)
     truth = quadrature(lambda t: 5 * t - 6 * np.logaddexp(0, t) - t**2 / 2, -9, 9)
-    assert_within(*twice(pb.EP(), rows), (*truth, np.inf), 0.01, 0.01)
+    assert_within(*twice(rows), (*truth, np.inf), 0.01, 0.01)
 
 
 @pytest.mark.long

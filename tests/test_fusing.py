@@ -1,7 +1,5 @@
 """A program that is rewritten for a CPU computes what the plain one does."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,21 +59,3 @@ def test_a_program_that_xla_reduces_to_little_or_nothing_still_runs(program):
     given = np.arange(3, dtype="f")
     compiled = machine_for(jax.jit(program).trace(given), jax.devices("cpu")[0]).ready()[0]
     np.testing.assert_array_equal(compiled(given), program(given))
-
-
-@pytest.mark.parametrize("spelling", ["ik,jk->ij", "ik,kj->ij", "ki,kj->ij", "ki,jk->ij"])
-@pytest.mark.parametrize(("rows", "columns", "padded"), [(7, 6, 8), (2, 9, 16), (3, 8, 8)])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_narrow_product_is_widened_and_keeps_its_value(spelling, rows, columns, padded, dtype):
-    rng, sizes = np.random.default_rng(0), {"i": rows, "j": columns, "k": 64}
-    names = spelling[:2], spelling[3:5]
-    left, right = (rng.normal(size=[sizes[n] for n in each]).astype(dtype) for each in names)
-    left[0, 0] = np.inf  # Times the padding it is NaN, which must not reach the result.
-    summed = [[each.index("k")] for each in names]
-    with jax.enable_x64(dtype == "float64"):
-        product = jax.jit(lambda a, b: lax.dot_general(a, b, (summed, ([], []))))
-        compiled = machine_for(product.trace(left, right), jax.devices("cpu")[0]).ready()[0]
-        found = compiled(left, right)
-    tolerance = 100 * np.finfo(dtype).eps
-    np.testing.assert_allclose(found, np.einsum(spelling, left, right), atol=tolerance)
-    assert re.search(rf"\[{rows},{padded}\]\S* dot\(", compiled.as_text())

@@ -1,7 +1,6 @@
 """What can be known of the GPU path without a GPU: its programs are lowered, or run on the CPU."""
 
 import re
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -16,23 +15,13 @@ from jax.extend.core import subjaxprs
 from test_design import CASES, LOGISTIC, TABLE
 
 import pp_bandits as pb
-from pp_bandits.core import runtime
-from pp_bandits.core.settings import Packed
+from pp_bandits.core.trees import Packed
 from pp_bandits.execute import batches
 from pp_bandits.execute.compiled import call, executable
 from pp_bandits.run.learner import prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
 DOSE_POLICY = thompson(pb.models.Logistic(3, 6))
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    gpu = SimpleNamespace(platform="gpu", device_kind="a GPU's programs on the CPU")
-    monkeypatch.setattr(runtime, "active_device", lambda: gpu)
-    # JAX keys its traces on the default device, so none made for the CPU is reused.
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def loop_of(policy, env, steps=64):

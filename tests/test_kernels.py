@@ -85,7 +85,9 @@ def test_beta_draws_follow_their_distribution(small):
         else np.array([[1, 2, 900], [1, 7, 80]])
     )
     logits = over_keys(
-        lambda key: beta.beta_logits(key, jnp.float32(a), jnp.float32(b), small_shapes=small),
+        lambda key: beta.beta_logits(
+            key, jnp.float32(a), jnp.float32(b), least=jnp.float32(a.min())
+        ),
         100_000,
     )
     for column, shapes in zip(logits.T.astype(float), zip(a, b, strict=True), strict=True):

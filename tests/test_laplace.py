@@ -178,7 +178,9 @@ def test_separate_regressions_are_proved_and_their_values_have_the_posteriors_la
     model, log, x = pb.models.Logistic(3, 6), dose_log(1500), np.linspace(-1, 1, 6)
     target, state = target_for(model, 3, 6), gaussian_of(model, log)[2]
     keys = jax.random.split(jax.random.key(0), 4000)
-    values = jax.jit(jax.vmap(lambda key: pb.Laplace()._draw_values(target, state, x, key)))(keys)
+    values = jax.jit(
+        jax.vmap(lambda key: pb.Laplace().posterior(target, state).draw_values(target, x, key))
+    )(keys)
     for draws, mode, covariance in zip(values.T, *float64_fit(log), strict=True):
         assert_posterior(draws.reshape(4, -1), mode @ x, np.sqrt(x @ covariance @ x))
 

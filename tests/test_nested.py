@@ -38,7 +38,7 @@ def test_the_eight_arms_row_by_row():
     policy, key = thompson(eight_arms, method, refit_every=7), jax.random.key(0)
     states = states_along(policy, EIGHT_ARMS_LOG, lambda state: state.posterior, key)
     last = jax.tree.map(lambda each: each[-1], states)
-    assert last.failed_fits == 0 and last.rows_at_exact_fit < last.rows_seen
+    assert last.failed_fits == 0 and last.rows_at_full_fit < EIGHT_ARMS_LOG.sizes["step"]
     draws = np.array(jax.jit(method.draws, static_argnums=3)(target, last, key, DRAWS))
     draws[:, 1] = np.exp(draws[:, 1])
     assert_within(draws.mean(0), draws.std(0), (*EIGHT_ARMS, DRAWS), 0.05, 0.05)

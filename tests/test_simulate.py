@@ -14,7 +14,7 @@ import xarray as xr
 from helpers import assert_mean, thompson
 
 import pp_bandits as pb
-from pp_bandits.core.settings import Packed
+from pp_bandits.core.trees import Packed
 from pp_bandits.execute.compiled import batches_lapack, call
 from pp_bandits.run.learner import prepare
 from pp_bandits.run.loop import Loop, prepare_environment

@@ -12,7 +12,7 @@ import pp_bandits as pb
 from pp_bandits.io.terms import Terms
 
 ARMS = np.arange(180) % 3
-SWITCH = pb.as_log(arm=ARMS, reward=ARMS == (np.arange(180) >= 60), n_arms=3)
+SWITCH = pb.as_log(arm=ARMS, reward=(np.arange(180) >= 60) == ARMS, n_arms=3)
 POLICY = pb.Bayes(pb.models.Logistic(2, 2), pb.Laplace(), pb.rules.Greedy(), refit_every=10)
 
 

@@ -261,7 +261,12 @@ def test_a_gross_failure_of_a_fit_is_warned_of_and_recorded():
         assert pb.fit(funnel, pb.Laplace(), log)["diagnostics"]["poor_fits"]
     skewed, rows = pb.models.Logistic(1, 30, prior_scale=20), np.eye(30)
     with pytest.warns(pb.HealthWarning, match="Pareto k is"):
-        assert pb.fit(skewed, pb.Laplace(), one_arm_log([0] * 600, np.tile(rows, (20, 1))))["diagnostics"]["pareto_k"] > 2
+        assert (
+            pb.fit(skewed, pb.Laplace(), one_arm_log([0] * 600, np.tile(rows, (20, 1))))[
+                "diagnostics"
+            ]["pareto_k"]
+            > 2
+        )
 
 
 def test_an_agent_and_a_replay_check_their_posteriors():

@@ -23,7 +23,7 @@ def thompson_log(env, model, steps):
     )
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _gaussian(method, target, data, count):
     key, rows = jax.random.key(0), target.rows_from(data.x, data.arm, data.reward, count)
     state = method.refit(target, method.init(target, key), rows, key)

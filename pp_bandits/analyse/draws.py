@@ -104,6 +104,12 @@ class Summary(NamedTuple):
         }
 
 
+def effective_draws(draws: NDArray[Any]) -> float:
+    """The most that draws `[n, size]` can be worth, given how often they repeat."""
+    counts = np.unique(draws, axis=0, return_counts=True)[1]
+    return np.inf if counts.max() == 1 else len(draws) ** 2 / float((counts**2).sum())
+
+
 def mixing(fit: xr.DataTree) -> dict[str, Any]:
     """At each checkpoint, the worst R-hat and the worst ESS of any parameter."""
     found = summarise(fit, latent_sites(fit))
@@ -132,4 +138,8 @@ def summarise(fit: xr.DataTree, sites: list[str]) -> Summary:
                 np.minimum(stats.ess(chains, method="bulk"), tail_ess),
                 stats.rhat(chains),
             )
+        # Resampling a few draws into many hides their number from every statistic of a chain.
+        worth = np.array([[effective_draws(each.reshape(len(each), -1).T)] for each in values])
+        surplus = np.fmax(1, found[2:4] / worth)
+        found[:2], found[2:4] = found[:2] * np.sqrt(surplus[1]), found[2:4] / surplus
     return Summary(fit, draws, *found)

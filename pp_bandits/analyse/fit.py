@@ -3,7 +3,9 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,7 @@ import xarray as xr
 from jax import Array
 
 from pp_bandits.analyse import groups
-from pp_bandits.analyse.draws import latent_sites, mixing, summarise
+from pp_bandits.analyse.draws import effective_draws, latent_sites, mixing, summarise
 from pp_bandits.analyse.pareto import estimated_shift, pareto_k
 from pp_bandits.analyse.pointwise import pointwise
 from pp_bandits.analyse.sampling import Sampler, Summariser, Timed
@@ -25,7 +27,6 @@ from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Observation, padded_rows
 from pp_bandits.core.runtime import precision, provenance
-from pp_bandits.core.settings import is_data
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.resources import free_bytes
 from pp_bandits.execute.threads import map_in_parallel
@@ -40,7 +41,7 @@ from pp_bandits.model.target import Target, signature
 
 DECISION_ROWS = 1000
 FEWEST_FLOATS_IN_AN_SD = 16
-GROSS_PARETO_K, GROSS_R_HAT = 2.0, 1.1
+GROSS_PARETO_K, GROSS_R_HAT, FEWEST_EFFECTIVE = 2.0, 1.1, 100
 
 
 def fit(
@@ -97,25 +98,31 @@ def fit(
     log = checked_log(log)
     checkpoints = checked_checkpoints(at, log.sizes["step"])
     extras = {"log_likelihood": log_likelihood, "predictive": predictive}
-    request = _Request(model, inference, log, checkpoints, chains, draws, seed, extras)
-    tree, counts = precisely(lambda: _run(request))
-    if isinstance(inference, Auto) and "acceptance_rate" in tree.children.get("sample_stats", ()):
-        tree.attrs["caveat"] = _unmixed(tree, checkpoints)
-    if tree.attrs["caveat"]:
-        warnings.warn(tree.attrs["caveat"], HealthWarning, stacklevel=2)
-    _warn(tree.attrs["path"], checkpoints, counts, tree["diagnostics"].dataset)
-    return tree
+    return fit_as_asked(Request(model, inference, log, checkpoints, chains, draws, seed, extras))
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     model: Model
     inference: Inference
     log: xr.Dataset
     checkpoints: list[int]
-    chains: int
-    draws: int
-    seed: int
-    extras: dict[str, bool]
+    chains: int = 4
+    draws: int = 1000
+    seed: int = 0
+    extras: Mapping[str, bool] = MappingProxyType({})
+    discount: float | None = None
+    window: int | None = None
+
+
+def fit_as_asked(request: Request) -> xr.DataTree:
+    inference, checkpoints = request.inference, request.checkpoints
+    tree, counts = precisely(lambda: _run(request))
+    if isinstance(inference, Auto) and "acceptance_rate" in tree.children.get("sample_stats", ()):
+        tree.attrs["caveat"] = _unmixed(tree, checkpoints)
+    if tree.attrs["caveat"]:
+        warnings.warn(tree.attrs["caveat"], HealthWarning, stacklevel=3)
+    _warn(tree.attrs["path"], checkpoints, counts, tree["diagnostics"].dataset)
+    return tree
 
 
 class _Drawn(NamedTuple):
@@ -123,13 +130,12 @@ class _Drawn(NamedTuple):
 
     method: Inference
     sample: Any
-    formula: dict[str, Any]
     seconds: Any
     compile_seconds: float
     reason: str
 
 
-def _draw(request: _Request, target: Target, rows: Observation, methods: list[Inference]) -> _Drawn:
+def _draw(request: Request, target: Target, rows: Observation, methods: list[Inference]) -> _Drawn:
     """By the first method that has no trouble at any checkpoint, or else by the last."""
     seconds, compiling, reasons = np.zeros(len(request.checkpoints)), 0.0, []
     for method in methods:
@@ -137,9 +143,9 @@ def _draw(request: _Request, target: Target, rows: Observation, methods: list[In
         compiling += sample.compile_seconds
         results, path = [], method.path(target)
         for at, count in enumerate(request.checkpoints):
-            (result, formula), taken = sample(count)
+            result, taken = sample(count)
             seconds[at] += taken
-            results.append((result, formula))
+            results.append(result)
             troubles = [kind.replace("_", " ") for kind, n in result.health.items() if n]
             if troubles and method is not methods[-1]:
                 why = result.errors.in_words() if troubles == ["failed checks"] else troubles[0]
@@ -148,41 +154,40 @@ def _draw(request: _Request, target: Target, rows: Observation, methods: list[In
         else:
             break
     if isinstance(result, CheckedSample):
-        worst = max((each.errors for each, _ in results), key=lambda errors: errors.size.max())
+        worst = max((each.errors for each in results), key=lambda errors: errors.size.max())
         reasons.append(f"{path} passed: {worst.in_words()}")
     elif isinstance(request.inference, Auto):
         reasons.append(f"that leaves {path}" if reasons else f"{path} is the cheapest that suits")
-    drawn, formula = jax.tree.map(lambda *each: np.stack(each), *results)
-    return _Drawn(method, drawn, formula, seconds, compiling, "; ".join(reasons))
+    drawn = jax.tree.map(lambda *each: np.stack(each), *results)
+    return _Drawn(method, drawn, seconds, compiling, "; ".join(reasons))
 
 
-def _run(request: _Request) -> tuple[xr.DataTree, dict[str, Any]]:
-    model, inference, log, checkpoints, chains, draws, seed, extras = request
+def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
+    model, inference, log, checkpoints, chains, draws, seed, extras, discount, window = request
     n_rows, last = log.sizes["step"], checkpoints[-1]
     of_arms = int(log.attrs.get("n_arm_features", 0))
     target = target_to_fit(model, log.sizes["arm_name"], log.sizes["feature"], of_arms)
-    auto = inference if isinstance(inference, Auto) else None
-    methods = auto._candidates(target) if auto else [inference.specialise(target)]
+    target = replace(target, discount=None if discount == 1 else discount, window=window)
+    methods = inference.candidates(target)
     derived = sum(each.size for each in target.density.program.results["deterministic"].values())
     size = target.size + derived + 2 * last * sum(extras.values())
     if 8 * chains * draws * size * (len(checkpoints) + 2) > free_bytes():
         raise ValueError("these draws would not fit in memory; use fewer draws or checkpoints")
-    target, columns = standardised(model, target, methods[0], log, last)
+    target, columns = standardised(model, target, log, last)
+    target = replace(target, count_draws=lambda: chains * draws)
     require_digits(columns["x"][:last], columns["reward"][:last])
     rows = padded_rows(columns, bucket(n_rows))
     validate.supported(log["reward"].values, _accepted(target, rows.reward)[:n_rows])
     used = [column[:last] for column in (rows.x, rows.arm, rows.reward)]
     audit(target, used)
 
-    method, sample, formula, seconds, compile_seconds, reason = _draw(
-        request, target, rows, methods
-    )
-    theta, stats = sample.theta, sample.stats
+    method, sample, seconds, compile_seconds, reason = _draw(request, target, rows, methods)
+    theta, stats, formula = sample.theta, sample.stats, sample.formula
     spacing = np.abs(np.spacing(theta.mean((1, 2))))
     coarse = (theta.std((1, 2), np.float64) < FEWEST_FLOATS_IN_AN_SD * spacing).any()
     # A convex fit has nothing but rounding to fail on.
     coarse |= target.structure.convex and np.any(sample.health.get("failed_fits", 0))
-    if coarse and precision() == "float32" and is_data(method):
+    if coarse and precision() == "float32" and np.ptp(theta, axis=(1, 2)).any() | bool(formula):
         raise NeedsFloat64
     audit(target, used, fitted=np.vstack([*np.vstack(theta), theta[-1].mean((0, 1))]))
 
@@ -251,6 +256,8 @@ def _run(request: _Request) -> tuple[xr.DataTree, dict[str, Any]]:
         "log_digest": _digest(log),
     }
     if "log_weight" not in stats and not formula:
+        few = [effective_draws(each) < min(FEWEST_EFFECTIVE, len(each) / 4) for each in thetas]
+        counts |= {"too_few_draws": np.array(few, int)} if any(few) else {}
         tree["diagnostics"] = tree["diagnostics"].to_dataset().assign(mixing(tree))
     return tree, counts
 

@@ -13,11 +13,10 @@ from pp_bandits.core.conformance import has_shape
 from pp_bandits.core.errors import explained
 from pp_bandits.core.programs import traced
 from pp_bandits.core.records import Observation, row_at
-from pp_bandits.core.settings import is_data, pytree, snapshot
+from pp_bandits.core.trees import pytree
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.threads import interruptibly
-from pp_bandits.inference.base import Inference, Sample, checked_start
-from pp_bandits.inference.formulas import Formula, sample_with_formula
+from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.select import is_best
 from pp_bandits.kernels.sums import Sum
@@ -32,8 +31,7 @@ class Timed:
         self._rows, self._seed = rows, np.uint32(seed)
         arguments = rows, np.int32(0), self._seed
         started = time.perf_counter()
-        program = snapshot(sampler) if is_data(sampler) else traced(sampler, *arguments)
-        self._sample = executable(program, *arguments)
+        self._sample = executable(traced(sampler, *arguments), *arguments)
         interruptibly(self._sample.compile)
         self.compile_seconds = time.perf_counter() - started
 
@@ -44,7 +42,6 @@ class Timed:
         return result, time.perf_counter() - started
 
 
-@pytree("method", "target")
 @dataclass(frozen=True)
 class Sampler:
     method: Inference
@@ -52,7 +49,7 @@ class Sampler:
     chains: int
     draws: int
 
-    def __call__(self, data: Observation, count: Array, seed: Array) -> tuple[Sample, Formula]:
+    def __call__(self, data: Observation, count: Array, seed: Array) -> Sample:
         method, target, key = self.method, self.target, fork(seed_key(seed), count)
         name = type(method).__name__
 
@@ -60,14 +57,14 @@ class Sampler:
             return method.update(target, state, row_at(data, index))
 
         with explained(name):
-            start = checked_start(method, target, fork(key, 0))
+            start = method.init(target, fork(key, 0))
             state = lax.fori_loop(jnp.int32(0), count, note, start)
-            rows = target.rows_from(data.x, data.arm, data.reward, count)
-            result, formula = sample_with_formula(
-                method, target, state, rows, fork(key, 1), chains=self.chains, draws=self.draws
+            rows = target.remembered(target.rows_from(data.x, data.arm, data.reward, count))
+            result = method.sample(
+                target, state, rows, fork(key, 1), chains=self.chains, draws=self.draws
             )
         has_shape(f"{name}.sample's theta", result.theta, (self.chains, self.draws, target.size))
-        return result, formula
+        return result
 
 
 @pytree("target")

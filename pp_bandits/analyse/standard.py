@@ -11,9 +11,7 @@ import xarray as xr
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import COLUMNS, padded_rows
-from pp_bandits.core.settings import snapshot
-from pp_bandits.inference.base import Inference
-from pp_bandits.inference.forgetting import remembered
+from pp_bandits.core.trees import snapshot
 from pp_bandits.io.logs import bucket
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.rows import Rows
@@ -24,7 +22,7 @@ _measure = run_now(measure)
 
 
 def standardised(
-    model: Model, target: Target, method: Inference, log: xr.Dataset, n_rows: int
+    model: Model, target: Target, log: xr.Dataset, n_rows: int
 ) -> tuple[Target, dict[str, Any]]:
     """The target in the units of the first `n_rows` rows, and the log's columns in those."""
     columns = {name: log[name].values for name in COLUMNS}
@@ -34,9 +32,10 @@ def standardised(
         with jax.enable_x64(True):
             padded = padded_rows(columns, bucket(len(columns["arm"])))
             rows = Rows(x=padded.x, arm=padded.arm, reward=padded.reward, count=jnp.int32(n_rows))
-            units = _measure(snapshot(units), remembered(method, rows))[0]
+            units = _measure(snapshot(units), target.remembered(rows))[0]
     if units.has_prior and units.noise_is == "presumed" and units.noise == 1:
-        return target_for(model, target.n_arms, target.n_features), columns
+        plain = target_for(model, target.n_arms, target.n_features)
+        return replace(plain, discount=target.discount, window=target.window), columns
     x, reward = columns["x"], columns["reward"]
     converted = {"x": units.features(x), "reward": units.reward(x, reward)}
     return replace(target, units=units), columns | converted

@@ -70,7 +70,9 @@ def judge(report: xr.Dataset, at: int, approx: Summary, reference: Summary) -> V
     alike = choices.passes and not ill and not few
 
     if failures:
-        return Verdict(False, alike, "not trusted", "; ".join([*faults, *remarks, _advice(approx)]))
+        return Verdict(
+            False, alike, "not trusted", "; ".join([*faults, *remarks, _advice(approx, bool(few))])
+        )
     if few or not all(each.passes for each in findings):
         reason = "Monte Carlo error is too large to tell; give both fits more draws"
         return Verdict(False, alike, "no verdict", "; ".join([reason, *few, remarks[0]]))
@@ -92,7 +94,9 @@ def _finding(errors: Any, se: Any, limit: float) -> Finding:
     return Finding(worst, bool(failing.any()), bool(passes), bool(close))
 
 
-def _advice(approx: Summary) -> str:
+def _advice(approx: Summary, has_few_draws: bool) -> str:
+    if has_few_draws:
+        return "it needs more different draws before another method is worth trying"
     if method := approx.fit.attrs.get("try_next"):
         return f"try {method}"
     return f"give it {MORE_NUTS}" if approx.fit.attrs["path"].startswith("nuts") else "try NUTS()"

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pp_bandits.core.contracts import Policy, State
+from pp_bandits.core.overrides import depth
 from pp_bandits.core.records import Choice, Context
 
 
@@ -46,11 +47,11 @@ def same_structure(method: str, before: State, after: State) -> None:
 
 def choice_of(policy: Policy, state: State, context: Context, key: jax.Array) -> Choice:
     """A policy whose own `choose` would be passed over is refused, since it sees only `x`."""
-    nearest = next(vars(k) for k in type(policy).__mro__ if {"choose", "choose_in"} & set(vars(k)))
+    sees_all, sees_x = (depth(type(policy), name) for name in ("choose_in", "choose"))
     if context.available is None and context.arm_x is None:
-        if "choose" in nearest or "choose" in vars(policy):
+        if sees_x <= sees_all or "choose" in vars(policy):
             return policy.choose(state, context.x, key)
-    elif "choose_in" not in nearest:
+    elif sees_x < sees_all:
         raise ValueError(
             f"{type(policy).__name__} cannot honour `available` or `arm_x`, since its choose sees "
             "only x; give it choose_in(state, context, key)"

@@ -1,4 +1,4 @@
-"""What environments, policies and rules promise each other.
+"""What environments and policies promise each other.
 
 Implementations hold immutable settings. Their methods are pure JAX functions of one run's state,
 which may be any pytree of arrays whose shapes never change. Runners add `jit`, `scan` and `vmap`.
@@ -6,7 +6,7 @@ which may be any pytree of arrays whose shapes never change. Runners add `jit`, 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -200,91 +200,19 @@ class Policy(ABC):
         """
         return 1024
 
-    def _closing_health(self, state: State, key: Array) -> dict[str, Array]:
-        """Counts from checks too dear to make more than once, when a run ends."""
+    def final_health(self, state: State, key: Array) -> dict[str, Array]:
+        """Return counts from checks too dear for `health`, at a run's end or when rows double.
+
+        Args:
+            state: The run's state, just after a refit.
+            key: A JAX random key.
+        """
         return {}
 
-    def _winner(self, state: State) -> Array | None:
-        """For a trial: the arm that has won and so ended it, or -1."""
+    def winner(self, state: State) -> Array | None:
+        """Return the arm that has won a trial and so ends it, or -1; None if this is no trial.
+
+        Args:
+            state: The run's current state.
+        """
         return None
-
-    def _for_problem(self, problem: Problem) -> "Policy":
-        """A built-in with all settled that needs its actual numbers, before they are traced."""
-        return self
-
-
-class Belief(Protocol):
-    """The posterior of every arm's value in one context, as a `pb.Rule` receives it.
-
-    An arm's value is the model's deterministic site `value` if it has one, and otherwise its mean
-    reward. An unavailable arm has the value -inf in `mean` and in draws. Only the members that a
-    rule reads are computed.
-    """
-
-    @property
-    def n_arms(self) -> int:
-        """The number of arms."""
-
-    @property
-    def t(self) -> Array:
-        """The number of observations so far."""
-
-    @property
-    def mean(self) -> Array:
-        """Each arm's posterior mean, `[n_arms]`."""
-
-    @property
-    def sd(self) -> Array:
-        """Each arm's posterior standard deviation, `[n_arms]`."""
-
-    @property
-    def available(self) -> Array:
-        """A mask of the arms that may be chosen, `[n_arms]`."""
-
-    @property
-    def p_best(self) -> Array:
-        """Each arm's probability of being the best available one, `[n_arms]`."""
-
-    @property
-    def log_p_best(self) -> Array:
-        """The log of `p_best`, which still tells the other arms apart when one is all but sure."""
-
-    def draw(self, key: Array) -> Array:
-        """Return one joint draw of the arms' values, `[n_arms]`.
-
-        Args:
-            key: A JAX random key.
-        """
-
-    def draw_best(self, key: Array) -> Array:
-        """Return the best arm in one joint draw. Unlike `argmax`, it breaks ties at random.
-
-        Args:
-            key: A JAX random key.
-        """
-
-
-class Rule(ABC):
-    """The base class of decision rules, which turn a posterior into an arm for `pb.Bayes`.
-
-    Examples:
-        >>> class Cautious(pb.Rule):
-        ...     def choose(self, belief, key):
-        ...         return pb.Choice(arm=(belief.mean - belief.sd).argmax())
-        >>> model = pb.models.BetaBernoulli(2, alpha=[1, 50], beta=[1, 50])
-        >>> pb.Agent(pb.Bayes(model, pb.Conjugate(), Cautious()), n_arms=2).choose().arm
-        1
-    """
-
-    @abstractmethod
-    def choose(self, belief: Belief, key: Array) -> Choice:
-        """Choose an arm. This must be a pure JAX function.
-
-        Args:
-            belief: The posterior of the arms' values in this round's context.
-            key: A JAX random key for this choice.
-        """
-
-    def _canonical(self, n_arms: int) -> "Rule":
-        """The same rule in the form that it shares, with its compiled loop, with others."""
-        return self

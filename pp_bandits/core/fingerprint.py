@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from pp_bandits.core.errors import is_users
-from pp_bandits.core.settings import numbers_digest
+from pp_bandits.core.trees import numbers_digest
 
 
 class Fingerprint(NamedTuple):

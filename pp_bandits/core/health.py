@@ -19,6 +19,9 @@ _ADVICE = {
     "pb.Auto(), or run NUTS()",
     "failed_checks": "the last posterior has a mean or sd far off, or misses a mode; check a log "
     "with pb.fit and pb.Auto(), or run NUTS()",
+    "too_few_draws": "the posterior has too few different draws for what is read of it; keep more",
+    "blind_looks": "the posterior had too few different draws for the trial's thresholds, so "
+    "those looks decided nothing",
     "point_fits": "some parameter has one value in every draw, so no rule explores it; use "
     "another guide",
     "rounded_fits": "float32 cannot resolve this posterior; centre the rewards, or turn on "

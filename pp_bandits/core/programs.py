@@ -1,4 +1,4 @@
-"""A user's code as data: the program that it traces to, with its numbers lifted out.
+"""Any part's code as data: the program that it traces to, with its numbers lifted out.
 
 Every call traces the code afresh, so an edit to anything that it reads is seen. Two programs that
 differ only in their numbers are the same pytree structure, and so share compiled code.
@@ -10,7 +10,7 @@ import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 import numpy as np
@@ -19,8 +19,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.runtime import OLDER_GENERATOR, full_precision
-from pp_bandits.core.settings import pytree, snapshot
+from pp_bandits.core.trees import pytree, snapshot
 
+P = ParamSpec("P")
+T = TypeVar("T")
 # JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
 trace_epoch = jax.make_user_context(None)
 _EPOCHS = itertools.count()
@@ -106,7 +108,7 @@ def _evaluate(program: Program, arguments: list[Any]) -> Any:
 _evaluate_once = jax.jit(_evaluate, inline=True)
 
 
-def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = True) -> Program:
+def traced(function: Callable[..., Any], *arguments: Any) -> Program:
     """What `function` computes at this moment, on arguments of these shapes and types."""
 
     def trace() -> tuple[Any, Any]:
@@ -124,7 +126,7 @@ def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = T
 
     def lifted(atom: Any) -> Any:
         is_number = type(atom) is core.Literal and getattr(atom.aval, "dtype", None) == working
-        if not (lift_scalars and is_number and not atom.aval.shape):
+        if not (is_number and not atom.aval.shape):
             return atom
         variable = core.Var(atom.aval)
         scalars[variable] = atom.val
@@ -141,6 +143,22 @@ def traced(function: Callable[..., Any], *arguments: Any, lift_scalars: bool = T
         results,
     )
     return Program(np.array(list(scalars.values()), working), snapshot(list(closed.consts)), code)
+
+
+def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Trace a heavy function once for every part that calls it. Its constants stay constants."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        jitted: Any = jax.jit(function, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(*arguments: P.args, **options: P.kwargs) -> T:
+            with trace_epoch(None):
+                return cast(T, jitted(*arguments, **options))
+
+        return call
+
+    return decorate
 
 
 def run_now(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ class Problem:
         n_arm_features: How many of a row's last entries describe its arm.
         draws: How many posterior draws the probabilities that will be read of the policy need, such
             as an agent's propensities; 0 if none will be.
+        is_open_ended: Whether `capacity` will grow when it is reached, as an agent's does.
     """
 
     n_arms: int
@@ -28,6 +29,7 @@ class Problem:
     capacity: int
     n_arm_features: int = 0
     draws: int = 0
+    is_open_ended: bool = False
 
 
 @jax.tree_util.register_dataclass

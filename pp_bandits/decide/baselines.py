@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy
+from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Choice, Context, Observation, Problem
-from pp_bandits.core.settings import changed, pytree
 from pp_bandits.gaussian.newton import where
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
@@ -24,17 +23,8 @@ class Tally(NamedTuple):
     rewards: Sum
 
 
-@pytree()
 @dataclass(frozen=True, kw_only=True)
-class Greedy(Policy):
-    """Pull each arm once, in order, and then the one with the highest sample mean.
-
-    While their first rewards are pending, the untried arms take turns.
-
-    Args:
-        random_ties: Whether to break ties at random. Otherwise the first arm takes them.
-    """
-
+class _OnSampleMeans(Policy):
     random_ties: bool = False
 
     def init(self, problem: Problem, key: Array) -> Tally:
@@ -62,9 +52,19 @@ class Greedy(Policy):
         return select.certain(select.first_of(best), len(scores))
 
 
-@pytree("epsilon")
 @dataclass(frozen=True, kw_only=True)
-class EpsilonGreedy(Greedy):
+class Greedy(_OnSampleMeans):
+    """Pull each arm once, in order, and then the one with the highest sample mean.
+
+    While their first rewards are pending, the untried arms take turns.
+
+    Args:
+        random_ties: Whether to break ties at random. Otherwise the first arm takes them.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpsilonGreedy(_OnSampleMeans):
     """Pull each arm once, and then the best sample mean, but sometimes explore uniformly.
 
     Args:
@@ -80,16 +80,15 @@ class EpsilonGreedy(Greedy):
         validate.between("epsilon", self.epsilon, 0, 1)
 
     def choose_in(self, state: Tally, context: Context, key: Array) -> Choice:
-        decayed = jnp.maximum(self.epsilon, 1 / (state.t.astype(float) + 1))
-        epsilon = decayed if self.decay else self.epsilon
+        decayed = jnp.maximum(float(self.epsilon), 1 / (state.t.astype(float) + 1))
+        epsilon = decayed if self.decay else float(self.epsilon)
         epsilon = jnp.where(state.t < len(state.pulls), 0, epsilon)
         greedy = super().choose_in(state, context, fork(key, 0))
         return select.explore(greedy, epsilon, fork(key, 1), context.offered(len(state.pulls)))
 
 
-@pytree("c")
 @dataclass(frozen=True, kw_only=True)
-class UCB1(Greedy):
+class UCB1(_OnSampleMeans):
     """Pull each arm once, and then the one with the highest upper confidence bound.
 
     After t observations, the bound is the sample mean plus `c * sqrt(log(t + 1) / (2 * pulls))`.
@@ -105,8 +104,15 @@ class UCB1(Greedy):
         validate.between("c", self.c, 0)
 
     def _scores(self, state: Tally) -> Array:
-        bonus = jnp.sqrt(jnp.log(state.t.astype(float) + 1) / 2 / state.pulls.astype(float))
-        return super()._scores(state) + self.c * bonus
+        return _upper_bounds(state, float(self.c))
+
+
+@kernel()
+def _upper_bounds(state: Tally, c: float) -> Array:
+    pulls = state.pulls.astype(float)
+    return state.rewards.value / pulls + c * jnp.sqrt(
+        jnp.log(state.t.astype(float) + 1) / 2 / pulls
+    )
 
 
 class _Stateless(Policy):
@@ -118,7 +124,6 @@ class _Stateless(Policy):
         return jnp.ones(problem.n_arms, bool)
 
 
-@pytree("arm")
 @dataclass(frozen=True)
 class Fixed(_Stateless):
     """Always choose the same arm. When it is unavailable, choose an available one at random.
@@ -130,24 +135,20 @@ class Fixed(_Stateless):
     arm: int
 
     def init(self, problem: Problem, key: Array) -> Array:
-        if not isinstance(self.arm, jax.core.Tracer):
-            self._for_problem(problem)
-        return super().init(problem, key)
-
-    def _for_problem(self, problem: Problem) -> Policy:
-        arm = validate.whole(
+        validate.whole(
             "the fixed arm", np.asarray(self.arm).tolist(), low=0, high=problem.n_arms - 1
         )
-        return changed(self, arm=np.array(arm, np.int32))
+        return super().init(problem, key)
 
     def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
-        own = select.certain(jnp.asarray(self.arm, jnp.int32), len(state))
+        # As a mask, so that all arms share one compiled loop.
+        arm = select.first_of(jnp.asarray(np.arange(len(state)) == self.arm))
+        own = select.certain(arm, len(state))
         if context.available is None:
             return own
-        return where(context.available[self.arm], own, select.among(context.available, key))
+        return where(context.available[arm], own, select.among(context.available, key))
 
 
-@pytree()
 @dataclass(frozen=True)
 class Uniform(_Stateless):
     """Choose every available arm with the same probability."""
@@ -156,7 +157,6 @@ class Uniform(_Stateless):
         return select.among(context.offered(len(state)), key)
 
 
-@pytree()
 @dataclass(frozen=True)
 class Oracle(_Stateless):
     """Choose the arm with the highest true mean in each round, as a reference in simulations."""

@@ -1,33 +1,35 @@
 """The policy made of a model, an inference method and a rule."""
 
-import functools
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pp_bandits.core import validate
-from pp_bandits.core.conformance import is_choice, same_structure
-from pp_bandits.core.contracts import Model, Policy, Rule, State
+from pp_bandits.core.conformance import same_structure
+from pp_bandits.core.contracts import Model, Policy, State
 from pp_bandits.core.describe import option
 from pp_bandits.core.errors import explained
+from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Choice, Context, Observation, Problem
-from pp_bandits.core.settings import changed, is_data, pytree
-from pp_bandits.decide.belief import PosteriorBelief, draws_read_by
+from pp_bandits.core.trees import snapshot
 from pp_bandits.decide.rescaling import Rescaling, rescaled
-from pp_bandits.inference.base import Inference, checked_start
-from pp_bandits.inference.forgetting import forgetful
+from pp_bandits.decide.rule import SPREADS, Rule, checked_choice, draws_needed_for, reads_of
+from pp_bandits.inference.base import Drawn, Inference
+from pp_bandits.inference.belief import Belief
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.conflict import can_conflict, conflicts
 from pp_bandits.model.reading import target_to_fit
-from pp_bandits.model.rows import Rows, vouched_for
+from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 
+ENOUGH_OF_THE_DRAWS = 0.25
 
-class Watch(NamedTuple):
-    """Kept where a user's code takes part: a draw from the last refit, and how often it was NaN."""
+
+class Probe(NamedTuple):
+    """Kept where values may be NaN unseen: a draw from the last refit, and how often they were."""
 
     theta: Array
     nan_values: Array
@@ -39,13 +41,11 @@ class BayesState:
     target: Target
     rows: Rows
     posterior: State
-    watch: Watch | None = None
+    rows_fitted: Array
+    probe: Probe | None = None
     rescaling: Rescaling | None = None
-    draws: int = field(default=0, metadata={"static": True})
-    """The problem's, for a method that starts again in new units."""
 
 
-@pytree("model", "inference", "rule")
 @dataclass(frozen=True)
 class Bayes(Policy):
     """A policy made of a model, an inference method and a decision rule.
@@ -88,67 +88,75 @@ class Bayes(Policy):
 
     def init(self, problem: Problem, key: Array) -> BayesState:
         target, method = self._target_and_method(problem)
+        with explained(f"{type(method).__name__}.init"):
+            posterior = jax.tree.map(jnp.asarray, method.init(self._counting(target), key))
         rows = target.empty_rows(problem.capacity if method.needs_rows else 0)
-        watch = None
-        if target.is_users or not is_data(method):
-            watch = Watch(jnp.zeros(target.size), jnp.zeros((), jnp.int32))
-        posterior, rescaling = (
-            checked_start(method, self._to_start(target, problem.draws), key),
-            None,
-        )
+        state = BayesState(target, rows, posterior, rows.count)
+        found = method.posterior(target, posterior)
+        if found.most_draws == 1 and self._reads_spread(target):
+            raise ValueError(
+                f"{type(self.rule).__name__} reads the posterior's spread, but every draw of "
+                f"{type(method).__name__} is the same point"
+            )
+        if target.is_users or isinstance(found, Drawn) or overrides(method, Inference, "moments"):
+            state = replace(state, probe=Probe(jnp.zeros(target.size), rows.count))
         if target.units:
-            raw = replace(target.empty_rows(problem.capacity), design=None)
-            rescaling = Rescaling.start(target.units, raw, dict(method.health(posterior)))
-        return BayesState(target, rows, posterior, watch, rescaling, problem.draws)
+            raw, health = target.empty_rows(problem.capacity), dict(method.health(posterior))
+            state = replace(state, rescaling=Rescaling.start(raw, health))
+        return state
+
+    def belief(self, state: BayesState, context: Context, key: Array) -> Belief:
+        """Return what the rule would be shown.
+
+        Args:
+            state: The run's current state.
+            context: The round's context.
+            key: A JAX random key, for whatever is estimated from draws.
+        """
+        method, t = self._method(state), state.rows.count
+        return Belief(method, state.target, state.posterior, t, context, key)
 
     def choose_in(self, state: BayesState, context: Context, key: Array) -> Choice:
-        belief = self._belief(state, context, fork(key, 0))
-        name = f"{type(self.rule).__name__}.choose"
-        with explained(name):
-            choice = self.rule.choose(belief, fork(key, 1))
-        is_choice(name, choice, belief.n_arms)
-        return choice
+        return checked_choice(self.rule, self.belief(state, context, fork(key, 0)), fork(key, 1))
 
     def update(self, state: BayesState, observation: Observation) -> BayesState:
-        target, method, watch = state.target, self._method(state), state.watch
-        if rescaling := state.rescaling:
-            x, units, rescaling = (
-                observation.x,
-                rescaling.units,
-                rescaling.after(target, observation),
-            )
-            reward = units.reward(x, observation.reward)
-            observation = replace(observation, x=units.features(x), reward=reward)
-        if watch:
-            seen = [target.values(watch.theta, observation.x)]
-            if not is_data(method) and type(method).moments is not Inference.moments:
-                seen += method.moments(target, state.posterior, observation.x, seed_key(0))
+        target, method, row = state.target, self._method(state), observation
+        if state.rescaling and (units := target.units):
+            state = replace(state, rescaling=state.rescaling.after(target, row))
+            row = replace(row, x=units.features(row.x), reward=units.reward(row.x, row.reward))
+        if probe := state.probe:
+            seen = [target.values(probe.theta, row.x)]
+            if overrides(method, Inference, "moments"):
+                seen += method.moments(target, state.posterior, row.x, seed_key(0))
             spoilt = jnp.isnan(jnp.stack(seen)).any().astype(jnp.int32)
-            watch = watch._replace(nan_values=watch.nan_values + spoilt)
-        posterior = method.update(target, state.posterior, observation)
-        rows = target.append(state.rows, observation)
-        return replace(state, rows=rows, posterior=posterior, watch=watch, rescaling=rescaling)
+            state = replace(state, probe=probe._replace(nan_values=probe.nan_values + spoilt))
+        posterior = method.update(target, state.posterior, row)
+        return replace(state, rows=target.append(state.rows, row), posterior=posterior)
 
     def refit(self, state: BayesState, key: Array) -> BayesState:
-        target, method, watch = state.target, self._method(state), state.watch
-        name = f"{type(method).__name__}.refit"
+        target, method, first = state.target, self._method(state), state.rows_fitted
         if state.rescaling:
-            fresh, start_key = self._to_start(target, state.draws), fork(key, 2**31 - 2)
-            rescaling, rows, posterior = rescaled(
-                state.rescaling, fresh, method, state.rows, state.posterior, start_key
+            given = (
+                self._counting(target),
+                method,
+                state.rows,
+                state.posterior,
+                fork(key, 2**31 - 2),
             )
-            state = replace(state, rows=rows, posterior=posterior, rescaling=rescaling)
-        with explained(name):
-            posterior = method.refit(target, state.posterior, vouched_for(state.rows), key)
+            moved, rescaling, units, rows, posterior = rescaled(state.rescaling, *given)
+            target, first = replace(target, units=units), jnp.where(moved, 0, first)
+            state = BayesState(target, rows, posterior, first, state.probe, rescaling)
+        with explained(name := f"{type(method).__name__}.refit"):
+            posterior = method.extend(target, state.posterior, state.rows, first, key)
         same_structure(name, state.posterior, posterior)
-        if watch:
+        if probe := state.probe:
             # The audit of chances that may round needs a typical point, which one draw is not.
             may_round = target.density.outline.by_chances and not target.density.has("beta")
-            theta = method.draws(target, posterior, fork(key, 2**31 - 1), 1 + 15 * may_round).mean(
-                0
+            thetas = method.posterior(target, posterior).draws(
+                fork(key, 2**31 - 1), 1 + 15 * may_round
             )
-            watch = watch._replace(theta=jnp.asarray(theta, float))
-        return replace(state, posterior=posterior, watch=watch)
+            probe = probe._replace(theta=thetas.mean(0))
+        return replace(state, posterior=posterior, rows_fitted=state.rows.count, probe=probe)
 
     def accepts(self, state: BayesState, reward: Array) -> Array:
         return state.target.accepts(reward)
@@ -157,9 +165,29 @@ class Bayes(Policy):
         counts = dict(self._method(state).health(state.posterior))
         if state.rescaling:
             counts = jax.tree.map(jnp.add, counts, state.rescaling.health)
-        if state.watch:
-            counts["nan_values"] = state.watch.nan_values
-        return counts
+        return counts | ({"nan_values": state.probe.nan_values} if state.probe else {})
+
+    def final_health(self, state: BayesState, key: Array) -> dict[str, Array]:
+        target, method = state.target, self._method(state)
+        found = method.posterior(target, state.posterior)
+        counts: Any = dict(
+            method.final_health(target, state.posterior, target.remembered(state.rows), key)
+        )
+        thetas = found.draws(seed_key(0), 9)
+        if can_conflict(target):
+            counts["prior_conflicts"] = conflicts(target, thetas)
+            if not state.probe:
+                counts["nan_values"] = jnp.isnan(thetas).any().astype(jnp.int32)
+        worth = found.effective_draws
+        if not isinstance(worth, float) and (needed := self._counting(target).draws_needed) > 1:
+            few = worth < ENOUGH_OF_THE_DRAWS * needed
+            counts["too_few_draws"] = (few & ((worth > 1.5) | self._reads_spread(target))).astype(
+                jnp.int32
+            )
+        return dict(counts)
+
+    def quantities(self, state: BayesState) -> dict[str, Array]:
+        return self._method(state).quantities(state.posterior)
 
     def path(self, problem: Problem) -> str:
         target, method = self._target_and_method(problem)
@@ -169,58 +197,33 @@ class Bayes(Policy):
         target, method = self._target_and_method(problem)
         return method.lanes(target)
 
-    def _closing_health(self, state: BayesState, key: Array) -> dict[str, Array]:
-        target, method = state.target, self._method(state)
-        counts = method._closing_health(target, state.posterior, vouched_for(state.rows), key)
-        if can_conflict(target):
-            thetas = method.draws(target, state.posterior, seed_key(0), 9)
-            counts = counts | {"prior_conflicts": conflicts(target, thetas)}
-        return counts
-
-    @property
-    def _learns_only_at_refits(self) -> bool:
-        """After `_for_problem`: whether a row changes no choice or count before the next refit."""
-        ours = is_data(self) and isinstance(self.model, Target) and not self.model.is_users
-        return ours and type(self.inference).update is Inference.update
-
-    def _for_problem(self, problem: Problem) -> Policy:
-        target, method = self._target_and_method(problem)
-        rule = self.rule._canonical(problem.n_arms) if is_data(self.rule) else self.rule
-        # The schedule is the learner's, so it need not shape this policy's program.
-        settled = {"model": target, "inference": method, "rule": rule, "refit_every": 1}
-        return changed(self, **settled, discount=None, window=None)
-
-    def _to_start(self, target: Target, draws: int) -> Target:
-        """Only a method that keeps a pool of draws asks how many, and so pays to find out."""
-
-        @functools.cache
-        def count_draws() -> int:
-            with explained(f"{type(self.rule).__name__}.choose"):
-                return max(draws, draws_read_by(self.rule, target.n_arms))
-
-        return changed(target, count_draws=count_draws)
-
     def _target_and_method(self, problem: Problem) -> tuple[Target, Inference]:
         sizes = problem.n_arms, problem.n_features, problem.n_arm_features
+        discount = None if self.discount in (None, 1) else float(self.discount or 1)
         target = target_to_fit(self.model, *sizes)
-        method = self._remembering.specialise(target)
+        memory: Any = {"discount": discount, "window": self.window, "draws_asked": problem.draws}
+        target = replace(target, units=snapshot(target.units), **memory)
+        method = self.inference.specialise(target)
         if reason := method.unsuitable(target):
             raise ValueError(reason)
+        if target.memory and not method.forgets:
+            raise ValueError(
+                f"{type(method).__name__} cannot forget; if its refit starts afresh from the rows "
+                "that it is given and honours rows.weight, set forgets = True on it"
+            )
         return target, method
 
-    @property
-    def _remembering(self) -> Inference:
-        return forgetful(self.inference, self.discount, self.window)
-
-    def _belief(
-        self, state: BayesState, context: Context, key: Array, draws: int = 0
-    ) -> PosteriorBelief:
-        method, t = self._method(state), state.rows.count
-        units = state.rescaling.units if state.rescaling else None
-        return PosteriorBelief(method, state.target, state.posterior, t, context, key, units, draws)
-
     def _method(self, state: BayesState) -> Inference:
-        return self._remembering.specialise(state.target)
+        return self.inference.specialise(state.target)
+
+    def _counting(self, target: Target) -> Target:
+        """Only a method that keeps a pool of draws asks how many, and so pays to find out."""
+        return replace(
+            target, count_draws=lambda: draws_needed_for(reads_of(self.rule, target.n_arms))
+        )
+
+    def _reads_spread(self, target: Target) -> bool:
+        return self.rule.needs_spread and bool(SPREADS & {*reads_of(self.rule, target.n_arms)})
 
 
 def bayes_states(state: State) -> list[BayesState]:

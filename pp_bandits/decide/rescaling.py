@@ -1,6 +1,7 @@
 """Keep a policy's `Units` up to date with its rewards, at a cost linear in the horizon."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,8 @@ from jax import Array, lax
 
 from pp_bandits.core.contracts import State
 from pp_bandits.core.records import Observation
+from pp_bandits.gaussian.newton import where
 from pp_bandits.inference.base import Inference
-from pp_bandits.inference.forgetting import remembered
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
@@ -19,7 +20,6 @@ from pp_bandits.model.units import Units, measure
 class Rescaling(NamedTuple):
     """The units are measured again once the rows, or their sum of squares, grow by a tenth."""
 
-    units: Units
     rows: Rows
     """As they came."""
     mean: Array
@@ -30,10 +30,14 @@ class Rescaling(NamedTuple):
     """The counts of the posteriors in earlier units."""
 
     @classmethod
-    def start(cls, units: Units, rows: Rows, health: dict[str, Array]) -> "Rescaling":
-        units, none = jax.tree.map(lambda each: jnp.asarray(each, float), units), jnp.zeros(())
+    def start(cls, rows: Rows, health: dict[str, Array]) -> "Rescaling":
+        none = jnp.zeros(())
         counts = jax.tree.map(lambda each: jnp.zeros((), jnp.result_type(each)), health)
-        return cls(units, rows, none, jnp.int32(1), none, jnp.array(False), counts)
+        return cls(rows, none, jnp.int32(1), none, jnp.array(False), counts)
+
+    @property
+    def is_due(self) -> Array:
+        return (self.rows_left <= 0) | (self.squares_left < 0)
 
     def after(self, target: Target, row: Observation) -> "Rescaling":
         return self._replace(
@@ -45,18 +49,22 @@ class Rescaling(NamedTuple):
 
 def rescaled(
     now: Rescaling, target: Target, method: Inference, rows: Rows, posterior: State, key: Array
-) -> tuple[Rescaling, Rows, State]:
-    """If the units have moved: the rows in the new ones, and a posterior to be fitted afresh."""
+) -> tuple[Any, ...]:
+    """Whether the units have moved; then `now`, the units, the rows in them and the posterior."""
+    last: Any = target.units
 
     def measured(both: tuple[Rescaling, Units]) -> tuple[Rescaling, Units]:
-        kept = remembered(method, now.rows)
-        units, mean, squares = measure(now.units, kept)
+        # Both loops read what they change, or XLA would move their work out, to every refit.
+        kept = target.remembered(
+            replace(now.rows, count=jnp.where(both[0].is_due, now.rows.count, 0))
+        )
+        units, mean, squares = measure(last, kept)
         rows_left, squares_left = kept.count // 10 + 1, squares / 10
         after = both[0]._replace(mean=mean, rows_left=rows_left, squares_left=squares_left)
         return after._replace(measured=jnp.array(True)), units
 
-    def converted(before: tuple[Rescaling, Rows, State]) -> tuple[Rescaling, Rows, State]:
-        raw = now.rows
+    def converted(before: tuple[Any, ...]) -> tuple[Any, ...]:
+        raw, units = now.rows, where(before[1].is_far_from(new) | ~now.measured, new, before[1])
         x, reward = units.features(raw.x), units.reward(raw.x, raw.reward)
 
         def update(at: Array, state: State) -> State:
@@ -64,11 +72,10 @@ def rescaled(
             return method.update(target, state, row)
 
         start = lax.fori_loop(jnp.int32(0), raw.count, update, method.init(target, key))
-        health = jax.tree.map(jnp.add, now.health, dict(method.health(before[2])))
-        anew = target.rows_from(x, raw.arm, reward, raw.count) if len(rows.arm) else rows
-        return before[0]._replace(units=units, health=health), anew, start
+        health = jax.tree.map(jnp.add, now.health, dict(method.health(posterior)))
+        anew = replace(raw, x=x, reward=reward) if len(rows.arm) else rows
+        return after._replace(health=health), units, anew, start
 
-    due = (now.rows_left <= 0) | (now.squares_left < 0)
-    after, units = when(due, measured, (now, now.units))
-    moved = due & (~now.measured | units.is_far_from(now.units))
-    return when(moved, converted, (after, rows, posterior))
+    after, new = when(now.is_due, measured, (now, last))
+    moved = now.is_due & (~now.measured | new.is_far_from(last))
+    return moved, *when(moved, converted, (after, last, rows, posterior))

@@ -1,41 +1,34 @@
 """Rules: from a posterior to an arm. All break ties at random."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax, nn
 
 from pp_bandits.core import validate
-from pp_bandits.core.conformance import is_choice
-from pp_bandits.core.contracts import Belief, Rule
+from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Choice
-from pp_bandits.core.settings import changed, is_builtin, pytree
+from pp_bandits.decide.rule import Rule
+from pp_bandits.inference.belief import Belief
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 
-ALLOCATION_DRAWS = 1024
+
+def _by_score(belief: Belief, key: Array, sds: float = 0, epsilon: float = 0) -> Choice:
+    """Greedy, EpsilonGreedy and UCB in one, so that they trace alike and share a compiled loop."""
+    return _best_score(belief.mean, belief.sd, belief.available, key, float(sds), float(epsilon))
 
 
-@pytree("sds", "epsilon")
-@dataclass(frozen=True)
-class Scored(Rule):
-    """Greedy, EpsilonGreedy and UCB in one, so that they can share a compiled loop."""
-
-    sds: Any
-    epsilon: Any
-
-    def choose(self, belief: Belief, key: Array) -> Choice:
-        # Arms with the same posterior differ by the fit's rounding error, and must still tie.
-        tolerance = 1e-4 * jnp.nan_to_num(belief.sd, posinf=0).min()
-        best = select.is_best(belief.mean + self.sds * belief.sd, tolerance, belief.available)
-        return select.explore(
-            select.among(best, fork(key, 0)), self.epsilon, fork(key, 1), belief.available
-        )
+@kernel()
+def _best_score(
+    mean: Array, sd: Array, offered: Array, key: Array, sds: float, epsilon: float
+) -> Choice:
+    # Arms with the same posterior differ by the fit's rounding error, and must still tie.
+    best = select.is_best(mean + sds * sd, 1e-4 * jnp.nan_to_num(sd, posinf=0).min(), offered)
+    return select.explore(select.among(best, fork(key, 0)), epsilon, fork(key, 1), offered)
 
 
-@pytree()
 @dataclass(frozen=True)
 class Thompson(Rule):
     """Thompson sampling: choose the best arm in a fresh draw from the posterior."""
@@ -43,24 +36,22 @@ class Thompson(Rule):
     def choose(self, belief: Belief, key: Array) -> Choice:
         return Choice(arm=belief.draw_best(key))
 
-
-class _Scoring(Rule):
-    def choose(self, belief: Belief, key: Array) -> Choice:
-        return self._canonical(belief.n_arms).choose(belief, key)
+    def probs(self, belief: Belief, key: Array) -> Array:
+        return belief.p_best
 
 
-@pytree()
 @dataclass(frozen=True)
-class Greedy(_Scoring):
+class Greedy(Rule):
     """Choose the arm with the highest posterior mean."""
 
-    def _canonical(self, n_arms: int) -> Rule:
-        return Scored(0.0, 0.0)
+    needs_spread: ClassVar[bool] = False
+
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        return _by_score(belief, key)
 
 
-@pytree("epsilon")
 @dataclass(frozen=True, kw_only=True)
-class EpsilonGreedy(_Scoring):
+class EpsilonGreedy(Rule):
     """Choose the arm with the highest posterior mean, but sometimes explore uniformly.
 
     Args:
@@ -68,17 +59,17 @@ class EpsilonGreedy(_Scoring):
     """
 
     epsilon: float = 0.1
+    needs_spread: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         validate.between("epsilon", self.epsilon, 0, 1)
 
-    def _canonical(self, n_arms: int) -> Rule:
-        return Scored(0.0, self.epsilon)
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        return _by_score(belief, key, epsilon=self.epsilon)
 
 
-@pytree("c")
 @dataclass(frozen=True, kw_only=True)
-class UCB(_Scoring):
+class UCB(Rule):
     """Choose the arm with the highest upper confidence bound, `mean + c * sd`, of its posterior.
 
     Args:
@@ -90,11 +81,10 @@ class UCB(_Scoring):
     def __post_init__(self) -> None:
         validate.between("c", self.c, 0)
 
-    def _canonical(self, n_arms: int) -> Rule:
-        return Scored(self.c, 0.0)
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        return _by_score(belief, key, sds=self.c)
 
 
-@pytree("beta")
 @dataclass(frozen=True, kw_only=True)
 class TopTwo(Rule):
     """Top-two Thompson sampling (Russo 2016), which gives up reward to find the best arm sooner.
@@ -115,11 +105,12 @@ class TopTwo(Rule):
         rivals = others | (offered[None] & ~others.any(1, keepdims=True))
         challenger = nn.softmax(jnp.where(rivals, log_p.clip(-1e30)[None], -jnp.inf), 1)
         leader = nn.softmax(log_p)
-        probs = self.beta * leader + (1 - self.beta) * (leader[:, None] * challenger).sum(0)
+        probs = float(self.beta) * leader + (1.0 - self.beta) * (leader[:, None] * challenger).sum(
+            0
+        )
         return select.by_chances(probs, key)
 
 
-@pytree("rule", "floor")
 @dataclass(frozen=True)
 class Floored(Rule):
     """Another rule, with a minimum allocation probability for every available arm.
@@ -141,47 +132,35 @@ class Floored(Rule):
     rule: Rule
     floor: float
 
+    @property
+    def needs_spread(self) -> bool:  # type: ignore[override]
+        return self.rule.needs_spread
+
     def __post_init__(self) -> None:
         validate.instance("rule", self.rule, Rule)
         validate.between("floor", self.floor, 0, 1)
 
     def choose(self, belief: Belief, key: Array) -> Choice:
-        if not isinstance(self.floor, jax.core.Tracer):
-            self._check(belief.n_arms)
-        chances, offered = allocation(self.rule, belief, fork(key, 0)), belief.available
-
-        def shares(raised: Array) -> Array:
-            rest = jnp.where(raised | ~offered, 0, chances)
-            room = 1 - self.floor * raised.sum(dtype=float)
-            return jnp.where(raised, self.floor, rest * room / jnp.maximum(rest.sum(), 1e-30))
-
-        def under(raised: Array) -> Array:
-            return offered & ~raised & (shares(raised) < self.floor)
-
-        # Raising some arms can push others under.
-        none = jnp.zeros_like(offered)
-        raised = lax.while_loop(lambda r: under(r).any(), lambda r: r | under(r), none)
-        return select.by_chances(shares(raised), fork(key, 1))
-
-    def _canonical(self, n_arms: int) -> Rule:
-        self._check(n_arms)
-        return changed(self, rule=self.rule._canonical(n_arms))
-
-    def _check(self, n_arms: int) -> None:
-        if self.floor * n_arms > 1 + 1e-6:
+        if self.floor * (n_arms := belief.n_arms) > 1 + 1e-6:
             raise ValueError(
                 f"floor= is {self.floor:g}, but {n_arms} arms allow {1 / n_arms:.3g} at most"
             )
+        chances = self.rule.probs(belief, fork(key, 0))
+        return select.by_chances(
+            _floored(chances, belief.available, float(self.floor)), fork(key, 1)
+        )
 
 
-def allocation(rule: Rule, belief: Belief, key: Array) -> Array:
-    """Each arm's chance under a rule: as it states them, or else from repeating its choice."""
-    if type(rule) is Thompson and is_builtin(rule):
-        return belief.p_best
-    choice = rule.choose(belief, key)
-    is_choice(f"{type(rule).__name__}.choose", choice, belief.n_arms)
-    if choice.probs is not None:
-        return jnp.asarray(choice.probs, float)
-    arms = jax.vmap(lambda i: rule.choose(belief, fork(key, i)).arm)(jnp.arange(ALLOCATION_DRAWS))
-    each_arm = jnp.arange(belief.n_arms, dtype=arms.dtype)[:, None]
-    return (arms[None] == each_arm).sum(1, float) / ALLOCATION_DRAWS
+@kernel()
+def _floored(chances: Array, offered: Array, floor: float) -> Array:
+    def shares(raised: Array) -> Array:
+        rest = jnp.where(raised | ~offered, 0, chances)
+        room = 1 - floor * raised.sum(dtype=float)
+        return jnp.where(raised, floor, rest * room / jnp.maximum(rest.sum(), 1e-30))
+
+    def under(raised: Array) -> Array:
+        return offered & ~raised & (shares(raised) < floor)
+
+    # Raising some arms can push others under.
+    none = jnp.zeros_like(offered)
+    return shares(lax.while_loop(lambda r: under(r).any(), lambda r: r | under(r), none))

@@ -1,9 +1,10 @@
 """An adaptive trial round a Bayesian policy: looks, dropped arms, and stopping for superiority."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +12,10 @@ from jax import Array, lax
 
 from pp_bandits.core import validate
 from pp_bandits.core.conformance import choice_of
-from pp_bandits.core.contracts import Policy
+from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Choice, Context, Observation, Problem
-from pp_bandits.core.settings import changed, is_builtin, is_data, pytree
-from pp_bandits.decide.bayes import Bayes, BayesState
-from pp_bandits.decide.rules import allocation
+from pp_bandits.decide.bayes import ENOUGH_OF_THE_DRAWS, Bayes, BayesState
+from pp_bandits.decide.rule import reads_of
 from pp_bandits.decide.wrapper import Wrapper
 from pp_bandits.gaussian.newton import where
 from pp_bandits.kernels import select
@@ -37,9 +37,10 @@ class TrialState(NamedTuple):
     total_x: Sum
     checksum: Array
     """Of the rows. It seeds a look's draws, so that every reader of a log decides alike."""
+    blind_looks: Array | None
+    """Those that had too few draws to decide anything, if the posterior can."""
 
 
-@pytree("policy", "looks", "superiority", "inferiority", static=("_draws",))
 class Trial(Wrapper):
     """A policy that runs an adaptive trial, with interim analyses, arm dropping and early stopping.
 
@@ -67,7 +68,7 @@ class Trial(Wrapper):
     """
 
     policy: Bayes
-    _draws: int | None = None
+    passes_rows_on = True
 
     def __init__(
         self,
@@ -94,16 +95,29 @@ class Trial(Wrapper):
     def init(self, problem: Problem, key: Array) -> TrialState:
         if problem.n_arm_features:
             raise ValueError("a trial compares fixed arms, so it cannot take arm_x")
-        draws, n_arms = self._draws_needed, problem.n_arms
-        inner = self.policy.init(replace(problem, draws=min(draws, DRAWS[-1])), key)
-        if 2 * self.policy._method(inner)._distinct_draws(inner.posterior) < draws <= DRAWS[-1]:
+        if self.looks[0] > problem.capacity and not problem.is_open_ended:
             raise ValueError(
-                "a trial's thresholds need more posterior draws than this method keeps; leave "
-                f"draws_per_refit out, or give it {draws:,}"
+                f"the trial's first look is at {self.looks[0]:,} outcomes, but a run has "
+                f"{problem.capacity:,}"
+            )
+        tail = min(each or 1 for each in (1 - self.superiority, self.inferiority))
+        draws, n_arms = next((n for n in DRAWS if n * tail >= DRAWS_IN_A_TAIL), 0), problem.n_arms
+        inner = self.policy.init(replace(problem, draws=draws or DRAWS[0]), key)
+        belief = self.policy.belief(inner, Context(x=jnp.zeros(problem.n_features)), key)
+        if not draws and not belief.posterior.marginals(belief.target, belief.x):
+            raise ValueError(
+                "this posterior's chances come from draws, which cannot resolve a threshold "
+                f"within {DRAWS_IN_A_TAIL / DRAWS[-1]:.0e} of 0 or 1"
+            )
+        if 2 * belief.posterior.most_draws < draws:
+            raise ValueError(
+                "a trial's thresholds need more posterior draws than this method keeps; give it "
+                f"{draws:,}, as NUTS does by default"
             )
         none, everyone = jnp.zeros((), jnp.int32), jnp.ones(n_arms, bool)
         shares, total_x = jnp.full(n_arms, 1 / n_arms, float), Sum.zeros((problem.n_features,))
-        return TrialState(inner, none, everyone, none - 1, shares, total_x, jnp.uint32(0))
+        blind = None if isinstance(belief.effective_draws, float) else none
+        return TrialState(inner, none, everyone, none - 1, shares, total_x, jnp.uint32(0), blind)
 
     def choose_in(self, state: TrialState, context: Context, key: Array) -> Choice:
         if context.available is not None:
@@ -126,76 +140,61 @@ class Trial(Wrapper):
     def refit(self, state: TrialState, key: Array) -> TrialState:
         passed = (jnp.asarray(self.looks) <= state.inner.rows.count).sum(dtype=jnp.int32)
         due = passed > state.looks_made
-        return when(due, self._look, state._replace(looks_made=passed))
+        # Read out here, where they are arguments of the compiled loop rather than part of it.
+        look = functools.partial(self._look, jnp.array([self.superiority, self.inferiority], float))
+        return when(due, look, state._replace(looks_made=passed))
 
-    def _look(self, state: TrialState) -> TrialState:
+    def _look(self, thresholds: Array, state: TrialState) -> TrialState:
         key = fork(seed_key(state.checksum), state.looks_made)
         inner = self.policy.refit(state.inner, fork(key, 0))
         typical = Context(x=state.total_x.value / inner.rows.count.astype(float))
-        belief = self.policy._belief(inner, typical, fork(key, 1), self._draws_needed)
-        if self._draws_needed > DRAWS[-1] and not belief._marginals:
-            raise ValueError(
-                "this posterior's chances come from draws, which cannot resolve a threshold "
-                f"within {DRAWS_IN_A_TAIL / DRAWS[-1]:.0e} of 0 or 1"
-            )
+        belief = self.policy.belief(inner, typical, fork(key, 1)).among(state.active)
+        start, (superiority, inferiority) = (state.active, belief.p_best), thresholds
+        if state.blind_looks is not None:
+            blind = ~(belief.effective_draws >= ENOUGH_OF_THE_DRAWS * inner.target.draws_asked)
+            superiority, inferiority = jnp.where(blind, jnp.array([2.0, 0]), thresholds)
+            state = state._replace(blind_looks=state.blind_looks + jnp.int32(blind))
 
         def losers(active: Array, p_best: Array) -> Array:
-            low = active & (p_best < jnp.minimum(self.inferiority, p_best.max()))
+            low = active & (p_best < jnp.minimum(inferiority, p_best.max()))
             leaves_rivals = (active & ~low).sum() > 1
-            return low & (leaves_rivals | (p_best < 1 - self.superiority))
+            return low & (leaves_rivals | (p_best < 1 - superiority))
 
         def drop(found: tuple[Array, Array]) -> tuple[Array, Array]:
             rest = found[0] & ~losers(*found)
-            return rest, belief.p_best_among(rest)
+            return rest, belief.among(rest).p_best
 
-        start = state.active, belief.p_best_among(state.active)
         active, p_best = lax.while_loop(lambda found: losers(*found).any(), drop, start)
-        winner = jnp.where(p_best.max() > self.superiority, p_best.argmax().astype(jnp.int32), -1)
+        winner = jnp.where(p_best.max() > superiority, p_best.argmax().astype(jnp.int32), -1)
         shares = state.shares
         if self._allocates_alike(state):
-            shares = allocation(self.policy.rule, belief.restricted(active, p_best), fork(key, 2))
+            shares = self.policy.rule.probs(belief.among(active), fork(key, 2))
         shares = jnp.where(winner < 0, shares, select.certain(winner, len(active)).probs)
         decided = state.active, state.winner, state.shares
         active, winner, shares = where(state.winner < 0, (active, winner, shares), decided)
         return state._replace(inner=inner, active=active, winner=winner, shares=shares)
 
-    @property
-    def _draws_needed(self) -> int:
-        if self._draws:
-            return self._draws
-        tail = min(each or 1 for each in (1 - self.superiority, self.inferiority))
-        return next((n for n in DRAWS if n * tail >= DRAWS_IN_A_TAIL), DRAWS[-1] + 1)
-
     def _allocates_alike(self, state: TrialState) -> bool:
-        """Without covariates, a built-in rule's chances change only when the posterior does."""
-        plain = is_builtin(self.policy) and is_data(self.policy.rule)
-        return plain and not state.inner.target.n_features
+        """Without covariates or a clock, a rule's chances change only when the posterior does."""
+        if state.total_x.value.size or any(
+            overrides(self.policy, Bayes, n) for n in ("choose", "choose_in")
+        ):
+            return False
+        return "t" not in reads_of(self.policy.rule, len(state.active))
 
     def accepts(self, state: TrialState, reward: Array) -> Array:
         return self.policy.accepts(state.inner, reward)
 
     def health(self, state: TrialState) -> dict[str, Array]:
-        return self.policy.health(state.inner)
+        blind = {} if state.blind_looks is None else {"blind_looks": state.blind_looks}
+        return self.policy.health(state.inner) | blind
 
     def quantities(self, state: TrialState) -> dict[str, Array]:
         return self.policy.quantities(state.inner)
 
-    def _closing_health(self, state: TrialState, key: Array) -> dict[str, Array]:
+    def final_health(self, state: TrialState, key: Array) -> dict[str, Array]:
         # Rows may have come since the last look.
-        return self.policy._closing_health(
-            self.policy.refit(state.inner, fork(key, 0)), fork(key, 1)
-        )
+        return self.policy.final_health(self.policy.refit(state.inner, fork(key, 0)), fork(key, 1))
 
-    def _winner(self, state: TrialState) -> Array:
+    def winner(self, state: TrialState) -> Array:
         return state.winner
-
-    def _for_problem(self, problem: Problem) -> Policy:
-        inner: Any = self.policy._for_problem(problem) if is_builtin(self.policy) else self.policy
-        return changed(self, policy=inner, _draws=self._draws_needed)
-
-
-def require_a_look(policy: Policy, n_rows: int) -> None:
-    if isinstance(policy, Trial) and policy.looks[0] > n_rows:
-        raise ValueError(
-            f"the trial's first look is at {policy.looks[0]:,} outcomes, but a run has {n_rows:,}"
-        )

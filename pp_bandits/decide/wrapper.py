@@ -1,14 +1,14 @@
 """A policy round another, which forwards whatever it does not change."""
 
-from typing import cast
+from typing import Any, ClassVar
 
 from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.core.conformance import choice_of
 from pp_bandits.core.contracts import Policy, State
+from pp_bandits.core.overrides import overrides, reset_shortcuts
 from pp_bandits.core.records import Choice, Context, Observation, Problem
-from pp_bandits.core.settings import is_builtin
 from pp_bandits.decide.bayes import Bayes
 
 
@@ -22,6 +22,13 @@ class Wrapper(Policy):
     Args:
         policy: The policy to wrap.
     """
+
+    passes_rows_on: ClassVar[bool] = False
+    """True if an `update` of its own still gives `policy` every row as it came."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        reset_shortcuts(cls, Wrapper, passes_rows_on=("update",))
 
     def __init__(self, policy: Policy) -> None:
         validate.instance("policy", policy, Policy)
@@ -58,25 +65,26 @@ class Wrapper(Policy):
     def lanes(self, problem: Problem) -> int:
         return self.policy.lanes(problem)
 
-    def _closing_health(self, state: State, key: Array) -> dict[str, Array]:
-        return self.policy._closing_health(state, key)
+    def final_health(self, state: State, key: Array) -> dict[str, Array]:
+        return self.policy.final_health(state, key)
 
-    def _winner(self, state: State) -> Array | None:
-        return self.policy._winner(state)
+    def winner(self, state: State) -> Array | None:
+        return self.policy.winner(state)
 
 
 def needs_only_last_refit(policy: Policy, problem: Problem) -> bool:
     """Whether, of the refits due within a batch of rows, the others would leave no trace."""
-    while isinstance(policy, Wrapper) and type(policy).refit is Wrapper.refit:
+    while isinstance(policy, Wrapper) and not overrides(policy, Wrapper, "refit"):
         policy = policy.policy
-    is_plain = isinstance(policy, Bayes) and type(policy).refit is Bayes.refit
-    return is_plain and cast(Bayes, policy).inference._refits_afresh(problem.draws)
+    if not isinstance(policy, Bayes) or overrides(policy, Bayes, "refit"):
+        return False
+    return policy.inference.refits_afresh(problem.draws)
 
 
 def bayes_within(policy: Policy) -> Bayes | None:
     """The Bayesian policy that sees just the rows that `policy` does, if there is one."""
     while isinstance(policy, Wrapper):
-        if type(policy).update is not Wrapper.update and not is_builtin(policy):
+        if overrides(policy, Wrapper, "update") and not policy.passes_rows_on:
             return None
         policy = policy.policy
     return policy if isinstance(policy, Bayes) else None

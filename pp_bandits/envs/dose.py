@@ -5,8 +5,8 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from pp_bandits.core.contracts import Environment, State
+from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Round
-from pp_bandits.core.settings import pytree
 from pp_bandits.kernels import random
 
 LEVELS = ("low", "medium", "high")
@@ -14,7 +14,6 @@ LOW_BELOW_MG, HIGH_ABOVE_MG = 21, 49
 NOISE_MG = 7
 
 
-@pytree(static=("n_arms", "n_features", "max_steps"))
 class Dose(Environment):
     """Simulated warfarin patients, each of whom needs a low, a medium or a high weekly dose.
 
@@ -29,14 +28,19 @@ class Dose(Environment):
     feature_names = ("intercept", "age", "weight", "VKORC1", "CYP2C9", "amiodarone")
 
     def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
-        u = random.uniforms(key, 6)
-        decades, weight_z = 2 + jnp.floor(8 * u[0]), random.to_normal(u[1])
-        vkorc1 = (u[2] > 0.35).astype(float) + (u[2] > 0.80).astype(float)
-        cyp2c9, amiodarone = (u[3] < 0.2).astype(float), (u[4] < 0.08).astype(float)
-        mg = 55 - 2.2 * decades + 0.4 * 15 * weight_z - 10 * vkorc1 - 9 * cyp2c9 - 9 * amiodarone
-        low, not_high = ndtr((LOW_BELOW_MG - mg) / NOISE_MG), ndtr((HIGH_ABOVE_MG - mg) / NOISE_MG)
-        level = (u[5] > low).astype(jnp.int32) + (u[5] > not_high).astype(jnp.int32)
-        x = [1.0, (decades - 5.5) / 2.3, weight_z, vkorc1 - 0.85, cyp2c9 - 0.2, amiodarone - 0.08]
-        rewards = (jnp.arange(3, dtype=jnp.int32) == level).astype(float)
-        means = jnp.stack([low, not_high - low, 1 - not_high])
-        return state, Round(x=jnp.array(x), rewards=rewards, means=means)
+        return state, _patient(key)
+
+
+@kernel()
+def _patient(key: Array) -> Round:
+    u = random.uniforms(key, 6)
+    decades, weight_z = 2 + jnp.floor(8 * u[0]), random.to_normal(u[1])
+    vkorc1 = (u[2] > 0.35).astype(float) + (u[2] > 0.80).astype(float)
+    cyp2c9, amiodarone = (u[3] < 0.2).astype(float), (u[4] < 0.08).astype(float)
+    mg = 55 - 2.2 * decades + 0.4 * 15 * weight_z - 10 * vkorc1 - 9 * cyp2c9 - 9 * amiodarone
+    low, not_high = ndtr((LOW_BELOW_MG - mg) / NOISE_MG), ndtr((HIGH_ABOVE_MG - mg) / NOISE_MG)
+    level = (u[5] > low).astype(jnp.int32) + (u[5] > not_high).astype(jnp.int32)
+    x = [1.0, (decades - 5.5) / 2.3, weight_z, vkorc1 - 0.85, cyp2c9 - 0.2, amiodarone - 0.08]
+    rewards = (jnp.arange(3, dtype=jnp.int32) == level).astype(float)
+    means = jnp.stack([low, not_high - low, 1 - not_high])
+    return Round(x=jnp.array(x), rewards=rewards, means=means)

@@ -14,7 +14,6 @@ from jax import Array
 
 from pp_bandits.core.contracts import Policy, State
 from pp_bandits.core.records import Choice, Problem
-from pp_bandits.core.settings import pytree
 from pp_bandits.envs.dose import HIGH_ABOVE_MG, LEVELS, LOW_BELOW_MG
 from pp_bandits.envs.labelled import Labelled
 from pp_bandits.io.files import PathLike
@@ -56,7 +55,6 @@ _RACES = ("white", "asian", "black or african american", "unknown")
 _INDUCERS = ("Carbamazepine (Tegretol)", "Phenytoin (Dilantin)", "Rifampin or Rifampicin")
 
 
-@pytree("x", "labels", static=("n_arms", "n_features", "max_steps"))
 class IWPC(Labelled):
     """The real patients of the International Warfarin Pharmacogenetics Consortium.
 
@@ -107,7 +105,6 @@ class IWPC(Labelled):
         return _Formula(tuple(weights.tolist()))
 
 
-@pytree("weights")
 @dataclass(frozen=True)
 class _Formula(Policy):
     weights: tuple[float, ...]

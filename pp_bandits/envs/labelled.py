@@ -12,13 +12,11 @@ from numpy.typing import ArrayLike
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
 from pp_bandits.core.records import Round
-from pp_bandits.core.settings import pytree
 from pp_bandits.io.tables.encoding import Encoding
 
 MAX_ARMS = 1000
 
 
-@pytree("x", "labels", static=("n_arms", "n_features", "max_steps"))
 class Labelled(Environment):
     """A classification data set as a bandit problem, with one arm for each label.
 

@@ -10,11 +10,9 @@ from numpy.typing import ArrayLike
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
 from pp_bandits.core.records import Round
-from pp_bandits.core.settings import pytree
 from pp_bandits.io.tables.encoding import Encoding
 
 
-@pytree("x", "rewards", static=("n_arms", "n_features", "max_steps"))
 class RewardTable(Environment):
     """Each run meets the rows in its own order. Regret is against each row's own best reward."""
 

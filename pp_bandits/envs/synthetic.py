@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Model, State
 from pp_bandits.core.records import Round
-from pp_bandits.core.settings import pytree
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
 from pp_bandits.model import sites
@@ -21,7 +20,6 @@ def _context(key: Array, n_features: int) -> Array:
     return random.normals(key, n_features).at[0].set(1) if n_features else jnp.zeros(0)
 
 
-@pytree("means", static=("n_arms", "n_features", "max_steps"))
 class Bernoulli(Environment):
     """Arms that pay 1 with fixed probabilities, and otherwise 0. There is no context.
 
@@ -43,7 +41,6 @@ class Bernoulli(Environment):
         return state, Round(x=jnp.zeros(0), rewards=rewards, means=means)
 
 
-@pytree("means", "noise", static=("n_arms", "n_features", "max_steps"))
 class Gaussian(Environment):
     """Arms with normally distributed rewards, whose means are fixed or linear in a context.
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pp_bandits.core.settings import Packed
+from pp_bandits.core.trees import Packed
 
 LARGEST_JOINED = 1024
 """Larger arrays stay apart, so that a program can update them in place."""

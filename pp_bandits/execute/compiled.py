@@ -10,9 +10,8 @@ import jax
 import numpy as np
 
 from pp_bandits.core.runtime import OLDER_GENERATOR, active_device, full_precision
-from pp_bandits.core.settings import Packed
+from pp_bandits.core.trees import Packed
 from pp_bandits.execute.fusing import all_loops_fit, fuse_loops
-from pp_bandits.execute.products import widen_products
 from pp_bandits.execute.resources import cores
 
 _ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
@@ -43,7 +42,6 @@ def batches_lapack(lowered: Any) -> bool:
 
 def _tune(module: Any) -> dict[str, Any]:
     """Rewrite the module for a CPU, and choose the options to compile it with."""
-    widen_products(module)
     # The older generator's own kernels are not vectorised where they work in place.
     older = bool(OLDER_GENERATOR) and all_loops_fit(module)
     fuse_loops(module, scatters=older)

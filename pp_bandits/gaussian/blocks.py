@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.trees import pytree
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import factorise, invert_upper, matmul, matvec
 from pp_bandits.kernels.slices import entry

@@ -1,32 +1,32 @@
 """Choose the method, by checks in the manner of Yao, Vehtari, Simpson and Gelman (2018)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
+import jax.numpy as jnp
 from jax import Array
 
 from pp_bandits.core.contracts import State
+from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Observation
-from pp_bandits.core.settings import pytree
-from pp_bandits.inference.approximation import Approximation
-from pp_bandits.inference.base import Inference
-from pp_bandits.inference.checks import Checked
-from pp_bandits.inference.conjugate import Conjugate
+from pp_bandits.core.trees import changed
+from pp_bandits.inference import checks
+from pp_bandits.inference.base import Inference, Sample, sample_of
+from pp_bandits.inference.conjugate import Conjugate, is_conjugate
 from pp_bandits.inference.ep import EP
 from pp_bandits.inference.laplace import Laplace
 from pp_bandits.inference.nested import NestedLaplace, obstacle
 from pp_bandits.inference.nuts import NUTS
+from pp_bandits.inference.posteriors import Posterior
 from pp_bandits.inference.variational import Variational
+from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 
 
 def ladder(target: Target) -> list[Inference]:
     """The methods that suit a model, from the cheapest to the surest."""
-    try:
-        Conjugate().specialise(target)
-    except ValueError:
-        NUTS().specialise(target)
-    else:
+    if is_conjugate(target):
         return [Conjugate()]
     if target.scales:
         return [NUTS()] if obstacle(target) else [NestedLaplace(), NUTS()]
@@ -35,21 +35,14 @@ def ladder(target: Target) -> list[Inference]:
 
 def next_to_try(method: Inference, target: Target) -> str:
     """The cheapest method that may do better than this one, as it is written; or nothing."""
+    method = method._chosen(target) if isinstance(method, Auto) else method
     kinds = [type(each) for each in ladder(target)]
-    kind = type(method.inner if isinstance(method, Checked) else method)
-    if kind in (NUTS, type(ladder(target)[-1].specialise(target))):
+    if isinstance(method, NUTS | kinds[-1]):
         return ""
-    kinds = kinds[kinds.index(kind) + 1 :] if kind in kinds else kinds
-    return f"{next(each for each in kinds if each is not Laplace).__name__}()"
+    tried = max((at for at, kind in enumerate(kinds) if isinstance(method, kind)), default=-1)
+    return f"{next(each for each in kinds[tried + 1 :] if each is not Laplace).__name__}()"
 
 
-def _checked(method: Inference, target: Target, on_trial: bool) -> Inference:
-    if isinstance(method, Approximation):
-        return Checked(method, on_trial)
-    return method.specialise(target)
-
-
-@pytree()
 @dataclass(frozen=True)
 class Auto(Inference):
     """Choose the cheapest inference method that passes its diagnostics, or else NUTS.
@@ -67,21 +60,71 @@ class Auto(Inference):
         'conjugate-beta'
     """
 
-    def _candidates(self, target: Target) -> list[Inference]:
-        """What `pb.fit` tries, in order."""
-        return [_checked(each, target, on_trial=True) for each in ladder(target)]
+    forgets: ClassVar[bool] = True
+    _candidate: ClassVar[Inference | None] = None
 
     def specialise(self, target: Target) -> Inference:
-        return _checked(ladder(target)[-2:][0], target, on_trial=False)
+        needs_rows = self._chosen(target).specialise(target).needs_rows
+        return changed(self, needs_rows=needs_rows or overrides(self, Auto, "extend"))
+
+    def candidates(self, target: Target) -> list[Inference]:
+        return [changed(self.specialise(target), _candidate=each) for each in ladder(target)]
+
+    def lanes(self, target: Target) -> int:
+        return self._chosen(target).lanes(target)
+
+    def path(self, target: Target) -> str:
+        return self._chosen(target).path(target)
 
     def init(self, target: Target, key: Array) -> State:
-        return self.specialise(target).init(target, key)
+        return self._chosen(target).init(target, key)
 
     def update(self, target: Target, state: State, observation: Observation) -> State:
-        return self.specialise(target).update(target, state, observation)
+        return self._chosen(target).update(target, state, observation)
 
     def refit(self, target: Target, state: State, rows: Rows, key: Array) -> State:
-        return self.specialise(target).refit(target, state, rows, key)
+        return self._chosen(target).refit(target, state, rows, key)
+
+    def extend(self, target: Target, state: State, rows: Rows, first: Array, key: Array) -> State:
+        return self._chosen(target).extend(target, state, rows, first, key)
 
     def draw(self, target: Target, state: State, key: Array) -> Array:
-        return self.specialise(target).draw(target, state, key)
+        return self._chosen(target).draw(target, state, key)
+
+    def posterior(self, target: Target, state: State) -> Posterior:
+        return self._chosen(target).posterior(target, state)
+
+    def health(self, state: State) -> dict[str, Array]:
+        return dict(state.health())
+
+    def final_health(
+        self, target: Target, state: State, rows: Rows, key: Array
+    ) -> dict[str, Array]:
+        posterior = self.posterior(target, state)
+        if posterior.log_prob is None or is_conjugate(target):
+            return {}
+        errors = checks.estimate(
+            posterior, target, rows, key, checks.LOOP_DRAWS, checks.LOOP_SEARCHES
+        )
+        return {"failed_checks": errors.too_large_for_a_loop.astype(jnp.int32)}
+
+    def sample(
+        self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
+    ) -> Sample:
+        if isinstance(method := self._chosen(target), Conjugate | NUTS):
+            return method.sample(target, state, rows, key, chains=chains, draws=draws)
+        state = method.refit(target, state, rows, fork(key, 0))
+        sizes = checks.FIT_DRAWS, checks.FIT_SEARCHES
+        errors = checks.estimate(
+            method.posterior(target, state), target, rows, fork(key, 2), *sizes
+        )
+        if self._candidate:  # A sample that fails is thrown away, so it needs no weights.
+            rows = replace(rows, count=jnp.where(errors.too_large_for_a_fit, 0, rows.count))
+        own = sample_of(method, target, state, rows, fork(key, 1), chains, draws)
+        health = self.health(state) | {
+            "failed_checks": errors.too_large_for_a_fit.astype(jnp.int32)
+        }
+        return checks.CheckedSample(**vars(replace(own, health=health)), errors=errors)
+
+    def _chosen(self, target: Target) -> Inference:
+        return self._candidate or ladder(target)[-2:][0]

@@ -1,25 +1,26 @@
 """The contract of an inference method."""
 
-import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.contracts import State
 from pp_bandits.core.errors import explained
-from pp_bandits.core.programs import trace_epoch
+from pp_bandits.core.overrides import depth, reset_shortcuts
 from pp_bandits.core.records import Observation
-from pp_bandits.core.settings import is_data
-from pp_bandits.kernels import select
-from pp_bandits.kernels.random import fork
-from pp_bandits.model.rows import Rows, is_untouched, vouched_for
+from pp_bandits.inference.posteriors import Posterior, chance_of_a_repeat
+from pp_bandits.inference.weights import weigh
+from pp_bandits.kernels.random import fork, key_shape, seed_key
+from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
+
+CLOSING_DRAWS, COUNTING_DRAWS = 48, 1024
 
 
 @jax.tree_util.register_dataclass
@@ -31,18 +32,22 @@ class Sample:
         theta: The unconstrained draws, `[chains, draws, size]`.
         stats: Statistics of each draw by name, each `[chains, draws]`.
         health: Diagnostic counts by name, each a scalar.
+        formula: The `formula` of the posterior that they came from.
     """
 
     theta: Array
     stats: dict[str, Array] = field(default_factory=dict)
     health: dict[str, Array] = field(default_factory=dict)
+    formula: dict[str, Array] = field(default_factory=dict)
 
 
 class Inference(ABC):
     """The base class of inference methods, which find a posterior from a model and its data.
 
     A subclass needs only `init`, `refit` and `draw`, and then works in `pb.Bayes` and `pb.fit`.
-    They are pure JAX functions of a state, which is any pytree of arrays with fixed shapes.
+    They are pure JAX functions of a state, which is any pytree of arrays with fixed shapes. A
+    class that writes `draw` loses an inherited `posterior`, one that writes `refit` loses `extend`,
+    and either loses `sample`, so that no override is passed over.
 
     Examples:
         This method finds the mode by gradient ascent, and treats it as the whole posterior.
@@ -71,6 +76,12 @@ class Inference(ABC):
     forgets: ClassVar[bool] = False
     """True if `refit` can start afresh from any rows, and honours `rows.weight`."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        draws, fits = ("draw", "draws", "log_prob"), ("refit",)
+        sources = {"posterior": draws, "extend": fits, "refits_afresh": (*fits, "extend")}
+        reset_shortcuts(cls, Inference, **sources, sample=(*draws, *fits, "posterior"))
+
     @abstractmethod
     def init(self, target: Target, key: Array) -> State:
         """Return a state of the right shapes. It is refitted, on no rows, before any draw.
@@ -87,7 +98,7 @@ class Inference(ABC):
         Args:
             target: The model, as a density over `theta`.
             state: The last state, whose shapes must be kept.
-            rows: All the observations so far.
+            rows: The observations to fit, which may be any.
             key: A JAX random key.
         """
 
@@ -100,6 +111,43 @@ class Inference(ABC):
             state: The posterior's state.
             key: A JAX random key.
         """
+
+    def extend(self, target: Target, state: State, rows: Rows, first: Array, key: Array) -> State:
+        """Return the state after more rows. A policy calls this; by default, it is a full `refit`.
+
+        Args:
+            target: The model, whose `discount` or `window` must be honoured.
+            state: The last state, which stands for the rows before `first`.
+            rows: All the observations so far.
+            first: The position of the first new row, as an integer scalar.
+            key: A JAX random key.
+        """
+        return self.refit(target, state, target.remembered(rows), key)
+
+    def posterior(self, target: Target, state: State) -> Posterior:
+        """Return the posterior as one of `pb.posteriors`; by default, one that calls `draw`.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+        """
+        return Drawn(self, target, state)
+
+    def candidates(self, target: Target) -> list["Inference"]:
+        """Return the methods for `pb.fit` to try until one is healthy; by default, only this one.
+
+        Args:
+            target: The model.
+        """
+        return [self.specialise(target)]
+
+    def refits_afresh(self, draws: int) -> bool:
+        """Return whether a refit owes nothing to the last, so that a batch of rows needs only one.
+
+        Args:
+            draws: The `draws` of the `pb.Problem`.
+        """
+        return False
 
     def specialise(self, target: Target) -> "Inference":
         """Return the method to run on this model; by default, this one.
@@ -154,6 +202,31 @@ class Inference(ABC):
         """
         return {}
 
+    def final_health(
+        self, target: Target, state: State, rows: Rows, key: Array
+    ) -> dict[str, Array]:
+        """Return counts from dearer checks; by default `poor_fits`, if the posterior has a density.
+
+        Args:
+            target: The model.
+            state: The posterior's state, just after a refit.
+            rows: The observations that it stands for.
+            key: A JAX random key.
+        """
+        posterior = self.posterior(target, state)
+        if posterior.log_prob is None or target.structure.convex:
+            return {}
+        thetas = posterior.draws(key, CLOSING_DRAWS)
+        return {"poor_fits": weigh(target.structure, rows, thetas, posterior.log_prob)[1]}
+
+    def quantities(self, state: State) -> dict[str, Array]:
+        """Return numbers for runs to record at each choice, by name: scalars, or `[n_arms]`.
+
+        Args:
+            state: The posterior's state.
+        """
+        return {}
+
     def draw_best(self, target: Target, state: State, x: Array, key: Array) -> Array:
         """Return the best arm in one draw, as an integer scalar.
 
@@ -163,11 +236,10 @@ class Inference(ABC):
             x: The context, `[n_features]`.
             key: A JAX random key.
         """
-        values = self._draw_values(target, state, x, fork(key, 0))
-        return select.any_best(values, fork(key, 1))
+        return self.posterior(target, state).draw_best(target, x, key)
 
     def moments(self, target: Target, state: State, x: Array, key: Array) -> tuple[Array, Array]:
-        """Return the mean and sd of each arm's value, both `[n_arms]`; by default from 128 draws.
+        """Return the mean and sd of each arm's value, both `[n_arms]`; by default the posterior's.
 
         Args:
             target: The model.
@@ -175,9 +247,7 @@ class Inference(ABC):
             x: The context, `[n_features]`.
             key: A JAX random key.
         """
-        thetas = self.draws(target, state, key, 128)
-        values = jax.vmap(target.values, (0, None))(thetas, x)
-        return values.mean(0), values.std(0)
+        return self.posterior(target, state).moments(target, x, key)
 
     def sample(
         self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
@@ -193,46 +263,7 @@ class Inference(ABC):
             draws: The number of draws in each chain.
         """
         state = self.refit(target, state, rows, fork(key, 0))
-        theta = self.draws(target, state, fork(key, 1), chains * draws)
-        return Sample(theta=theta.reshape(chains, draws, -1), health=self.health(state))
-
-    def _closing_health(
-        self, target: Target, state: State, rows: Rows, key: Array
-    ) -> dict[str, Array]:
-        """Counts from checks too dear to make more than once, when a run ends."""
-        return {}
-
-    def _draw_values(self, target: Target, state: State, x: Array, key: Array) -> Array:
-        """Each arm's value in one draw."""
-        return target.values(self.draw(target, state, key), x)
-
-    def _draw_best_among(
-        self, arms: Array, target: Target, state: State, x: Array, key: Array
-    ) -> Array:
-        values = self._draw_values(target, state, x, fork(key, 0))
-        return select.any_best(values, fork(key, 1), arms)
-
-    def _marginals(self, target: Target, state: State, x: Array) -> Any:
-        """Each arm's posterior, for `kernels.best`, where arms are known to be independent."""
-        return None
-
-    def _distinct_draws(self, state: State) -> float:
-        """How many different draws a state can give."""
-        return math.inf
-
-    def _refits_afresh(self, draws_needed: int) -> bool:
-        """Whether a refit owes nothing to the last, so that only the last in a batch matters."""
-        return False
-
-    def _refit_fading(
-        self, target: Target, state: State, rows: Rows, discount: Array, kept: Array, room: int
-    ) -> State | None:
-        """A refit under a discount that need not visit all the rows, if the method has one."""
-        return None
-
-    def _forgetting(self, discount: Any, kept: Any, room: int) -> "Inference | None":
-        """A method that forgets faster than by refitting on weighted rows, if there is one."""
-        return None
+        return sample_of(self, target, state, rows, fork(key, 1), chains, draws)
 
     def draws(self, target: Target, state: State, key: Array, n: int) -> Array:
         """Return several draws of `theta`, `[n, size]`.
@@ -246,35 +277,47 @@ class Inference(ABC):
         return jax.vmap(lambda i: self.draw(target, state, fork(key, i)))(jnp.arange(n))
 
 
-def traced_once(refit: Callable[..., State]) -> Any:
-    """Trace a built-in's `refit` once for all the rules, wrappers and runners that call it."""
+class Drawn(Posterior):
+    """The posterior of a method that only draws."""
 
-    @functools.partial(jax.jit, static_argnums=5)
-    def shared(
-        method: Any, target: Target, state: State, rows: Rows, key: Array, mark: bool
-    ) -> State:
-        return refit(method, target, state, vouched_for(rows, mark), key)
+    def __init__(self, method: Any, target: Target, state: State) -> None:
+        self._method, self._given = method, (target, state)
+        if depth(type(method), "log_prob") <= depth(type(method), "draw", "draws"):
+            self.log_prob = lambda theta: method.log_prob(target, state, theta)
 
-    @functools.wraps(refit)
-    def call(self: Any, target: Target, state: State, rows: Rows, key: Array) -> State:
-        if not is_data(self):
-            return refit(self, target, state, rows, key)
-        with trace_epoch(None):
-            return shared(self, target, state, rows, key, is_untouched(rows))
-
-    return call
-
-
-def checked_start(method: Inference, target: Target, key: Array) -> State:
-    """`method.init`, once it is known that the method's draws have the model's size."""
-    name = type(method).__name__
-    with explained(f"{name}.init"):
-        state = method.init(target, key)
-    if not is_data(method):
-        with explained(f"{name}.draw"):
-            theta = jax.eval_shape(
-                lambda: method.draw(target, jax.tree.map(jnp.asarray, state), key)
-            )
-        if getattr(theta, "shape", None) != (target.size,):
+    def draw(self, key: Array) -> Array:
+        with explained(f"{type(self._method).__name__}.draw"):
+            theta = self._method.draw(*self._given, key)
+        if getattr(theta, "shape", None) != (self._given[0].size,):
+            name = type(self._method).__name__
             raise ValueError(f"{name}.draw must return a flat array of length target.size")
-    return state
+        return jnp.asarray(theta, float)
+
+    def draws(self, key: Array, n: int) -> Array:
+        jax.eval_shape(self.draw, key)
+        return jnp.asarray(self._method.draws(*self._given, key, n), float)
+
+    @property
+    def most_draws(self) -> float:  # type: ignore[override]
+        jaxpr = jax.make_jaxpr(lambda key: self.draw(key))(key_shape()).jaxpr
+        return math.inf if dce_jaxpr(jaxpr, [True])[1][-1] else 1
+
+    @property
+    def effective_draws(self) -> Array:
+        """Estimated from how often a draw repeats."""
+        n = COUNTING_DRAWS
+        repeats = chance_of_a_repeat(self.draws(seed_key(0), n), jnp.ones(n)) - n
+        return n * (n - 1) / repeats
+
+
+def sample_of(
+    method: Inference, target: Target, state: State, rows: Rows, key: Array, chains: int, draws: int
+) -> Sample:
+    """Draws from a state that has been fitted, with their weights if it has a density."""
+    posterior, stats, health = method.posterior(target, state), {}, dict(method.health(state))
+    theta = posterior.draws(key, chains * draws)
+    if posterior.log_prob:
+        log_weight, health["poor_fits"] = weigh(target.structure, rows, theta, posterior.log_prob)
+        stats["log_weight"] = log_weight.reshape(chains, draws)
+    theta = theta.reshape(chains, draws, -1)
+    return Sample(theta=theta, stats=stats, health=health, formula=posterior.formula)

@@ -5,18 +5,16 @@ Half of the draws are spread wider than the approximation, or its missing tails 
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, nn
 
-from pp_bandits.core.contracts import State
-from pp_bandits.core.settings import changed, pytree
 from pp_bandits.inference import modes
-from pp_bandits.inference.approximation import Approximation, log_densities
 from pp_bandits.inference.base import Sample
-from pp_bandits.inference.forwarding import Forwarding
+from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.weights import log_densities
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
@@ -63,21 +61,15 @@ class Errors(NamedTuple):
 
 
 def estimate(
-    method: Approximation,
-    target: Target,
-    state: State,
-    rows: Rows,
-    key: Array,
-    draws: int,
-    searches: int,
+    posterior: Posterior, target: Target, rows: Rows, key: Array, draws: int, searches: int
 ) -> Errors:
-    own = method.draws(target, state, fork(key, 0), draws)
+    own = posterior.draws(fork(key, 0), draws)
     centre, spread = own.mean(0, keepdims=True), 1 + 1.5 / math.sqrt(target.size)
     thetas = own.at[draws // 2 :].set(centre + spread * (own[draws // 2 :] - centre))
     both = jnp.concatenate([thetas, centre + (thetas - centre) / spread])
-    narrow, wide = jax.vmap(lambda at: method.log_prob(target, state, at))(both).reshape(2, -1)
+    narrow, wide = jax.vmap(cast(Any, posterior.log_prob))(both).reshape(2, -1)
     proposal = jnp.logaddexp(narrow, wide - target.size * math.log(spread))
-    truth = log_densities(target, rows, thetas)
+    truth = log_densities(target.structure, rows, thetas)
     true_weights, own_weights = (
         nn.softmax(jnp.where(jnp.isnan(each), -jnp.inf, each) - proposal)[:, None]
         for each in (truth, narrow)
@@ -107,7 +99,7 @@ def estimate(
 
 def _has_other_mode(target: Target, rows: Rows, draws: Array, key: Array, searches: int) -> Array:
     """Whether the draws miss the best mode, or a second one would add to the variance."""
-    found = modes.search_widely(target, rows, key, searches, tolerance=0.2, max_steps=60)
+    found = modes.search_widely(target.structure, rows, key, searches, tolerance=0.2, max_steps=60)
     mass = jax.vmap(lambda each: each.log_determinant())(found.gaussian) - found.energy
     mass = jnp.where(found.converged, mass, -jnp.inf)
     best = jax.tree.map(lambda each: each[mass.argmax()], found.gaussian)
@@ -123,31 +115,3 @@ def _has_other_mode(target: Target, rows: Rows, draws: Array, key: Array, search
 @dataclass(frozen=True, kw_only=True)
 class CheckedSample(Sample):
     errors: Errors
-
-
-@pytree("inner")
-@dataclass(frozen=True)
-class Checked(Forwarding):
-    """An approximation, with `failed_checks` counted in a fit and when a simulated run ends."""
-
-    inner: Approximation
-    on_trial: bool = False
-    """True if a sample that fails will be thrown away, so that its weights need not be found."""
-    forgets: ClassVar[bool] = True
-
-    def sample(
-        self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
-    ) -> CheckedSample:
-        state = self.inner._careful().refit(target, state, rows, fork(key, 0))
-        errors = estimate(self.inner, target, state, rows, fork(key, 2), FIT_DRAWS, FIT_SEARCHES)
-        if self.on_trial:
-            rows = changed(rows, count=jnp.where(errors.too_large_for_a_fit, 0, rows.count))
-        own = self.inner._sample_from(target, state, rows, fork(key, 1), chains, draws)
-        health = self.health(state) | {"failed_checks": errors.too_large_for_a_fit.astype(jnp.int32)}
-        return CheckedSample(theta=own.theta, stats=own.stats, health=health, errors=errors)
-
-    def _closing_health(
-        self, target: Target, state: State, rows: Rows, key: Array
-    ) -> dict[str, Array]:
-        errors = estimate(self.inner, target, state, rows, key, LOOP_DRAWS, LOOP_SEARCHES)
-        return {"failed_checks": errors.too_large_for_a_loop.astype(jnp.int32)}

@@ -1,27 +1,51 @@
 """Exact posteriors, for models that turn out to have one in closed form."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core.contracts import State
+from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Observation
-from pp_bandits.core.settings import pytree
-from pp_bandits.gaussian import families
+from pp_bandits.core.trees import changed
 from pp_bandits.inference.base import Inference
+from pp_bandits.inference.gaussian import require_dense
 from pp_bandits.inference.laplace import Laplace
-from pp_bandits.kernels import best
-from pp_bandits.kernels.beta import beta_logits
-from pp_bandits.model.glm import GLM
-from pp_bandits.model.rows import Rows
+from pp_bandits.inference.posteriors import Betas, Posterior
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows, normalised, sum_chunks
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 
+LINEAR = Laplace()
+"""The energy is quadratic, so Newton's step and the folding in of new rows are both exact."""
 
-@pytree()
+
+class Counts(NamedTuple):
+    """Integers unless they fade, since float32 stops at 2**24. The shapes are the last refit's."""
+
+    wins: Array
+    losses: Array
+    alpha: Array
+    beta: Array
+    slot: Array
+    ring: Array
+    """Under a window, `2 * arm + won` of the latest rows, of which `slot` is the oldest."""
+
+    def health(self) -> dict[str, Array]:
+        return {}
+
+    def counted(self, arm: Array, won: Array, times: int) -> "Counts":
+        pulled, dtype = jnp.arange(len(self.wins), dtype=jnp.int32) == arm, self.wins.dtype
+        wins, losses = (times * (pulled & each).astype(dtype) for each in (won, ~won))
+        return self._replace(wins=self.wins + wins, losses=self.losses + losses)
+
+
+def is_conjugate(target: Target) -> bool:
+    return isinstance(target.structure, BetaArms) or target.structure.is_quadratic
+
+
 @dataclass(frozen=True)
 class Conjugate(Inference):
     """The exact posterior of Beta-Bernoulli arms, or of a linear model with known noise.
@@ -29,142 +53,82 @@ class Conjugate(Inference):
     The form is proved from the model's trace, so your own model may qualify. Any other is refused.
     """
 
+    forgets: ClassVar[bool] = True
+
     def specialise(self, target: Target) -> Inference:
-        structure = target.structure
-        if isinstance(structure, BetaArms):
-            return _BetaCounts()
-        exact = _LinearGaussian().specialise(target)
-        if isinstance(structure, GLM) and structure.family is families.normal:
-            return exact
-        raise ValueError(
-            "Conjugate needs Bernoulli arms with one Beta probability each, or a linear model "
-            "with a Gaussian prior and known noise; for this model use Laplace or NUTS"
-        )
-
-    def init(self, target: Target, key: Array) -> State:
-        return self.specialise(target).init(target, key)
-
-    def update(self, target: Target, state: State, observation: Observation) -> State:
-        return self.specialise(target).update(target, state, observation)
-
-    def refit(self, target: Target, state: State, rows: Rows, key: Array) -> State:
-        return self.specialise(target).refit(target, state, rows, key)
-
-    def draw(self, target: Target, state: State, key: Array) -> Array:
-        return self.specialise(target).draw(target, state, key)
-
-
-@pytree()
-class _LinearGaussian(Laplace):
-    """The energy is quadratic, so Newton's step and the folding in of new rows are both exact."""
-
-    def path(self, target: Target) -> str:
-        return "conjugate-gaussian"
-
-
-class _Counts(NamedTuple):
-    """Integers, since float32 stops counting at 2**24. Draws use the counts of the last refit."""
-
-    wins: Array
-    losses: Array
-    alpha: Array
-    beta: Array
-    recent: Any = None
-
-
-@pytree()
-class _BetaCounts(Inference):
-    needs_rows: ClassVar[bool] = False
+        if isinstance(target.structure, BetaArms):
+            return changed(self, needs_rows=overrides(self, Conjugate, "extend"))
+        require_dense(target)
+        if not is_conjugate(target):
+            raise ValueError(
+                "Conjugate needs Bernoulli arms with one Beta probability each, or a linear model "
+                "with a Gaussian prior and known noise; for this model use Laplace or NUTS"
+            )
+        return self
 
     def lanes(self, target: Target) -> int:
-        return 1024
+        return 1 if target.structure.is_quadratic else 1024
 
     def path(self, target: Target) -> str:
-        return "conjugate-beta"
+        return "conjugate-gaussian" if target.structure.is_quadratic else "conjugate-beta"
 
-    def init(self, target: Target, key: Array) -> _Counts:
-        none = jnp.zeros(target.n_arms, jnp.int32)
-        return _Counts(none, none, *jnp.asarray(_shapes(target)))
+    def init(self, target: Target, key: Array) -> State:
+        Conjugate.specialise(self, target)
+        if target.structure.is_quadratic:
+            return LINEAR.init(target, key)
+        none = jnp.zeros(target.n_arms, float if target.discount else jnp.int32)
+        ring = jnp.full(target.window or 0, -1, jnp.int32)
+        alpha, beta = _prior(target)
+        return Counts(none, none, alpha, beta, jnp.int32(0), ring)
 
-    def update(self, target: Target, state: _Counts, observation: Observation) -> _Counts:
-        return _counted(state, observation.arm, observation.reward > 0, 1)
+    def update(self, target: Target, state: State, observation: Observation) -> State:
+        if not isinstance(state, Counts):
+            return state
+        arm, won, slot = observation.arm.astype(jnp.int32), observation.reward > 0, state.slot
+        if discount := target.discount:
+            state = state._replace(wins=discount * state.wins, losses=discount * state.losses)
+        if target.window:
+            ring = lax.dynamic_update_index_in_dim(state.ring, 2 * arm + jnp.int32(won), slot, 0)
+            state = state.counted(state.ring[slot] // 2, state.ring[slot] % 2 == 1, -1)
+            state = state._replace(slot=(slot + 1) % target.window, ring=ring)
+        return state.counted(arm, won, 1)
 
-    def refit(self, target: Target, state: _Counts, rows: Rows, key: Array) -> _Counts:
-        alpha, beta = _shapes(target)
-        return state._replace(
-            alpha=state.wins.astype(float) + alpha, beta=state.losses.astype(float) + beta
+    def refit(self, target: Target, state: State, rows: Rows, key: Array) -> State:
+        if not isinstance(state, Counts):
+            return LINEAR.refit(target, state, rows, key)
+        if not len(rows.arm):
+            return _with_shapes(target, state, state.wins, state.losses)
+
+        def outcomes(chunk: Rows, weight: Array) -> Array:
+            code = chunk.arm + target.n_arms * (chunk.reward <= 0).astype(jnp.int32)
+            is_own = code[None] == jnp.arange(2 * target.n_arms, dtype=jnp.int32)[:, None]
+            return jnp.where(is_own, weight[None], 0).sum(1).reshape(2, -1)
+
+        return _with_shapes(
+            target, state, *sum_chunks(outcomes, normalised(rows), 0, LARGEST_CHUNK)
         )
 
-    def draw(self, target: Target, state: _Counts, key: Array) -> Array:
-        return _logits(target, state, key)
+    def extend(self, target: Target, state: State, rows: Rows, first: Array, key: Array) -> State:
+        if not isinstance(state, Counts):
+            return LINEAR.extend(target, state, rows, first, key)
+        return _with_shapes(target, state, state.wins, state.losses)
 
-    def draw_best(self, target: Target, state: _Counts, x: Array, key: Array) -> Array:
-        return _logits(target, state, key, order_only=True).argmax()
+    def draw(self, target: Target, state: State, key: Array) -> Array:
+        return Conjugate.posterior(self, target, state).draw(key)
 
-    def _draw_best_among(
-        self, arms: Array, target: Target, state: _Counts, x: Array, key: Array
-    ) -> Array:
-        return jnp.where(arms, _logits(target, state, key, order_only=True), -jnp.inf).argmax()
+    def posterior(self, target: Target, state: State) -> Posterior:
+        if not isinstance(state, Counts):
+            return LINEAR.posterior(target, state)
+        return Betas(state.alpha, state.beta, least=_prior(target).min())
 
-    def _marginals(self, target: Target, state: _Counts, x: Array) -> best.Marginals:
-        return best.beta_arms(state.alpha, state.beta)
-
-    def _forgetting(self, discount: Any, kept: Any, room: int) -> Inference:
-        return _WindowCounts(kept, room) if discount is None else _FadingCounts(discount)
-
-    def moments(self, target: Target, state: _Counts, x: Array, key: Array) -> tuple[Array, Array]:
-        total = state.alpha + state.beta
-        return state.alpha / total, jnp.sqrt(state.alpha / total * state.beta / total / (total + 1))
+    def health(self, state: State) -> dict[str, Array]:
+        return dict(state.health())
 
 
-@pytree("discount")
-@dataclass(frozen=True)
-class _FadingCounts(_BetaCounts):
-    discount: Any
-
-    def init(self, target: Target, key: Array) -> _Counts:
-        none = jnp.zeros(target.n_arms)
-        return super().init(target, key)._replace(wins=none, losses=none)
-
-    def update(self, target: Target, state: _Counts, observation: Observation) -> _Counts:
-        faded = state._replace(wins=self.discount * state.wins, losses=self.discount * state.losses)
-        return super().update(target, faded, observation)
+def _with_shapes(target: Target, state: Counts, wins: Array, losses: Array) -> Counts:
+    alpha, beta = _prior(target)
+    return state._replace(alpha=wins.astype(float) + alpha, beta=losses.astype(float) + beta)
 
 
-@pytree("window")
-@dataclass(frozen=True)
-class _WindowCounts(_BetaCounts):
-    """`recent` is the next slot in a ring of the latest rows, and that ring of `2 * arm + won`."""
-
-    window: Any
-    room: int
-
-    def init(self, target: Target, key: Array) -> _Counts:
-        recent = jnp.zeros((), jnp.int32), jnp.full(self.room, -1, jnp.int32)
-        return super().init(target, key)._replace(recent=recent)
-
-    def update(self, target: Target, state: _Counts, observation: Observation) -> _Counts:
-        slot, ring = state.recent
-        state = _counted(state, ring[slot] // 2, ring[slot] % 2 == 1, -1)
-        code = 2 * observation.arm.astype(jnp.int32) + (observation.reward > 0).astype(jnp.int32)
-        recent = (slot + 1) % self.window, lax.dynamic_update_index_in_dim(ring, code, slot, 0)
-        return super().update(target, state._replace(recent=recent), observation)
-
-
-def _counted(state: _Counts, arm: Array, won: Array, times: int) -> _Counts:
-    pulled, dtype = jnp.arange(len(state.wins), dtype=jnp.int32) == arm, state.wins.dtype
-    return state._replace(
-        wins=state.wins + times * (pulled & won).astype(dtype),
-        losses=state.losses + times * (pulled & ~won).astype(dtype),
-    )
-
-
-def _logits(target: Target, state: _Counts, key: Array, order_only: bool = False) -> Array:
-    draw = functools.partial(beta_logits, key, state.alpha, state.beta, order_only=order_only)
-    return lax.cond(
-        _shapes(target).min() < 1, lambda: draw(small_shapes=True), lambda: draw(small_shapes=False)
-    )
-
-
-def _shapes(target: Target) -> Array:
-    return cast(BetaArms, target.structure).shapes
+def _prior(target: Target) -> Array:
+    return jnp.asarray(cast(BetaArms, target.structure).shapes)

@@ -5,19 +5,24 @@ pass and never stored. The state is one Gaussian, however many rows there are.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
-from pp_bandits.core.settings import pytree
-from pp_bandits.gaussian.quadrature import Grade
+from pp_bandits.gaussian.newton import Optimum
 from pp_bandits.inference.base import Inference
-from pp_bandits.inference.variational import Variational
+from pp_bandits.inference.gaussian import GaussianMethod
+from pp_bandits.inference.schedule import Solver
+from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
 from pp_bandits.model.target import Target
 
-LOOP_TILTS, EXACT_TILTS = 2, 8
+GRADES = {False: IN_A_LOOP._replace(tilts=2), True: EXACTLY._replace(tilts=8, few_tilts=2)}
 
 
-@pytree()
+def _matched(solver: Solver, *problem: Any) -> Optimum:
+    return fit_averages(*problem, grade=GRADES[solver.exact], max_steps=solver.max_steps)
+
+
 @dataclass(frozen=True, kw_only=True)
-class EP(Variational):
+class EP(GaussianMethod):
     """Expectation propagation: a Gaussian with nearly the posterior's own mean and covariance.
 
     The reward may have any family, as long as each row's likelihood depends on the parameters
@@ -30,6 +35,8 @@ class EP(Variational):
         max_steps: The number of iterations after which a fit counts as failed.
     """
 
+    _name, _fit = "ep", staticmethod(_matched)
+
     def specialise(self, target: Target) -> Inference:
         super().specialise(target)
         if not target.structure.has_one_predictor:
@@ -39,11 +46,3 @@ class EP(Variational):
                 f"this model's do not; use {other}"
             )
         return self
-
-    def path(self, target: Target) -> str:
-        return f"ep-{target.structure.name}"
-
-    def _grade(self) -> Grade:
-        if self.exact:
-            return super()._grade()._replace(tilts=EXACT_TILTS, few_tilts=LOOP_TILTS)
-        return super()._grade()._replace(tilts=LOOP_TILTS)

@@ -6,19 +6,39 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Optimum
 from pp_bandits.inference import modes
-from pp_bandits.inference.single import GaussianMethod
+from pp_bandits.inference.gaussian import GaussianMethod
+from pp_bandits.inference.schedule import Solver
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure
-from pp_bandits.model.target import Target
 
 LOOP_TOLERANCE, EXACT_TOLERANCE = 0.2, 0.01
 
 
-@pytree()
+def _at_mode(
+    solver: Solver,
+    structure: Structure,
+    rows: Rows,
+    start: Gaussian,
+    first_row: Array,
+    fold: Array | None,
+) -> Optimum:
+    def search() -> Optimum:
+        tolerance = EXACT_TOLERANCE if solver.exact else LOOP_TOLERANCE
+        options: dict[str, Any] = {"tolerance": tolerance, "max_steps": solver.max_steps}
+        return modes.find_mode(structure, rows, start, first_row=first_row, fold=fold, **options)
+
+    if fold is None or fold.ndim:
+        return search()
+    first_single = jnp.where(fold, first_row, rows.count)
+    if (folded := structure.fold_singly(start, rows, first_single)) is None:
+        return search()
+    quick = Optimum(folded[0], jnp.zeros(()), jnp.array(True), jnp.array(False))
+    return lax.cond(fold & folded[1], lambda: quick, search)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Laplace(GaussianMethod):
     """The Laplace approximation: a Gaussian at the mode, in unconstrained space.
@@ -29,7 +49,8 @@ class Laplace(GaussianMethod):
     is linear in the horizon.
 
     Args:
-        exact: Whether every refit of a policy visits all the rows, at a quadratic cost.
+        exact: Whether every refit of a policy visits all the rows, at a quadratic cost. It is a
+            check of the schedule.
         restarts: The number of searches from the prior for a better mode, made whenever the rows
             have grown by half. A GLM has one mode, and needs none.
         max_steps: The number of Newton steps after which a fit counts as failed.
@@ -41,27 +62,4 @@ class Laplace(GaussianMethod):
         ('laplace-glm', ('chain', 'draw', 'checkpoint', 'arm', 'feature'))
     """
 
-    def path(self, target: Target) -> str:
-        return f"laplace-{target.structure.name}"
-
-    def _fit(
-        self, structure: Structure, rows: Rows, start: Gaussian, first_row: Any, fold: Array | None
-    ) -> Optimum:
-        def search() -> Optimum:
-            return modes.find_mode(
-                structure,
-                rows,
-                start,
-                first_row=first_row,
-                fold=fold,
-                tolerance=EXACT_TOLERANCE if self.exact else LOOP_TOLERANCE,
-                max_steps=self.max_steps,
-            )
-
-        if fold is None:
-            return search()
-        first_single = jnp.where(fold, first_row, rows.count)
-        if (folded := structure.fold_singly(start, rows, first_single)) is None:
-            return search()
-        quick = Optimum(folded[0], jnp.zeros(()), jnp.array(True), jnp.array(False))
-        return lax.cond(fold & folded[1], lambda: quick, search)
+    _name, _fit = "laplace", staticmethod(_at_mode)

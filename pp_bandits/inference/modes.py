@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pp_bandits.core.programs import kernel
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Optimum, minimise
 from pp_bandits.kernels import random
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure
-from pp_bandits.model.target import Target
 
 ONE_STEP_TOLERANCE = 0.7
 
@@ -27,7 +27,7 @@ def find_mode(
     tolerance: float,
     max_steps: Any,
 ) -> Optimum:
-    """The mode nearest `start`, given prepared rows from `first_row` on.
+    """The mode nearest `start`, given the rows from `first_row` on.
 
     Where `fold` is true, `start` stands in for the prior and all earlier rows.
     """
@@ -38,7 +38,7 @@ def find_mode(
         return jax.tree.map(jnp.add, base(at), own)
 
     # If new rows barely move the Gaussian, the energy is all but quadratic, and one step will do.
-    first = tolerance if fold is None else jnp.where(fold, ONE_STEP_TOLERANCE, tolerance)
+    first = tolerance if fold is None else jnp.where(fold.all(), ONE_STEP_TOLERANCE, tolerance)
     return minimise(
         expansion,
         start,
@@ -49,17 +49,18 @@ def find_mode(
     )
 
 
-def search_widely(target: Target, rows: Rows, key: Array, n: int, **options: Any) -> Optimum:
+@kernel("n", "tolerance", "max_steps")
+def search_widely(structure: Structure, rows: Rows, key: Array, n: int, **options: Any) -> Optimum:
     """The modes reached from `n` draws of the prior, along a first axis; one, if convex."""
-    prior = target.structure.start(key)
+    prior = structure.start(key)
     starts = prior.mean[None]
-    if not target.structure.convex:
-        bank = jnp.asarray(target.structure.starts)
+    if not structure.convex:
+        bank = jnp.asarray(structure.starts)
         picks = (random.uniforms(random.fork(key, 0), n) * len(bank)).astype(jnp.int32)
         reach = 3 * prior.sd[None]
         starts = bank[picks].clip(prior.mean - reach, prior.mean + reach)[:, None]
 
     def search(at: Array) -> Optimum:
-        return find_mode(target.structure, rows, replace(prior, mean=at), **options)
+        return find_mode(structure, rows, replace(prior, mean=at), **options)
 
     return random.each(search, starts)

@@ -5,7 +5,7 @@ evidence. Laplace's Gaussian there would leave ten times the error.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,19 @@ import numpy as np
 from jax import Array, lax
 
 from pp_bandits.core import validate
-from pp_bandits.core.settings import changed, pytree
+from pp_bandits.core.programs import kernel
+from pp_bandits.core.trees import changed
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.grid import CELLS_A_STEP, DEEPEST, NODES, Grid
 from pp_bandits.gaussian.newton import Optimum, where
-from pp_bandits.inference.approximation import Approximation
-from pp_bandits.inference.arms import has_grown
-from pp_bandits.inference.base import Inference, traced_once
+from pp_bandits.inference.base import Inference
+from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.schedule import has_grown
 from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.conditional import Conditional, scale_entries
-from pp_bandits.model.rows import Rows, is_untouched, vouched_for
+from pp_bandits.model.rows import Rows, normalised
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
@@ -47,9 +48,11 @@ class NestedState(NamedTuple):
     log_masses: Array
     cumulative: Array
     up_to_date: Array
-    rows_seen: Array
-    rows_at_exact_fit: Array
+    rows_at_full_fit: Array
     failed_fits: Array
+
+    def health(self) -> dict[str, Array]:
+        return {"failed_fits": self.failed_fits}
 
 
 class _Search(NamedTuple):
@@ -72,9 +75,8 @@ def obstacle(target: Target) -> str | None:
     return None
 
 
-@pytree()
 @dataclass(frozen=True, kw_only=True)
-class NestedLaplace(Approximation):
+class NestedLaplace(Inference):
     """An INLA-like method for a hierarchy, centred or not, with up to three learned scales.
 
     The posterior is a mixture of Gaussians over a grid of the scales, which follows their mass.
@@ -86,6 +88,7 @@ class NestedLaplace(Approximation):
 
     exact: bool = False
     max_steps: int = 60
+    forgets: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         validate.whole("max_steps", self.max_steps)
@@ -109,49 +112,82 @@ class NestedLaplace(Approximation):
         one = Gaussian(start.centre[free][None], jnp.diag(start.sd[free])[None])
         gaussians = jax.vmap(lambda _: one)(grid.nodes)
         mixture = Mixture(grid, gaussians, jnp.zeros(len(grid.nodes)))
-        return NestedState(*_weighed(mixture), jnp.array(False), *[jnp.zeros((), jnp.int32)] * 3)
+        return NestedState(*_weighed(mixture), jnp.array(False), *[jnp.zeros((), jnp.int32)] * 2)
 
-    @traced_once
     def refit(self, target: Target, state: NestedState, rows: Rows, key: Array) -> NestedState:
-        extends, rows = is_untouched(rows), vouched_for(target.prepared(rows))
-        exact, count = self.exact or not extends, rows.count
-        scheduled = exact | has_grown(count, state.rows_at_exact_fit)
+        return _advance(_view(target), state, normalised(rows), None, self.max_steps)
 
-        def turn(search: _Search) -> _Search:
-            fold = None if exact else search.fold
-            found, converged = self._fit(target, rows, search.start, state.rows_seen, fold)
-            grid, holds = found.grid.refitted(found.grid.log_masses(found.log_evidence))
-            gaussians = jax.vmap(lambda node: found.given(found.grid.position(node)))(grid.nodes)
-            onward = where(holds, found, Mixture(grid, gaussians, found.log_evidence))
-            return _Search(onward, found, jnp.array(False), holds & converged, search.turns + 1)
+    def extend(
+        self, target: Target, state: NestedState, rows: Rows, first: Array, key: Array
+    ) -> NestedState:
+        since = None if self.exact or target.memory else jnp.asarray(first, jnp.int32)
+        kept = target.remembered(normalised(rows))
+        return _advance(_view(target), state, kept, since, self.max_steps)
 
-        fold, no = ~scheduled & state.up_to_date, jnp.array(False)
-        _, found, _, good, _ = lax.while_loop(
-            lambda search: ~search.good & (search.turns < MOST_GRIDS),
-            turn,
-            _Search(state.mixture, state.mixture, fold, no, jnp.int32(0)),
-        )
-        return NestedState(
-            *_weighed(where(good, found, state.mixture)),
-            up_to_date=good & extends,
-            rows_seen=count,
-            rows_at_exact_fit=jnp.where(scheduled, count, state.rows_at_exact_fit),
-            failed_fits=state.failed_fits + (~good).astype(jnp.int32),
-        )
+    def draw(self, target: Target, state: NestedState, key: Array) -> Array:
+        return _OverGrid(_view(target), state).draw(key)
 
-    def _fit(
-        self, target: Target, rows: Rows, start: Mixture, rows_seen: Array, fold: Array | None
-    ) -> tuple[Mixture, Array]:
+    def log_prob(self, target: Target, state: NestedState, theta: Array) -> Array:
+        """Return the mixture's log density, up to a constant.
+
+        Args:
+            target: The model.
+            state: The posterior's state.
+            theta: The unconstrained parameters, `[size]`.
+        """
+        return _OverGrid(_view(target), state).log_prob(theta)
+
+    def posterior(self, target: Target, state: NestedState) -> Posterior:
+        return _OverGrid(_view(target), state)
+
+    def health(self, state: NestedState) -> dict[str, Array]:
+        return state.health()
+
+
+@dataclass
+class _OverGrid(Posterior):
+    view: Conditional
+    state: NestedState
+
+    def draw(self, key: Array) -> Array:
+        mixture, cumulative = self.state.mixture, self.state.cumulative
+        grid = mixture.grid
+        levels = random.uniforms(fork(key, 0), 1 + len(grid.low))
+        method = "compare_all" if len(grid.low) == 1 else "scan"
+        cell = jnp.searchsorted(cumulative, levels[0] * cumulative[-1], method=method)
+        corner = jnp.stack(jnp.unravel_index(cell, grid.cells)).astype(float)
+        position = (corner + levels[1:]) / CELLS_A_STEP
+        rest = mixture.given(position).draw(fork(key, 1))
+        return changed(self.view, values=grid.at(position)).whole(rest)
+
+    def log_prob(self, theta: Array) -> Array:  # type: ignore[override]
+        grid = self.state.mixture.grid
+        position = grid.position(theta[np.array(self.view.held)])
+        cell = (position * CELLS_A_STEP).astype(jnp.int32).clip(0, grid.cells[0] - 1)
+        log_mass = self.state.log_masses.reshape(grid.cells)[tuple(cell)]
+        rest = self.state.mixture.given(position).log_density(theta[self.view.free])
+        inside = (jnp.abs(2 * position / (grid.n - 1) - 1) < 1.001).all()
+        return jnp.where(inside, log_mass + rest, -jnp.inf)
+
+
+@kernel("max_steps")
+def _advance(
+    view: Conditional, state: NestedState, rows: Rows, first: Array | None, max_steps: int
+) -> NestedState:
+    """`state` stands for the rows before `first`. Without that, all are fitted, and finely."""
+    is_due = jnp.array(first is None) | has_grown(rows.count, state.rows_at_full_fit)
+
+    def fit(start: Mixture, fold: Array | None) -> tuple[Mixture, Array]:
         """Fit every node, and say whether all that matter converged."""
-        first_row = 0 if fold is None else jnp.where(fold, rows_seen, 0)
-        grade = EXACTLY if self.exact else IN_A_LOOP
+        first_row = 0 if fold is None or first is None else jnp.where(fold, first, 0)
+        grade = EXACTLY if fold is None else IN_A_LOOP
 
-        def at_node(scales: Array, gaussian: Gaussian) -> Optimum:
-            density: Any = changed(_view(target), values=scales)
-            structure = Structure(density, gaussian, None)
-            return fit_averages(structure, rows, gaussian, first_row, fold, grade, self.max_steps)
+        def at_node(node: tuple[Array, Gaussian]) -> Optimum:
+            density: Any = changed(view, values=node[0])
+            problem = Structure(density, node[1], None), rows, node[1], first_row, fold
+            return fit_averages(*problem, grade=grade, max_steps=max_steps)
 
-        found = random.each(lambda node: at_node(*node), (start.grid.nodes, start.gaussians))
+        found = random.each(at_node, (start.grid.nodes, start.gaussians))
         evidence = -found.energy
         if fold is not None:
             earlier = start.log_evidence - jax.vmap(Gaussian.log_determinant)(start.gaussians)
@@ -162,39 +198,25 @@ class NestedLaplace(Approximation):
         evidence = jnp.where(jnp.isfinite(evidence), evidence, -DEEPEST)
         return Mixture(start.grid, found.gaussian, evidence), converged
 
-    def draw(self, target: Target, state: NestedState, key: Array) -> Array:
-        grid = state.mixture.grid
-        levels = random.uniforms(fork(key, 0), 1 + len(grid.low))
-        level = levels[0] * state.cumulative[-1]
-        method = "compare_all" if len(grid.low) == 1 else "scan"
-        cell = jnp.unravel_index(
-            jnp.searchsorted(state.cumulative, level, method=method), grid.cells
-        )
-        position = (jnp.stack(cell).astype(float) + levels[1:]) / CELLS_A_STEP
-        rest = state.mixture.given(position).draw(fork(key, 1))
-        return changed(_view(target), values=grid.at(position)).whole(rest)
+    def turn(search: _Search) -> _Search:
+        found, converged = fit(search.start, None if first is None else search.fold)
+        grid, holds = found.grid.refitted(found.grid.log_masses(found.log_evidence))
+        gaussians = jax.vmap(lambda node: found.given(found.grid.position(node)))(grid.nodes)
+        onward = where(holds, found, Mixture(grid, gaussians, found.log_evidence))
+        return _Search(onward, found, jnp.array(False), holds & converged, search.turns + 1)
 
-    def log_prob(self, target: Target, state: NestedState, theta: Array) -> Array:
-        """Return the mixture's log density, up to a constant.
-
-        Args:
-            target: The model.
-            state: The posterior's state.
-            theta: The unconstrained parameters, `[size]`.
-        """
-        grid, view = state.mixture.grid, _view(target)
-        position = grid.position(theta[np.array(view.held)])
-        cell = (position * CELLS_A_STEP).astype(jnp.int32).clip(0, grid.cells[0] - 1)
-        log_mass = state.log_masses.reshape(grid.cells)[tuple(cell)]
-        rest = state.mixture.given(position).log_density(theta[view.free])
-        inside = (jnp.abs(2 * position / (grid.n - 1) - 1) < 1.001).all()
-        return jnp.where(inside, log_mass + rest, -jnp.inf)
-
-    def health(self, state: NestedState) -> dict[str, Array]:
-        return {"failed_fits": state.failed_fits}
-
-    def _careful(self) -> "NestedLaplace":
-        return changed(self, exact=True)
+    fold, no = ~is_due & state.up_to_date, jnp.array(False)
+    _, found, _, good, _ = lax.while_loop(
+        lambda search: ~search.good & (search.turns < MOST_GRIDS),
+        turn,
+        _Search(state.mixture, state.mixture, fold, no, jnp.int32(0)),
+    )
+    return NestedState(
+        *_weighed(where(good, found, state.mixture)),
+        up_to_date=good,
+        rows_at_full_fit=jnp.where(is_due, rows.count, state.rows_at_full_fit),
+        failed_fits=state.failed_fits + (~good).astype(jnp.int32),
+    )
 
 
 def _view(target: Target) -> Conditional:

@@ -9,15 +9,18 @@ from jax import Array, lax
 from numpyro.infer.hmc import hmc
 
 from pp_bandits.core import validate
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.programs import kernel
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.inference import modes
-from pp_bandits.inference.base import Inference, Sample, traced_once
+from pp_bandits.inference.base import Inference, Sample
+from pp_bandits.inference.gaussian import require_dense
 from pp_bandits.inference.laplace import Laplace
-from pp_bandits.inference.single import GaussianState
+from pp_bandits.inference.posteriors import Particles
+from pp_bandits.inference.schedule import GaussianState
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.rows import Rows, vouched_for
+from pp_bandits.model.rows import Rows, normalised
+from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
 FEWEST_DRAWS, SETTLING_DRAWS = 12, 2
@@ -36,8 +39,10 @@ class NUTSState(NamedTuple):
     divergences: Array
     stuck_refits: Array
 
+    def health(self) -> dict[str, Array]:
+        return {"divergences": self.divergences, "stuck_refits": self.stuck_refits}
 
-@pytree("target_accept")
+
 @dataclass(frozen=True, kw_only=True)
 class NUTS(Inference):
     """NumPyro's No-U-Turn sampler, for any differentiable model. It is the usual reference.
@@ -75,7 +80,7 @@ class NUTS(Inference):
         validate.whole("max_tree_depth", self.max_tree_depth, high=15)
 
     def specialise(self, target: Target) -> Inference:
-        Laplace().specialise(target)
+        require_dense(target)
         return self
 
     def lanes(self, target: Target) -> int:
@@ -92,24 +97,29 @@ class NUTS(Inference):
         position = random.normals(fork(key, 1), target.size)
         return NUTSState(laplace, position, step_size, pool, none, none)
 
-    @traced_once
     def refit(self, target: Target, state: NUTSState, rows: Rows, key: Array) -> NUTSState:
-        laplace, prepared = state.laplace, vouched_for(target.prepared(rows))
+        return self._advance(target, state, rows, key, Laplace().refit, rows)
+
+    def extend(
+        self, target: Target, state: NUTSState, rows: Rows, first: Array, key: Array
+    ) -> NUTSState:
+        kept = target.remembered(rows)
+        return self._advance(target, state, kept, key, Laplace().extend, rows, first)
+
+    def _advance(
+        self, target: Target, state: NUTSState, rows: Rows, key: Array, whiten: Any, *given: Any
+    ) -> NUTSState:
+        """`whiten(target, laplace, *given, key)` brings the Laplace fit up to date."""
+        laplace, rows = state.laplace, normalised(rows)
         if afresh := len(state.pool) >= MANY_DRAWS:
-            frame, (start,) = _frame_and_modes(target, laplace.gaussian, prepared, fork(key, 0), 1)
+            frame, (start,) = _frame_and_modes(target, laplace.gaussian, rows, fork(key, 0), 1)
         else:
-            if not target.scales:
-                laplace = Laplace().refit(target, laplace, rows, fork(key, 0))
+            laplace = laplace if target.scales else whiten(target, laplace, *given, fork(key, 0))
             frame, start = laplace.gaussian, state.position
-        theta, stats, position = self._chain(
-            target,
-            prepared,
-            frame,
-            start,
-            fork(key, 1),
-            warmup=SHORT_WARMUP * afresh,
-            draws=SETTLING_DRAWS + len(state.pool),
-            step_size=0.5 if afresh else state.step_size,
+        sizes = SHORT_WARMUP * afresh, SETTLING_DRAWS + len(state.pool), self.max_tree_depth
+        tuning = 0.5 if afresh else state.step_size, self.target_accept
+        theta, stats, position = _chain(
+            target.structure, rows, frame, start, fork(key, 1), tuning, sizes
         )
         stuck = (theta[0] == theta[-1]).all() | ~jnp.isfinite(theta).all()
         # The step size changes only between refits, so each stretch is a valid Markov chain.
@@ -124,92 +134,84 @@ class NUTS(Inference):
         )
 
     def draw(self, target: Target, state: NUTSState, key: Array) -> Array:
-        return state.pool[(random.uniforms(key, 1)[0] * len(state.pool)).astype(jnp.int32)]
+        return Particles(state.pool).draw(key)
 
-    def moments(
-        self, target: Target, state: NUTSState, x: Array, key: Array
-    ) -> tuple[Array, Array]:
-        values = jax.vmap(target.values, (0, None))(state.pool, x)
-        return values.mean(0), values.std(0, ddof=1)
+    def posterior(self, target: Target, state: NUTSState) -> Particles:
+        return Particles(state.pool)
 
-    def _distinct_draws(self, state: NUTSState) -> float:
-        return len(state.pool)
-
-    def _refits_afresh(self, draws_needed: int) -> bool:
-        return (
-            type(self).refit is NUTS.refit and (self.draws_per_refit or draws_needed) >= MANY_DRAWS
-        )
+    def refits_afresh(self, draws: int) -> bool:
+        return (self.draws_per_refit or draws) >= MANY_DRAWS
 
     def health(self, state: NUTSState) -> dict[str, Array]:
-        return {"divergences": state.divergences, "stuck_refits": state.stuck_refits}
+        return state.health()
 
     def sample(
         self, target: Target, state: NUTSState, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
-        rows = vouched_for(target.prepared(rows))
+        rows, sizes = normalised(rows), (self.warmup, draws, self.max_tree_depth)
         frame, centres = _frame_and_modes(
             target, state.laplace.gaussian, rows, fork(key, 0), chains
         )
         starts = centres + jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
 
         def chain(arguments: tuple[Array, Array]) -> Any:
-            options: dict[str, Any] = {"warmup": self.warmup, "draws": draws, "step_size": 0.5}
-            return self._chain(target, rows, frame, *arguments, **options)[:2]
+            tuning = 0.5, self.target_accept
+            return _chain(target.structure, rows, frame, *arguments, tuning, sizes)[:2]
 
         theta, stats = random.each(chain, (starts, jax.random.split(fork(key, 2), chains)))
         stuck = (theta[:, 0] == theta[:, -1]).all(-1).sum()
         health = {"divergences": stats["diverging"].sum(), "stuck_chains": stuck}
         return Sample(theta=theta, stats=stats, health=health)
 
-    @jax.numpy_dtype_promotion("standard")  # NumPyro's sampler relies on it.
-    def _chain(
-        self,
-        target: Target,
-        rows: Rows,
-        frame: Gaussian,
-        start: Array,
-        key: Array,
-        *,
-        warmup: int,
-        draws: int,
-        step_size: Any,
-    ) -> tuple[Array, dict[str, Array], Array]:
-        likelihood = target.structure.likelihood_on(rows)
 
-        def energy(z: Array) -> Array:
-            # The likelihood's tangent, which has the same value and gradient here.
-            theta = frame.at(z)
-            here = lax.stop_gradient(theta)
-            value, gradient = likelihood(here)
-            return -(target.log_prior(theta) + value + (gradient * (theta - here)).sum())
+@kernel("sizes")
+@jax.numpy_dtype_promotion("standard")  # NumPyro's sampler relies on it.
+def _chain(
+    structure: Structure,
+    rows: Rows,
+    frame: Gaussian,
+    start: Array,
+    key: Array,
+    tuning: Any,
+    sizes: Any,
+) -> tuple[Array, dict[str, Array], Array]:
+    (step_size, target_accept), (warmup, draws, max_tree_depth) = tuning, sizes
+    likelihood = structure.likelihood_on(rows)
 
-        # Built and started afresh: a carried state would keep the energy of the old data.
-        begin, advance = hmc(energy)
-        state = begin(
-            start,
-            warmup,
-            step_size=step_size,
-            adapt_step_size=warmup > 0,
-            adapt_mass_matrix=warmup > 0,
-            target_accept_prob=self.target_accept,
-            max_tree_depth=self.max_tree_depth,
-            trajectory_length=None,
-            rng_key=key,
-        )
+    def energy(z: Array) -> Array:
+        # The likelihood's tangent, which has the same value and gradient here.
+        theta = frame.at(z)
+        here = lax.stop_gradient(theta)
+        value, gradient = likelihood(here)
+        return -(structure.density.log_prior(theta) + value + (gradient * (theta - here)).sum())
 
-        def transition(current: Any, _: None) -> tuple[Any, Any]:
-            moved = advance(current)
-            stats = {
-                "diverging": moved.diverging,
-                "acceptance_rate": moved.accept_prob,
-                "energy": moved.energy,
-                "n_steps": moved.num_steps,
-            }
-            return moved, (frame.at(moved.z), stats)
+    # Built and started afresh: a carried state would keep the energy of the old data.
+    begin, advance = hmc(energy)
+    state = begin(
+        start,
+        warmup,
+        step_size=step_size,
+        adapt_step_size=warmup > 0,
+        adapt_mass_matrix=warmup > 0,
+        target_accept_prob=target_accept,
+        max_tree_depth=max_tree_depth,
+        trajectory_length=None,
+        rng_key=key,
+    )
 
-        state, kept = lax.scan(transition, state, length=warmup + draws)
-        theta, stats = jax.tree.map(lambda series: series[warmup:], kept)
-        return theta, stats, state.z
+    def transition(current: Any, _: None) -> tuple[Any, Any]:
+        moved = advance(current)
+        stats = {
+            "diverging": moved.diverging,
+            "acceptance_rate": moved.accept_prob,
+            "energy": moved.energy,
+            "n_steps": moved.num_steps,
+        }
+        return moved, (frame.at(moved.z), stats)
+
+    state, kept = lax.scan(transition, state, length=warmup + draws)
+    theta, stats = jax.tree.map(lambda series: series[warmup:], kept)
+    return theta, stats, state.z
 
 
 def _frame_and_modes(
@@ -220,7 +222,7 @@ def _frame_and_modes(
     options: dict[str, Any] = {"tolerance": 0.05, "max_steps": 100}
     if target.scales:
         return prior, centres
-    found = modes.search_widely(target, rows, key, SEARCHES, **options)
+    found = modes.search_widely(target.structure, rows, key, SEARCHES, **options)
     energy = found.energy + jnp.where(found.converged, 0.0, 1.0)
     best = energy.argmin()
     frame = jax.tree.map(lambda each: each[best], found.gaussian)

@@ -16,10 +16,9 @@ from numpyro.infer.autoguide import AutoGuide
 from pp_bandits.core import validate
 from pp_bandits.gaussian.newton import where
 from pp_bandits.inference.base import Inference, Sample
-from pp_bandits.inference.laplace import Laplace
-from pp_bandits.kernels import random
+from pp_bandits.inference.posteriors import Particles
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.rows import Rows, vouched_for
+from pp_bandits.model.rows import Rows
 from pp_bandits.model.sites import as_numpyro_expects
 from pp_bandits.model.target import Target
 
@@ -65,10 +64,6 @@ class SVI(Inference):
         validate.whole("steps_per_refit", self.steps_per_refit)
         validate.between("learning_rate", self.learning_rate, 1e-6, 10)
 
-    def specialise(self, target: Target) -> Inference:
-        Laplace().specialise(target)
-        return self
-
     def lanes(self, target: Target) -> int:
         return 4
 
@@ -93,14 +88,10 @@ class SVI(Inference):
         return SVIState(params, pool, state.failed_fits + (~finite).astype(jnp.int32))
 
     def draw(self, target: Target, state: SVIState, key: Array) -> Array:
-        return state.pool[(random.uniforms(key, 1)[0] * len(state.pool)).astype(jnp.int32)]
+        return Particles(state.pool).draw(key)
 
-    def moments(self, target: Target, state: SVIState, x: Array, key: Array) -> tuple[Array, Array]:
-        values = jax.vmap(target.values, (0, None))(state.pool, x)
-        return values.mean(0), values.std(0, ddof=1)
-
-    def _distinct_draws(self, state: SVIState) -> float:
-        return len(state.pool)
+    def posterior(self, target: Target, state: SVIState) -> Particles:
+        return Particles(state.pool)
 
     def health(self, state: SVIState) -> dict[str, Array]:
         return {"failed_fits": state.failed_fits, "point_fits": _is_point(state.pool)}
@@ -120,7 +111,6 @@ class SVI(Inference):
     def _fit(
         self, target: Target, state: SVIState, rows: Rows, key: Array, steps: int, draws: int
     ) -> tuple[dict[str, Any], Array, Array]:
-        rows = vouched_for(target.prepared(rows))
         with as_numpyro_expects():
             # A guide keeps the first data that it sees, so each fit builds its own.
             svi = self._svi(target, rows, steps)

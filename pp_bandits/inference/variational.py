@@ -8,18 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.core.settings import pytree
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.matching import match
 from pp_bandits.gaussian.newton import Optimum, where
-from pp_bandits.gaussian.quadrature import Grade, points
+from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.inference import modes
-from pp_bandits.inference.single import GaussianMethod, GaussianState
+from pp_bandits.inference.gaussian import GaussianMethod
+from pp_bandits.inference.schedule import Solver
 from pp_bandits.kernels.lockstep import largest_of_any_run, when
-from pp_bandits.model.analysis import degree
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import FEW_ROWS, Structure
-from pp_bandits.model.target import Target
 
 LOOP_TOLERANCE, ONE_STEP_TOLERANCE, EXACT_TOLERANCE = 0.1, 0.3, 0.005
 IN_A_LOOP = Grade(nodes=12, points=48, few_nodes=4)
@@ -32,13 +30,14 @@ def fit_averages(
     start: Gaussian,
     first_row: Any,
     fold: Array | None,
+    *,
     grade: Grade,
     max_steps: int,
 ) -> Optimum:
     """The Gaussian that agrees with its own averages. Without `fold`, it is found from the mode."""
     base = structure.prior_averages(None if fold is None else start, fold, grade)
     tolerance = EXACT_TOLERANCE if fold is None else LOOP_TOLERANCE
-    first = tolerance if fold is None else jnp.where(fold, ONE_STEP_TOLERANCE, tolerance)
+    first = tolerance if fold is None else jnp.where(fold.all(), ONE_STEP_TOLERANCE, tolerance)
     size = FEW_ROWS if structure.has_one_predictor else structure.chunk
 
     def averages(at: Gaussian) -> tuple[Array, ...]:
@@ -67,7 +66,11 @@ def fit_averages(
     return lax.while_loop(lambda carry: carry[2], attempt, (jnp.int32(0), nothing, ~no))[1]
 
 
-@pytree()
+def _closest(solver: Solver, *problem: Any) -> Optimum:
+    grade = EXACTLY if solver.exact else IN_A_LOOP
+    return fit_averages(*problem, grade=grade, max_steps=solver.max_steps)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Variational(GaussianMethod):
     """Gaussian variational inference with a full covariance, for any smooth model.
@@ -82,24 +85,4 @@ class Variational(GaussianMethod):
         max_steps: The number of iterations after which a fit counts as failed.
     """
 
-    def path(self, target: Target) -> str:
-        return f"variational-{target.structure.name}"
-
-    def _grade(self) -> Grade:
-        return EXACTLY if self.exact else IN_A_LOOP
-
-    def _fit(
-        self, structure: Structure, rows: Rows, start: Gaussian, first_row: Any, fold: Array | None
-    ) -> Optimum:
-        grade = self._grade()
-        return fit_averages(structure, rows, start, first_row, fold, grade, self.max_steps)
-
-    def moments(
-        self, target: Target, state: GaussianState, x: Array, key: Array
-    ) -> tuple[Array, Array]:
-        """Exact where the value is linear, as a logit is; else averaged on fixed points."""
-        if degree(target.values, state.gaussian.centre, x) <= 1:
-            return super().moments(target, state, x, key)
-        z = jnp.asarray(points(target.size, IN_A_LOOP.points), float)
-        values = jax.vmap(lambda each: target.values(state.gaussian.at(each), x))(z)
-        return values.mean(0), values.std(0)
+    _name, _fit = "variational", staticmethod(_closest)

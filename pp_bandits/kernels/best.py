@@ -11,6 +11,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax, nn
 
+from pp_bandits.core.programs import kernel
+
 POINTS_AN_ARM = 32
 LOG_POINTS_AN_ARM, LOG_POINTS_A_MEETING = 14, 6
 
@@ -85,6 +87,7 @@ def curves_of(arms: Marginals) -> Curves:
     return Curves(gaps, density / cdf[:, -1:], slope, cdf / cdf[:, -1:])
 
 
+@kernel()
 def chances(curves: Curves, among: Array) -> Array:
     """Of being the best of the arms `among`; 0 for the others."""
     gaps, density, slope, cdf = curves

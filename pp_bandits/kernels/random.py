@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from pp_bandits.core.programs import kernel
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.kernels.slices import with_entry
 
@@ -113,10 +114,12 @@ def _draw(key: Array, n: int, transform: Callable[[Array], Array]) -> Array:
     return alone(key) if n and on_cpu() else in_pairs(key)
 
 
+@kernel("n")
 def uniforms(key: Array, n: int) -> Array:
     return _draw(key, n, lambda u: u)
 
 
+@kernel("n")
 def normals(key: Array, n: int) -> Array:
     return _draw(key, n, to_normal)
 

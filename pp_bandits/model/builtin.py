@@ -16,14 +16,13 @@ from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.core.describe import option
-from pp_bandits.core.settings import changed, pytree
+from pp_bandits.core.trees import changed
 from pp_bandits.model.units import Units
 
 LEAST_NOISE = 0.02
 """In standard units. Without it, rewards that are all equal would drive a learned noise to 0."""
 
 
-@pytree()
 @dataclass(frozen=True)
 class Estimated:
     """Stands for a noise that was not given."""
@@ -35,11 +34,10 @@ def _check_prior(model: Any, name: str, *shape: int, above_zero: bool = True) ->
 
 
 def _weights(name: str, scale: Any, **sizes: int) -> Array:
-    prior = dist.Normal(0.0, scale).expand(tuple(sizes.values())).to_event()
+    prior = dist.Normal(0.0, 1.0 * scale).expand(tuple(sizes.values())).to_event()
     return jnp.asarray(numpyro.sample(name, prior, infer={"event_dims": list(sizes)}))
 
 
-@pytree("alpha", "beta")
 @dataclass(frozen=True)
 class BetaBernoulli:
     """Rewards of 0 or 1, where each arm succeeds with its own `p ~ Beta(alpha, beta)`.
@@ -63,7 +61,7 @@ class BetaBernoulli:
         _check_prior(self, "beta", self.n_arms)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
-        prior = dist.Beta(self.alpha, self.beta).expand((self.n_arms,)).to_event()
+        prior = dist.Beta(1.0 * self.alpha, 1.0 * self.beta).expand((self.n_arms,)).to_event()
         p = jnp.asarray(numpyro.sample("p", prior, infer={"event_dims": ["arm"]}))
         numpyro.sample("reward", dist.Bernoulli(probs=p[arm]), obs=reward)
 
@@ -99,7 +97,6 @@ class _OwnWeights(_Regression):
         return (w[arm] * x).sum(-1)
 
 
-@pytree("prior_scale")
 @dataclass(frozen=True, kw_only=True)
 class Logistic(_OwnWeights):
     """A logistic regression for each arm, for rewards of 0 or 1. Rules compare the arms' logits.
@@ -130,7 +127,6 @@ class Logistic(_OwnWeights):
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
 
 
-@pytree("prior_scale", "noise")
 @dataclass(frozen=True, kw_only=True)
 class Linear(_OwnWeights):
     """A linear regression with normal noise for each arm.
@@ -206,7 +202,6 @@ def in_fixed_units(model: Any) -> Any:
     return changed(model, prior_scale=prior, noise=noise, _units="fixed")
 
 
-@pytree("prior_scale", "scale")
 @dataclass(frozen=True, kw_only=True)
 class Hierarchical(_Regression):
     """Partially pooled logistic regressions, in which an arm's weights are `shared + scale * own`.
@@ -237,7 +232,6 @@ class Hierarchical(_Regression):
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
 
 
-@pytree("prior_scale", "log_h_loc", "log_h_scale")
 @dataclass(frozen=True, kw_only=True)
 class Ordinal(_Regression):
     """Ordered arms, such as doses, of which exactly one is right and pays 1.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.trees import pytree
 from pp_bandits.model.density import Density
 from pp_bandits.model.target import Target
 

@@ -17,7 +17,7 @@ from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
 from pp_bandits.core.programs import Program, traced
 from pp_bandits.core.runtime import precision
-from pp_bandits.core.settings import identity, is_data, pytree, snapshot
+from pp_bandits.core.trees import identity, pytree
 from pp_bandits.kernels.random import key_shape
 from pp_bandits.model import sites
 from pp_bandits.model.sites import Outline
@@ -25,18 +25,17 @@ from pp_bandits.model.sites import Outline
 PROBE_ROWS, WIDE_ROWS = 12, 64
 
 
-@pytree("program", "wide", "numbers")
+@pytree("program", "wide")
 @dataclass(frozen=True, eq=False)
 class Density:
-    """`program(numbers, free, x, arm, reward)` gives what `_read` lists, for one row.
+    """`program(free, x, arm, reward)` gives what `_read` lists, for one row.
 
     `wide` gives the reward's part for 64 rows at once, which XLA runs twice as fast as 64 single
-    rows under vmap. `numbers` are a built-in model's settings; a user's are in the programs.
+    rows under vmap.
     """
 
     program: Program
     wide: Program
-    numbers: list[Any]
     outline: Outline
     n_arms: int
     n_features: int
@@ -45,7 +44,7 @@ class Density:
         """One entry of the results, at a row or, if it reads none, without."""
         x, arm, reward = row or (column[0] for column in self.probe[1:])
         row = jnp.asarray(x, float), jnp.asarray(arm, jnp.int32), jnp.asarray(reward, float)
-        return self.entry(path)(self.numbers, self.outline.split(jnp.asarray(theta, float)), *row)
+        return self.entry(path)(self.outline.split(jnp.asarray(theta, float)), *row)
 
     def entry(self, path: str | tuple[str, ...]) -> Program:
         keys = (path,) if isinstance(path, str) else path
@@ -55,7 +54,7 @@ class Density:
         return name in self.program.results
 
     def sites_read_by(self, path: str | tuple[str, ...]) -> set[str]:
-        return {name for name, used in self.entry(path).reads[1].items() if used}
+        return {name for name, used in self.entry(path).reads[0].items() if used}
 
     def terms(self, of_rows: bool) -> list[tuple[str, str]]:
         """The factors and other observed sites that belong to the likelihood, or to the prior."""
@@ -63,7 +62,7 @@ class Density:
             ("terms", name)
             for name in self.program.results["terms"]
             if of_rows
-            == (name in self.outline.per_row or any(self.entry(("terms", name)).reads[2:]))
+            == (name in self.outline.per_row or any(self.entry(("terms", name)).reads[1:]))
         ]
 
     def log_prior(self, theta: Array) -> Array:
@@ -76,9 +75,7 @@ class Density:
         extra = (self.each_row(term, theta, *rows) for term in self.terms(of_rows=True))
         if len(arm) % WIDE_ROWS or not len(arm):
             return sum(extra, self.each_row("reward", theta, *rows))
-        wide = functools.partial(
-            self.wide, self.numbers, self.outline.split(jnp.asarray(theta, float))
-        )
+        wide = functools.partial(self.wide, self.outline.split(jnp.asarray(theta, float)))
         if len(arm) == WIDE_ROWS:
             return sum(extra, wide(*rows))
         groups = (part.reshape(len(arm) // WIDE_ROWS, WIDE_ROWS, *part.shape[1:]) for part in rows)
@@ -86,7 +83,7 @@ class Density:
 
     def row_likelihood(self, theta: Array, *row: Array) -> Array:
         """Of one row, from one run of the program, so that its terms share their variables."""
-        found = self.program.spelt_out(self.numbers, self.outline.split(theta), *row)
+        found = self.program.spelt_out(self.outline.split(theta), *row)
         return sum((found["terms"][name] for _, name in self.terms(of_rows=True)), found["reward"])
 
     def each_row(self, path: str | tuple[str, ...], theta: Array, *rows: Array) -> Array:
@@ -115,66 +112,38 @@ def probe(outline: Outline, n_arms: int, n_features: int, dtype: str) -> tuple[A
 
 
 def density_of(model: Model, n_arms: int, n_features: int) -> tuple[Density, Program]:
-    """The model as it is now, and the program `(numbers, key) -> theta` that runs it forward."""
-    if is_data(model) and callable(model):
-        numbers, kind = jax.tree.flatten(snapshot(model))
-        shapes = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in numbers)
-        programs = _trace_builtin(kind, shapes, n_arms, n_features, precision())
-    else:
-        numbers = []
-        programs = _trace(
-            lambda _: model, [], sites.read_outline(model, n_arms, n_features), n_arms, n_features
-        )
-    one, wide, forward, outline = programs
-    return Density(one, wide, numbers, outline, n_arms, n_features), forward
-
-
-@functools.lru_cache(maxsize=64)
-def _trace_builtin(kind: Any, shapes: Any, n_arms: int, n_features: int, dtype: str) -> Any:
-    """Its numbers are arguments, so one trace serves them all."""
-    example = kind.unflatten([np.ones(each.shape, each.dtype) for each in shapes])
-    outline = sites.read_outline(example, n_arms, n_features)
-    return _trace(kind.unflatten, list(shapes), outline, n_arms, n_features, lift_scalars=False)
-
-
-def _trace(
-    build: Any, numbers: list[Any], outline: Outline, n_arms: int, n_features: int, **options: Any
-) -> tuple[Program, Program, Program, Outline]:
+    """The model as it is now, and the program `key -> theta` that runs it forward."""
+    outline = sites.read_outline(model, n_arms, n_features)
     theta, *rows = probe(outline, n_arms, n_features, precision())
     row = [column[0] for column in rows]
 
-    def read_wide(settings: Any, free: dict[str, Array], *data: Array) -> Array:
-        return sites.log_prob(sites.run_at(build(settings), free, data)[0]["reward"]).reshape(
-            WIDE_ROWS
-        )
+    def read_wide(free: dict[str, Array], *data: Array) -> Array:
+        return sites.log_prob(sites.run_at(model, free, data)[0]["reward"]).reshape(WIDE_ROWS)
 
-    def draw(settings: Any, key: Array) -> Array:
-        return draw_forward(build(settings), outline, key, [jnp.asarray(p)[None] for p in row])
+    def draw(key: Array) -> Array:
+        return draw_forward(model, outline, key, [jnp.asarray(part)[None] for part in row])
 
-    key = key_shape()
-    density = _trace_row(build, numbers, outline, theta, row, **options)
+    one = _trace_row(model, outline, theta, row)
     with explained(f"the model, given {WIDE_ROWS} rows,"), sites.as_numpyro_expects():
         many = (np.repeat(part[None], WIDE_ROWS, 0) for part in row)
-        wide = traced(read_wide, numbers, outline.split(theta), *many, **options)
+        wide = traced(read_wide, outline.split(theta), *many)
     with explained("drawing from the model's prior"), sites.as_numpyro_expects():
-        return density, wide, traced(draw, numbers, key, **options), outline
+        return Density(one, wide, outline, n_arms, n_features), traced(draw, key_shape())
 
 
-def _trace_row(
-    build: Any, numbers: list[Any], outline: Outline, theta: Any, row: Any, **options: Any
-) -> Program:
-    def read(settings: Any, free: dict[str, Array], *data: Array) -> dict[str, Any]:
-        return _read(build(settings), outline, free, [part[None] for part in data])
+def _trace_row(model: Model, outline: Outline, theta: Any, row: Any) -> Program:
+    def read(free: dict[str, Array], *data: Array) -> dict[str, Any]:
+        return _read(model, outline, free, [part[None] for part in data])
 
     with explained("the model, given one row,"), sites.as_numpyro_expects():
-        return traced(read, numbers, outline.split(theta), *row, **options)
+        return traced(read, outline.split(theta), *row)
 
 
 def is_unedited(model: Model, density: Density) -> bool:
     """Whether a user's model still gives this density. One trace tells; reading takes four."""
     theta, *rows = density.probe
     try:
-        now = _trace_row(lambda _: model, [], density.outline, theta, [each[0] for each in rows])
+        now = _trace_row(model, density.outline, theta, [each[0] for each in rows])
     except ValueError:
         return False
     return identity(now) == identity(density.program)

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core.runtime import on_cpu
-from pp_bandits.core.settings import changed, pytree
+from pp_bandits.core.trees import changed, pytree
 from pp_bandits.gaussian import families, quadrature
 from pp_bandits.gaussian.blocks import Gaussian, spread, sum_rows
-from pp_bandits.gaussian.newton import Expansion
+from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.gaussian.sequential import fold_row
-from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul
+from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.slices import entry
-from pp_bandits.model.grouping import sum_of_arm
+from pp_bandits.model.grouping import rows_at, sum_of_arm
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import FEW_ROWS, Structure, quadratic
 
@@ -56,45 +56,46 @@ class GLM(Structure):
         return self.gains is not None
 
     @property
-    def is_fitted_by_arm(self) -> bool:
-        # A GPU would rather spread each row over all the blocks than sort the rows.
-        return len(self.prior.mean) > 1 and on_cpu()
+    def is_quadratic(self) -> bool:
+        return self.predictor == "residual"
 
     def of_arm(self, arm: Array) -> "GLM":
         factor = entry(self.prior_factor, arm)[None]
-        return changed(self, prior=self.prior.block(arm), prior_factor=factor, _arm=arm)
+        return changed(self, prior_factor=factor, _arm=arm)
 
-    def start(self, key: Array) -> Gaussian:
-        return jax.tree.map(jnp.asarray, self.prior)
+    def start(self, key: Array | None = None) -> Gaussian:
+        prior = jax.tree.map(jnp.asarray, self.prior)
+        return prior if self._arm is None else prior.block(self._arm)
 
-    def design(self, x: Array, arm: Array, reward: Array) -> Array:
-        """The predictor's slopes in the row's block, then its offset."""
+    def design(self, rows: Rows) -> Array:
+        """`[n, width + 1]`: each predictor's slopes in its row's block, then its offset."""
 
-        def predictor(weights: Array) -> Array:
-            # A row reads one block only, so one derivative serves every block.
-            theta = self.prior.flat(jnp.broadcast_to(weights, self.prior.mean.shape))
-            return self.density.read(self.predictor, theta, x, arm, reward)
+        def of_row(x: Array, arm: Array, reward: Array) -> Array:
+            def predictor(weights: Array) -> Array:
+                # A row reads one block only, so one derivative serves every block.
+                theta = self.prior.flat(jnp.broadcast_to(weights, self.prior.mean.shape))
+                return self.density.read(self.predictor, theta, x, arm, reward)
 
-        zero = jnp.zeros(self.prior.mean.shape[1])
-        if self.is_separate_regressions:
-            return jnp.append(jnp.asarray(self.gains)[arm] * x, predictor(zero))
-        return jnp.append(jax.jacfwd(predictor)(zero), predictor(zero))
+            zero = jnp.zeros(self.prior.mean.shape[1])
+            if self.is_separate_regressions:
+                return jnp.append(jnp.asarray(self.gains)[arm] * x, predictor(zero))
+            return jnp.append(jax.jacfwd(predictor)(zero), predictor(zero))
+
+        return jax.vmap(of_row)(rows.x, rows.arm, rows.reward)
+
+    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Array], Array]:
+        if self.is_quadratic or not len(rows.arm):  # Its curvature is the same everywhere.
+            return super().drift_on(rows, sample)
+        slopes = self.design(rows_at(rows, sample))[:, :-1]
+        return lambda move: jnp.sqrt((matvec(slopes[None], move) ** 2).mean(-1))
 
     def total(
         self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
     ) -> Any:
-        if not len(rows.arm) or (self._arm is None and not self.is_fitted_by_arm):
+        if self._arm is None or not len(rows.arm):
             return super().total(term, at, rows, first, size)
         size *= 1 + (at.mean.shape[1] > SMALL)
-
-        def of(arm: Array, block: Gaussian) -> Any:
-            return sum_of_arm(functools.partial(term, block), rows, arm, first, size)
-
-        if self._arm is not None:
-            return of(self._arm, at)
-        arms = jnp.arange(len(at.mean), dtype=jnp.int32)
-        energies, gradients, hessians = lax.map(lambda arm: of(arm, at.block(arm)), arms)
-        return energies.sum(), gradients[:, 0], hessians[:, 0]
+        return sum_of_arm(functools.partial(term, at), rows, self._arm, first, size)
 
     def members(self, chunk: Rows, at: Gaussian) -> Array:
         """`[blocks, n]`: 1 at the block that each row reads."""
@@ -104,26 +105,21 @@ class GLM(Structure):
         return (chunk.arm[None] == blocks[:, None]).astype(float)
 
     def log_likelihood(self, theta: Array, chunk: Rows) -> Array:
-        if chunk.design is None:
-            predictor = self.density.each_row(
-                self.predictor, theta, chunk.x, chunk.arm, chunk.reward
-            )
-        else:
-            weights = jnp.pad(self.prior.blocks(theta), ((0, 0), (0, 1)), constant_values=1)
-            predictor = (self.members(chunk, self.prior) * matmul(weights, chunk.design.T)).sum(0)
+        predictor = self.density.each_row(self.predictor, theta, chunk.x, chunk.arm, chunk.reward)
         return -self.family(predictor, chunk.reward)[0]
 
     def log_likelihoods(self, thetas: Array, chunk: Rows, weight: Array) -> Array:
         # The points are the last axis, which is the one that XLA vectorises.
-        slopes = self.members(chunk, self.prior).T[..., None] * chunk.design[:, None, :-1]
+        design = self.design(chunk)
+        slopes = self.members(chunk, self.prior).T[..., None] * design[:, None, :-1]
         weights = jax.vmap(self.prior.blocks, out_axes=-1)(thetas).reshape(-1, len(thetas))
-        predictors = matmul(slopes.reshape(len(slopes), -1), weights) + chunk.design[:, -1:]
+        predictors = matmul(slopes.reshape(len(slopes), -1), weights) + design[:, -1:]
         if self.family is families.logistic and chunk.weight is None:
             return -families.logistic_sum(predictors, chunk.reward, weight > 0)
         return -matmul(weight, self.family(predictors, chunk.reward[:, None])[0])
 
     def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
-        if rows.design is None:
+        if not len(rows.arm):
             return super().likelihood_on(rows)
         # Laid out once with the rows last, so that each point takes two vectorised products.
         size = min(PAGE, len(rows.arm))
@@ -134,13 +130,17 @@ class GLM(Structure):
 
         is_data = jnp.arange(len(rows.arm), dtype=jnp.int32) < rows.count
         weight = jnp.where(is_data, 1.0 if rows.weight is None else rows.weight, 0.0).astype(float)
-        pages = jax.tree.map(paged, changed(rows, x=None, count=None, weight=weight))
+        design = jnp.where(is_data[:, None], self.design(rows), 0)
+        reward = jnp.where(is_data, rows.reward, 0)
+        pages = jax.tree.map(
+            paged, changed(rows, x=design, reward=reward, count=None, weight=weight)
+        )
 
         def likelihood(theta: Array) -> tuple[Array, Array]:
             def add(number: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
                 page = jax.tree.map(lambda column: column[number], pages)
-                slopes = spread(page.design[:-1], self.members(page, self.prior))
-                predictor = matmul(self.prior.blocks(theta).ravel(), slopes) + page.design[-1]
+                slopes = spread(page.x[:-1], self.members(page, self.prior))
+                predictor = matmul(self.prior.blocks(theta).ravel(), slopes) + page.x[-1]
                 loss, slope, _ = self.family(predictor, page.reward)
                 return totals[0] - loss * page.weight, totals[1] - matmul(
                     slopes, slope * page.weight
@@ -154,7 +154,7 @@ class GLM(Structure):
 
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
         members = self.members(chunk, at)
-        predictor, loadings = at.project(chunk.design, members)
+        predictor, loadings = at.project(self.design(chunk), members)
         return sum_rows(loadings, members * weight[None], *self.family(predictor, chunk.reward))
 
     def fold_singly(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array] | None:
@@ -162,7 +162,8 @@ class GLM(Structure):
             return None
 
         def fold(number: Array, so_far: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
-            row = jax.tree.map(lambda c: entry(c, number) if c.ndim else c, rows)
+            one = jax.tree.map(lambda c: entry(c, number)[None] if c.ndim else c, rows)
+            row = jax.tree.map(lambda c: c[0] if c.ndim else c, one)
             weight = 1.0 if row.weight is None else row.weight
 
             def derivatives(predictor: Array) -> list[Array]:
@@ -170,7 +171,7 @@ class GLM(Structure):
 
             def take(before: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
                 block = jnp.minimum(row.arm, len(at.mean) - 1)
-                after, settled = fold_row(before[0], block, row.design, derivatives)
+                after, settled = fold_row(before[0], block, self.design(one)[0], derivatives)
                 return after, before[1] & settled
 
             return take(so_far) if self._arm is None else when(row.arm == self._arm, take, so_far)
@@ -180,8 +181,10 @@ class GLM(Structure):
         return replace(after, root=after.root.mT), settled & jnp.isfinite(after.mean).all()
 
     def prior_expansion(self, instead: Gaussian | None = None, chosen: Any = False) -> Expansion:
-        own = jnp.asarray(self.prior.mean), jnp.asarray(self.prior_factor)
-        if instead is not None:
+        own = self.start().mean, jnp.asarray(self.prior_factor)
+        if instead is not None and jnp.ndim(chosen):
+            own = jax.vmap(where)(chosen, (instead.mean, invert_upper(instead.root)), own)
+        elif instead is not None:
             own = lax.cond(chosen, lambda: (instead.mean, invert_upper(instead.root)), lambda: own)
         return quadratic(*own)
 
@@ -190,12 +193,12 @@ class GLM(Structure):
         return True
 
     def averages(self, at: Gaussian, chunk: Rows, weight: Array, grade: Grade) -> tuple[Array, ...]:
-        if self.family is families.normal:
+        if self.is_quadratic:
             return quadrature.of_quadratic(lambda own: self.expansion(own, chunk, weight))(at)
         members = self.members(chunk, at)
         return quadrature.along_predictors(
             lambda predictors: self.family(predictors, chunk.reward[None])[0],
-            *at.project(chunk.design, members),
+            *at.project(self.design(chunk), members),
             members,
             weight,
             grade,

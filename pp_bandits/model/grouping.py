@@ -11,6 +11,10 @@ from pp_bandits.kernels.slices import entry, with_entry
 from pp_bandits.model.rows import Rows
 
 
+def rows_at(rows: Rows, index: Array) -> Rows:
+    return jax.tree.map(lambda c: c.at[index].get(mode="clip") if c.ndim else c, rows)
+
+
 def sum_of_arm(
     term: Callable[[Rows, Array], Any], rows: Rows, arm: Array, first: Any, size: int
 ) -> Any:
@@ -28,8 +32,8 @@ def sum_of_arm(
         row, length, index = lax.while_loop(
             lambda so_far: (so_far[0] < rows.count) & (so_far[1] < size), pick, empty
         )
-        chunk = jax.tree.map(lambda c: c.at[index].get(mode="clip") if c.ndim else c, rows)
         picked = jnp.arange(size, dtype=jnp.int32) < length
+        chunk = rows_at(rows, jnp.where(picked, index, 0))  # Padding may hold anything.
         weight = jnp.where(picked, 1.0 if rows.weight is None else chunk.weight, 0.0)
         return row, term(chunk, weight.astype(float))
 

@@ -14,17 +14,16 @@ from scipy import special
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.programs import Program, run_now, traced
 from pp_bandits.core.runtime import precision
-from pp_bandits.core.settings import is_data, snapshot
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.kernels.random import seed_key
 from pp_bandits.model import sites
 from pp_bandits.model.analysis import degree
-from pp_bandits.model.density import Density, probe
+from pp_bandits.model.density import Density
 from pp_bandits.model.glm import GLM
 from pp_bandits.model.structure import BetaArms, Structure
 
 MAX_PARAMETERS = 4000
-N_STARTS = 256
+N_STARTS, FEW_STARTS = 256, 32
 
 
 def find_structure(model: Model, density: Density, forward: Program) -> Structure:
@@ -36,25 +35,23 @@ def find_structure(model: Model, density: Density, forward: Program) -> Structur
         levels = np.random.RandomState(0).uniform(size=(N_STARTS, density.n_arms))
         starts = special.logit(special.betaincinv(*shapes, levels))
         return BetaArms(density, *_prior_from(starts), shapes)
-    if too_large:
-        return Structure(density, Gaussian(np.zeros((1, 0)), np.zeros((1, 0, 0))), None)
-    return Structure(density, *_prior_from(_draws(forward, density.numbers)))
+    return Structure(density, *_prior_from(_draws(forward)))
 
 
 def _prior_from(draws: NDArray[Any]) -> tuple[Gaussian, Any]:
     draws = np.nan_to_num(draws, posinf=30, neginf=-30).astype(precision())
-    if draws.shape[1] > MAX_PARAMETERS:
-        return Gaussian(np.zeros((1, 0)), np.zeros((1, 0, 0))), None
     low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0).astype(draws.dtype)
     # A vague prior says nothing of the posterior's scale, and its draws can overflow the model.
     scale = np.clip((high - low) / 2, 1e-6, 10)
+    if len(centre) > MAX_PARAMETERS:  # Only a method with no covariance will read it.
+        return Gaussian(centre.clip(-1e6, 1e6)[:, None], scale[:, None, None]), None
     return Gaussian(centre.clip(-1e6, 1e6)[None], np.diag(scale)[None]), draws
 
 
 @run_now
-def _draws(forward: Program, numbers: Any) -> Array:
-    keys = jax.random.split(seed_key(0), N_STARTS)
-    return jax.vmap(forward, (None, 0))(numbers, keys)
+def _draws(forward: Program) -> Array:
+    is_large = forward.results.size > MAX_PARAMETERS
+    return jax.vmap(forward)(jax.random.split(seed_key(0), FEW_STARTS if is_large else N_STARTS))
 
 
 @functools.lru_cache(maxsize=64)
@@ -85,7 +82,7 @@ def _derivatives(density: Density, entries: list[Program]) -> tuple[Array, Array
     zero = jnp.zeros_like(theta)
 
     def read(entry: Program, at: Array, arm: Array, reward: float) -> Array:
-        return entry(density.numbers, density.outline.split(at), x[0], arm, x.dtype.type(reward))
+        return entry(density.outline.split(at), x[0], arm, x.dtype.type(reward))
 
     arms = jnp.arange(density.n_arms, dtype=jnp.int32)
     each_arm = jax.vmap(jax.value_and_grad(read, 1), (None, None, 0, None))
@@ -147,13 +144,9 @@ def _beta_shapes(model: Model, density: Density) -> NDArray[Any] | None:
     site = density.outline.sites[0]
     if not density.has("beta") or site.free_shape != (density.n_arms,):
         return None
-    if density.program.results["terms"] or any(jax.tree.leaves(density.entry("beta").reads[1:])):
+    if density.program.results["terms"] or any(jax.tree.leaves(density.entry("beta").reads)):
         return None
-
-    numbers, kind = jax.tree.flatten(snapshot(model)) if is_data(model) else ([], None)
-    shapes = tuple(each.shape for each in numbers)
-    sizes = density.outline, density.n_arms, density.n_features, precision()
-    program = _builtin_chance(kind, shapes, *sizes) if kind else _chance(model, *sizes)
+    program = _chance(model, density)
     if program is None:
         return None
     theta = density.probe[0]
@@ -163,25 +156,19 @@ def _beta_shapes(model: Model, density: Density) -> NDArray[Any] | None:
     return np.array(prior) if np.allclose(found, points[..., None], 1e-6, 0) else None
 
 
-def _chance(model: Model, *sizes: Any) -> Program | None:
+def _chance(model: Model, density: Density) -> Program | None:
     """A row's chance and value, if they are affine in the site and read only the arm."""
 
     def chance_and_value(p: Array, x: Array, arm: Array, reward: Array) -> Array:
         trace = sites.run(model, (x[None], arm[None], reward[None]), lambda _: p)
         return jnp.hstack([sites.base(trace["reward"]["fn"]).probs, sites.value(trace)])
 
-    theta, *rows = probe(*sizes)
+    theta, *rows = density.probe
     row = [column[0] for column in rows]
     with sites.as_numpyro_expects():
         program = traced(chance_and_value, theta, *row)
     proved = not (program.reads[1] or program.reads[3]) and degree(program, theta, *row) <= 1
     return program if proved else None
-
-
-@functools.lru_cache(maxsize=64)
-def _builtin_chance(kind: Any, shapes: Any, *sizes: Any) -> Program | None:
-    """A built-in's numbers are only its prior's, so one proof serves them all."""
-    return _chance(kind.unflatten(map(np.ones, shapes)), *sizes)
 
 
 @run_now

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.core.settings import changed
 from pp_bandits.kernels.lockstep import largest_of_any_run
 
 LARGEST_CHUNK = 512
@@ -24,8 +23,6 @@ class Rows:
         arm: The chosen arms, `[capacity]`.
         reward: The rewards, `[capacity]`.
         count: How many of the first rows are data, as an integer scalar. The rest are padding.
-        design: A cache, which you should leave out. It is read only while the rows are as the
-            library handed them over.
         weight: A factor on each row's log likelihood, `[capacity]`, or None for 1.
     """
 
@@ -33,34 +30,24 @@ class Rows:
     arm: Array
     reward: Array
     count: Array
-    design: Any = None
     weight: Any = None
-    _untouched: ClassVar[bool] = False
-
-
-def vouched_for(rows: Rows, untouched: bool = True) -> Rows:
-    """Mark rows as a runner's own: those of the last refit and some more, with their design.
-
-    Any copy loses the mark, so rows that a wrapper has cut or edited are fitted from scratch.
-    """
-    return changed(rows, _untouched=untouched)
-
-
-def is_untouched(rows: Rows) -> bool:
-    return rows._untouched
 
 
 def normalised(rows: Rows) -> Rows:
-    """Rows that someone else built, in our types and without a design."""
+    """Rows that someone else built, in our types."""
     return replace(
         rows,
         x=jnp.asarray(rows.x, float),
         arm=jnp.asarray(rows.arm, jnp.int32),
         reward=jnp.asarray(rows.reward, float),
         count=jnp.minimum(jnp.asarray(rows.count, jnp.int32), len(rows.arm)),
-        design=None,
         weight=None if rows.weight is None else jnp.asarray(rows.weight, float),
     )
+
+
+def fading(discount: Array | float, age: Array) -> Array:
+    """The weight of rows of this age. Unlike a power, it is vectorised."""
+    return jnp.exp(jnp.log(discount) * jnp.maximum(age, 0).astype(float))
 
 
 def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size: int) -> Any:
@@ -85,8 +72,7 @@ def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size:
             filled = (index < end).reshape(-1, *[1] * (column.ndim - 1))
             return jnp.where(filled, column, column[:1]) if column.ndim else column
 
-        chunk = jax.tree.map(cut, rows)
-        chunk = jax.tree.map(real, chunk) if rows.design is None else chunk
+        chunk = jax.tree.map(real, jax.tree.map(cut, rows))
         inside = (index >= first) & (index < end)
         return term(
             chunk,

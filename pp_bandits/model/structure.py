@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core.runtime import on_cpu
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.trees import pytree
 from pp_bandits.gaussian import quadrature
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Expansion, where
@@ -47,8 +47,8 @@ class Structure:
         return False
 
     @property
-    def is_fitted_by_arm(self) -> bool:
-        """Whether each arm's block is best fitted on its own, through `of_arm`."""
+    def is_quadratic(self) -> bool:
+        """Whether the posterior is exactly a Gaussian."""
         return False
 
     def of_arm(self, arm: Array) -> "Structure":
@@ -61,17 +61,9 @@ class Structure:
         prior = jax.tree.map(jnp.asarray, self.prior)
         return replace(prior, mean=prior.blocks(prior.at(nudge)))
 
-    def design(self, x: Array, arm: Array, reward: Array) -> Array | None:
-        """What is worth computing once for a row."""
-        return None
-
-    def with_design(self, rows: Rows) -> Rows:
-        columns = rows.x, rows.arm, rows.reward
-        if jax.eval_shape(jax.vmap(self.design), *columns) is None or not len(rows.arm):
-            return rows
-        design = lax.map(lambda row: self.design(*row), columns, batch_size=LARGEST_CHUNK)
-        is_data = jnp.arange(len(design), dtype=jnp.int32) < rows.count
-        return replace(rows, design=jnp.where(is_data[:, None], design, 0))
+    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Array], Array]:
+        """Where that is known: how far a move of each block shifts these rows' predictors."""
+        return lambda move: jnp.zeros(len(move))
 
     def total(
         self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int

@@ -1,5 +1,7 @@
 """A NumPyro model as a log density over one flat vector `theta` of unconstrained parameters."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,22 +14,24 @@ from numpy.typing import NDArray
 
 from pp_bandits.core.programs import Program, run_now
 from pp_bandits.core.records import Observation
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.trees import pytree
+from pp_bandits.kernels.linalg import matmul
 from pp_bandits.model.density import Density
 from pp_bandits.model.hierarchy import LearnedScale
-from pp_bandits.model.rows import (
-    LARGEST_CHUNK,
-    Rows,
-    is_untouched,
-    normalised,
-    vouched_for,
-)
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows, fading, normalised
 from pp_bandits.model.sites import Site
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.units import Units
 
+NEGLIGIBLE_WEIGHT = 1e-4
 
-@pytree("structure", "forward", "units", static=("scales", "is_users"))
+
+@pytree(
+    "structure",
+    "forward",
+    "units",
+    static=("scales", "is_users", "discount", "window", "draws_asked"),
+)
 @dataclass(frozen=True, eq=False)
 class Target:
     """A model as an inference method sees it: a density over one unconstrained vector `theta`.
@@ -38,6 +42,8 @@ class Target:
         size (int): The length of `theta`.
         n_arms (int): The number of arms.
         n_features (int): The length of a row's `x`.
+        discount (float | None): A policy's `discount`, if it is under 1.
+        window (int | None): A policy's `window`.
     """
 
     structure: Structure
@@ -48,12 +54,23 @@ class Target:
     """The function itself, which only an audit needs. Passing through `jit` leaves it behind."""
     units: Units | None = None
     """How rows must be converted before this density sees them, if they must."""
+    discount: float | None = None
+    window: int | None = None
+    draws_asked: int = 0
+    """By the runner, as `Problem.draws`."""
     count_draws: Callable[[], int] | None = None
 
     @property
     def draws_needed(self) -> int:
         """In `init`: how many different draws the policy's rule and its runner will need."""
-        return self.count_draws() if self.count_draws else 1
+        return max(self.draws_asked, self.count_draws() if self.count_draws else 1)
+
+    @property
+    def memory(self) -> int:
+        """How many of the latest rows matter, or 0 for all. A discount's is a round number."""
+        if not self.discount:
+            return self.window or 0
+        return 1 << min(30, int(math.log(NEGLIGIBLE_WEIGHT) / math.log(self.discount)).bit_length())
 
     @property
     def density(self) -> Density:
@@ -95,15 +112,29 @@ class Target:
         return self.density.log_likelihood(theta, x, arm, reward)
 
     def log_density(self, theta: Array, rows: Rows) -> Array:
-        """Return the log posterior density, up to a constant. It can be differentiated once.
+        """Return the log posterior density, up to a constant. It can be differentiated twice.
 
         Args:
             theta: The unconstrained parameters, `[size]`.
             rows: The observations. Their padding is ignored, and their weights are applied.
         """
-        rows = rows if is_untouched(rows) else normalised(rows)
         theta = jnp.asarray(theta, float)
-        return self.log_prior(theta) + _total_likelihood(theta, self.structure, rows)
+        return self.log_prior(theta) + _derivative(0, theta, self.structure, normalised(rows))
+
+    def remembered(self, rows: Rows) -> Rows:
+        """Return the rows that count under a `window` or a `discount`, with their weights.
+
+        Args:
+            rows: All the observations so far.
+        """
+        if not (room := min(self.memory, len(rows.arm))):
+            return rows
+        first = jnp.maximum(rows.count - room, 0)
+        latest = jax.tree.map(
+            lambda c: jax.lax.dynamic_slice_in_dim(c, first, room) if c.ndim else c - first, rows
+        )
+        ages = latest.count - 1 - jnp.arange(room, dtype=jnp.int32)
+        return replace(latest, weight=fading(self.discount, ages)) if self.discount else latest
 
     def values(self, theta: Array, x: Array) -> Array:
         """Return every arm's value, `[n_arms]`: the site `value`, or else the mean reward.
@@ -141,7 +172,7 @@ class Target:
             )
         if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
-        return self.forward(self.density.numbers, key)
+        return self.forward(key)
 
     def accepts(self, reward: Any) -> Array:
         """Which rewards lie in the model's support."""
@@ -159,14 +190,11 @@ class Target:
         """
         capacity += LARGEST_CHUNK * bool(capacity)
         x, _, reward = (column[0] for column in self.density.probe[1:])
-        arm = jnp.zeros(capacity, jnp.int32)
-        design = jax.eval_shape(self.structure.design, x, np.int32(0), reward) if capacity else None
         return Rows(
             x=jnp.broadcast_to(x, (capacity, self.n_features)),
-            arm=arm,
+            arm=jnp.zeros(capacity, jnp.int32),
             reward=jnp.full(capacity, reward),
             count=jnp.zeros((), jnp.int32),
-            design=None if design is None else jnp.zeros((capacity, *design.shape)),
         )
 
     def rows_from(self, x: Array, arm: Array, reward: Array, count: Array) -> Rows:
@@ -178,20 +206,12 @@ class Target:
             shape = (-1, *[1] * (column.ndim - 1))
             return jnp.where(is_data.reshape(shape), column, column[:1]) if column.ndim else column
 
-        return vouched_for(self.structure.with_design(jax.tree.map(padded, rows)))
-
-    def prepared(self, rows: Rows) -> Rows:
-        """Rows with a design that is theirs, whoever built them."""
-        return rows if is_untouched(rows) else self.structure.with_design(normalised(rows))
+        return jax.tree.map(padded, rows)
 
     def append(self, rows: Rows, observation: Observation) -> Rows:
         if not len(rows.arm):
             return replace(rows, count=rows.count + 1)
         columns = {name: value for name, value in vars(observation).items() if hasattr(rows, name)}
-        if rows.design is not None:
-            columns["design"] = self.structure.design(
-                observation.x, observation.arm, observation.reward
-            )
 
         def put(column: Array, value: Array) -> Array:
             row = jnp.asarray(value, column.dtype)
@@ -201,17 +221,20 @@ class Target:
         return replace(rows, **filled, count=rows.count + 1)
 
 
-# A loop of varying length has no reverse derivative, so gradients are summed in it.
-@jax.custom_jvp
-def _total_likelihood(theta: Array, structure: Structure, rows: Rows) -> Array:
-    return structure.total_likelihood(theta, rows)
+# A loop of varying length has no reverse derivative, so derivatives are summed in it.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _derivative(order: int, theta: Array, structure: Structure, rows: Rows) -> Array:
+    """Of the total log likelihood: its value, its gradient, its Hessian and so on."""
+    transforms = [jax.grad, *[jax.jacfwd] * order][:order]
+    return structure.total_likelihood(
+        theta, rows, lambda f: functools.reduce(lambda g, t: t(g), transforms, f)
+    )
 
 
-@_total_likelihood.defjvp
-def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    theta, structure, rows = primals
-    value, gradient = structure.total_likelihood(theta, rows, jax.value_and_grad)
-    return value, (gradient * tangents[0]).sum()
+@_derivative.defjvp
+def _(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    along = matmul(_derivative(order + 1, *primals), tangents[0])
+    return _derivative(order, *primals), along
 
 
 def signature(target: Target) -> NDArray[np.float64]:

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.programs import kernel
+from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.linalg import factorise, matmul, matvec
 from pp_bandits.model.rows import Rows, sum_chunks
 
@@ -55,6 +56,7 @@ class Units:
         )
 
 
+@kernel()
 def measure(units: Units, rows: Rows) -> tuple[Units, Array, Array]:
     """The units for one row or more; and their rewards' mean, and sum of squares about it."""
     first_x, first_reward = rows.x[:1], rows.reward[0]

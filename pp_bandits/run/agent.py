@@ -12,14 +12,14 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from pp_bandits.analyse.fit import fit
+from pp_bandits.analyse.fit import Request, fit_as_asked
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.digits import LARGEST_FEATURE, in_float64, outgrows_float32
 from pp_bandits.core.records import COLUMNS, Choice, Problem, blank_rows, padded_rows
-from pp_bandits.core.settings import identity, is_data
-from pp_bandits.decide.belief import DRAWS_FOR_CHANCES
+from pp_bandits.core.trees import identity
 from pp_bandits.decide.wrapper import bayes_within
+from pp_bandits.inference.belief import DRAWS_FOR_CHANCES
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter
@@ -91,7 +91,8 @@ class Agent:
         self._n_rows = self._n_choices = self._n_pending = 0
         width = len(self._form.feature_names)
         self._columns = vars(blank_rows(width, FIRST_CAPACITY, dtype=np.float64))
-        self._masked = self._in_float64 = False
+        self._masked = False
+        self._in_float64: bool | None = None
         self._saw_no_covariate = history is None or not propensities_matter(history)
         if history is not None:
             self._append(self._form.columns(history, "history"))
@@ -199,7 +200,9 @@ class Agent:
                 f"{type(self._policy).__name__} has no model of its log, and so no posterior; "
                 "to wrap a pb.Bayes, subclass pb.policies.Wrapper"
             )
-        return fit(bayes.model, bayes._remembering, self.log, seed=self._seed * self._is_seeded)
+        log, seed = self.log, self._seed * self._is_seeded
+        request = Request(bayes.model, bayes.inference, log, [log.sizes["step"]], seed=seed)
+        return fit_as_asked(request._replace(discount=bayes.discount, window=bayes.window))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the agent atomically, as netCDF.
@@ -278,6 +281,7 @@ class Agent:
             capacity=len(self._columns["arm"]),
             n_arm_features=self._form.n_arm_features,
             draws=min(self._draws, DRAWS_FOR_CHANCES),
+            is_open_ended=True,
         )
 
     def _rows(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
@@ -295,14 +299,16 @@ class Agent:
 
     def _current(self, masked: bool = False) -> Stepwise:
         """The state under the policy as it is now. A user's code is traced to see if it changed."""
-        if self._steps is None:
-            self._in_float64 |= self._outgrows_float32()
+        if self._steps is None and self._outgrows_float32():
+            self._in_float64 = True
         with in_float64() if self._in_float64 else nullcontext():
             if self._steps and masked <= self._masked and self._prepared.is_current(self._policy):
                 return self._steps
             history = self._rows(0, self._n_history) if self._n_history else None
             masked |= self._masked
-            prepared = prepare(self._policy, self._problem, masked=masked, history=history)
+            prepared = prepare(
+                self._policy, self._problem, masked=masked, delayed=True, history=history
+            )
             if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
                 self._prepared = prepared
                 return self._steps
@@ -344,13 +350,16 @@ class Agent:
     def _feed(self, steps: Stepwise, rows: dict[str, Any], first: int) -> Stepwise:
         counts = steps.feed(rows)
         may_be_rounding = counts.get("failed_fits") or counts.get("rounded_fits")
-        if may_be_rounding and steps.precision == "float32" and is_data(self._prepared.described):
-            self._in_float64 = True
-            return self._current()
+        if may_be_rounding and steps.precision == "float32" and self._in_float64 is None:
+            prepared, self._in_float64 = self._prepared, True
+            try:
+                return self._current()
+            except ValueError:  # The policy's own code holds to float32.
+                self._prepared, self._in_float64 = prepared, False
         if self._has_doubled(first):
             if self._prepared.targets:
                 with steps.in_own_precision():
-                    self._prepared.audit_after(steps.evidence())
+                    self._prepared.audit_after(steps.fitted_rows())
             counts = counts | steps.closing_checks()
         self._steps, before, self._health = steps, self._health, self._health | counts
         worse = [kind for kind, count in counts.items() if count > before.get(kind, 0)]

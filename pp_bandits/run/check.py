@@ -16,7 +16,6 @@ from pp_bandits.core.records import Choice, Context, Round
 from pp_bandits.core.runtime import precision
 from pp_bandits.io.runs import check_names
 from pp_bandits.kernels.random import fork
-from pp_bandits.run.foreign import offers_vary
 from pp_bandits.run.learner import Learner, Streams, accepted, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
@@ -46,10 +45,10 @@ def check(policy: Policy, env: Environment) -> None:
     # Two separate traces: Python's or NumPy's randomness is frozen into each.
     for _ in range(2):
         data, problem = prepare_environment(env, steps)
-        prepared = prepare(policy, problem, masked=offers_vary(data))
+        prepared = prepare(policy, problem, masked=data.round.available is not None)
         loop = Loop(data, prepared.learner, steps, record_every=1, propensity_draws=0)
         rounds.append(check_rounds(loop, env_name))
-        run, evidence = _run(loop)
+        run, fitted = _run(loop)
         runs.append(run)
     check_names((), runs)
     if (step := int(run["fault"])) < steps:
@@ -61,7 +60,7 @@ def check(policy: Policy, env: Environment) -> None:
                 f"{owner} gave two results for one seed; draw all randomness from `key`, and keep "
                 "whatever changes in the state"
             )
-    prepared.audit_after(evidence)
+    prepared.audit_after(fitted)
     if not policy.sees_means:
         first = jax.tree.map(lambda each: each[0], rounds[0])
         context = Context(
@@ -112,7 +111,7 @@ def fault(name: str, loop: Loop, seed: int, step: int, arm: Any = None) -> Value
         else "met a feature or mean that is not finite, a reward outside its model's support, or "
         f"chose an arm outside 0 to {last}"
     )
-    if offers_vary(loop.env):
+    if loop.env.round.available is not None:
         cause += "; or no arm was available, or it chose one that was not"
     return ValueError(f"at step {step + 1} of seed {seed}, {name} {cause}")
 

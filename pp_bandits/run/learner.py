@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from pp_bandits.core import validate
-from pp_bandits.core.conformance import choice_of
 from pp_bandits.core.contracts import Policy, State
+from pp_bandits.core.memo import contents
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Choice, Context, Observation, Problem, padded_rows, row_at
 from pp_bandits.core.runtime import on_cpu, precision
-from pp_bandits.core.settings import contents, is_builtin, is_data, pytree, snapshot
+from pp_bandits.core.trees import pytree
 from pp_bandits.decide.wrapper import bayes_within, needs_only_last_refit
 from pp_bandits.io.logs import bucket
 from pp_bandits.kernels.lockstep import when
@@ -24,7 +24,7 @@ from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.audit import audit
 from pp_bandits.model.density import is_unedited
 from pp_bandits.model.target import Target
-from pp_bandits.run.foreign import traced_policy
+from pp_bandits.run.tracing import FittedRows, TracedPolicy, traced_policy
 
 _SCATTER = np.uint32(0x9E3779B1)
 
@@ -62,7 +62,7 @@ class Learning(NamedTuple):
 class Learner:
     """A policy as data, with its schedule."""
 
-    policy: Policy
+    policy: TracedPolicy
     refit_every: Any
     problem: Problem
     sees_means: bool
@@ -107,23 +107,22 @@ class Learner:
         """
 
         def choose(key: Array) -> Choice:
-            return choice_of(self.policy, state.policy, context, key)
+            return self.policy.choose_in(state.policy, context, key)
 
         choice = choose(key)
-        arm = jnp.asarray(choice.arm, jnp.int32)
         if choice.probs is not None or not draws:
-            return Choice(arm=arm, probs=choice.probs)
-        others = jax.vmap(lambda i: choose(fork(fork(key, 2**31 - 1), i)).arm.astype(jnp.int32))
-        arms = jnp.append(arm, others(jnp.arange(draws - 1)))
+            return choice
+        others = jax.vmap(lambda i: choose(fork(fork(key, 2**31 - 1), i)).arm)
+        arms = jnp.append(choice.arm, others(jnp.arange(draws - 1)))
         each_arm = jnp.arange(self.problem.n_arms, dtype=jnp.int32)[:, None]
-        return Choice(arm=arm, probs=(arms[None] == each_arm).sum(1, float) / draws)
+        return Choice(arm=choice.arm, probs=(arms[None] == each_arm).sum(1, float) / draws)
 
     def observe(self, state: Learning, observation: Observation) -> Learning:
         after = self.policy.update(state.policy, observation)
         return Learning(after, state.n_rows + 1, state.until_refit - 1)
 
     def closing_checks(self, state: Learning, keys: Streams) -> dict[str, Array]:
-        return self.policy._closing_health(state.policy, fork(keys.refits, 2**31 - 1))
+        return self.policy.final_health(state.policy, fork(keys.refits, 2**31 - 1))
 
     def closing_health(self, state: Learning, keys: Streams) -> dict[str, Array]:
         return self.policy.health(state.policy) | self.closing_checks(state, keys)
@@ -189,14 +188,12 @@ class Prepared:
     """A learner, and what stays outside its compiled programs."""
 
     learner: Learner
-    described: Policy
-    """Answers `path` and `lanes`."""
     targets: list[Target]
     settings: Any
 
     def is_current(self, policy: Policy) -> bool:
         """Whether the policy is surely as it was. False means only that it may not be."""
-        if _settings(policy) != self.settings:
+        if self.settings is None or _settings(policy) != self.settings:
             return False
         return all(is_unedited(target.model, target.density) for target in self.targets)
 
@@ -204,43 +201,41 @@ class Prepared:
         for target in self.targets:
             audit(target, target.density.probe[1:], real=False, at_least=min(n_rows, 2**16))
 
-    def audit_after(self, evidence: list[Any]) -> None:
+    def audit_after(self, found: list[FittedRows]) -> None:
         """Hold the user's models to NumPyro on the rows that one run met, where it ended."""
-        for target, (*columns, count, theta) in zip(self.targets, evidence, strict=True):
-            audit(target, [np.asarray(column)[:count] for column in columns], fitted=theta)
+        for target, (rows, theta) in zip(self.targets, found, strict=True):
+            columns = [np.asarray(each)[: rows.count] for each in (rows.x, rows.arm, rows.reward)]
+            audit(target, columns, fitted=theta)
 
 
 def prepare(
-    policy: Policy, problem: Problem, *, masked: bool = False, history: dict[str, Any] | None = None
+    policy: Policy,
+    problem: Problem,
+    *,
+    masked: bool = False,
+    delayed: bool = False,
+    history: dict[str, Any] | None = None,
 ) -> Prepared:
     """The policy as it is at this moment. Raises ValueError if it does not suit the problem."""
     validate.instance("a policy", policy, Policy)
     every = validate.whole(f"{type(policy).__name__}.refit_every", policy.refit_every)
-    settled = policy._for_problem(problem) if is_builtin(policy) else policy
-    if is_data(settled):
-        parts = jax.tree.leaves(settled, is_leaf=lambda node: isinstance(node, Target))
-        targets = [part for part in parts if isinstance(part, Target) and part.is_users]
-        data = snapshot(settled)
-    else:
-        data, targets = traced_policy(settled, problem, masked)
+    data, targets = traced_policy(policy, problem, masked, delayed)
     learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
-    learner = replace(learner, skips_refits=needs_only_last_refit(policy, problem))
-    if not on_cpu():
-        learner = replace(learner, block=every)
+    skips_refits = needs_only_last_refit(policy, problem)
+    learner = replace(learner, skips_refits=skips_refits, block=None if on_cpu() else every)
     if history is not None:
         count = len(history["arm"])
         rows = padded_rows(history, bucket(count))
         validate.supported(history["reward"], accepted(learner, rows.reward)[:count])
         learner = replace(learner, history=(rows, np.array(count, np.int32)))
-    return Prepared(learner, settled, targets, _settings(policy))
+    return Prepared(learner, targets, _settings(policy))
 
 
 def _settings(policy: Policy) -> Any:
-    """All that decides a policy that is built in, but for a user's model."""
+    """All that decides a policy, if the only code of a user's in it is a model."""
     bayes = bayes_within(policy)
-    return contents(
-        policy, bayes.model if bayes and not is_data(bayes.model) else None
-    ), precision()
+    found = contents(policy) or (bayes and contents(policy, bayes.model))
+    return found and (found, precision())
 
 
 @run_now

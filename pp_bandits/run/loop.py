@@ -10,22 +10,22 @@ from jax import Array, lax
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
 from pp_bandits.core.records import Context, Observation, Problem, blank_rows, row_at
-from pp_bandits.core.settings import is_data, pytree, snapshot
+from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
-from pp_bandits.run.foreign import evidence, n_arm_features, traced_environment
 from pp_bandits.run.learner import Learner, Learning, Streams
+from pp_bandits.run.tracing import FittedRows, TracedEnvironment, traced_environment
 
 
-def prepare_environment(env: Environment, steps: int) -> tuple[Environment, Problem]:
+def prepare_environment(env: Environment, steps: int) -> tuple[TracedEnvironment, Problem]:
     """The environment as it is at this moment, as data, and the problem that it sets."""
     validate.instance("the environment", env, Environment)
     name = type(env).__name__
     n_arms = validate.whole(f"{name}.n_arms", getattr(env, "n_arms", None))
     n_features = validate.whole(f"{name}.n_features", env.n_features, low=0)
-    data = snapshot(env) if is_data(env) else traced_environment(env)
-    of_arms = n_arm_features(data)
+    data = traced_environment(env)
+    of_arms = 0 if data.round.arm_x is None else data.round.arm_x.shape[1]
     validate.names(f"{name}.arm_names", env.arm_names, n_arms, "")
     validate.row_names(f"{name}.feature_names", env.feature_names, n_features, of_arms)
     if env.max_steps is not None and steps > env.max_steps:
@@ -54,7 +54,7 @@ class _Carry(NamedTuple):
 @pytree("env", "learner")
 @dataclass(frozen=True, eq=False)
 class Loop:
-    env: Environment
+    env: TracedEnvironment
     learner: Learner
     steps: int
     record_every: int
@@ -62,8 +62,8 @@ class Loop:
     delay: int = 0
     as_trial: bool = False
 
-    def __call__(self, seeds: Array) -> tuple[dict[str, Any], list[Any]]:
-        """The runs of these seeds, and the evidence for an audit of the first."""
+    def __call__(self, seeds: Array) -> tuple[dict[str, Any], list[FittedRows]]:
+        """The runs of these seeds, and the rows for an audit of the first."""
         if len(seeds) == 1:
             runs, found = self.run(seeds[0])
             return jax.tree.map(lambda each: each[None], runs), found
@@ -113,7 +113,7 @@ class Loop:
             "outcome": self._outcome(state, end.trial) if end.trial else {},
             "fault": end.first_fault,
         }
-        return records | ending, evidence(learner.policy, state.policy)
+        return records | ending, learner.policy.fitted_rows(state.policy)
 
     def _play(
         self, state: Learning, carry: _Carry, t: Array, keys: Streams
@@ -169,7 +169,7 @@ class Loop:
         return _Carry(env_state, totals, best_pulls, first_fault, trial), row, record
 
     def _winner(self, state: Learning) -> Array:
-        winner = self.learner.policy._winner(state.policy)
+        winner = self.learner.policy.winner(state.policy)
         return jnp.full((), -1, jnp.int32) if winner is None else winner
 
     def _outcome(self, state: Learning, trial: _Trial) -> dict[str, Array]:

@@ -1,6 +1,6 @@
 """Drive a policy along a log: its probabilities, and its replays by rejection sampling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,13 +14,12 @@ from pp_bandits.analyse.order import interleaved, share_rows, sorted_groups
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.records import COLUMNS, Context, Observation, Problem, padded_rows, row_at
-from pp_bandits.core.settings import changed, pytree
+from pp_bandits.core.trees import changed, pytree
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.threads import map_in_parallel
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.agent import Agent
-from pp_bandits.run.foreign import evidence
 from pp_bandits.run.learner import Learner, Learning, Streams, prepare
 from pp_bandits.run.stepwise import Stepwise
 
@@ -34,9 +33,10 @@ def probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) -> 
     """Check the policy; then each arm's chance in each row, or None if the policy learns."""
     if isinstance(policy, Agent):
         return _of_agent(policy, log)
-    steps = Stepwise(prepare(policy, problem).learner, 0)
-    if steps.is_trial:
+    learner = prepare(policy, replace(problem, is_open_ended=True), delayed=True).learner
+    if learner.policy.is_trial:
         raise ValueError("a trial that stops has no mean reward a step to replay; simulate it")
+    steps = Stepwise(learner, 0)
     steps.require_support(log["reward"].values)
     if policy.learns:
         return None
@@ -98,8 +98,8 @@ def replays(
         return [once(source, seed)[0] for seed in others]
 
     found = map_in_parallel(job, range(len(seeds) + RESAMPLED_LOGS * policy.learns))
-    taken, health, evidences = zip(*found[: len(seeds)], strict=True)
-    prepared.audit_after(evidences[0])
+    taken, health, fitted = zip(*found[: len(seeds)], strict=True)
+    prepared.audit_after(fitted[0])
     warn_of_health(name, jax.tree.map(lambda *counts: np.array(counts), *health))
     return list(taken), found[len(seeds) :]
 
@@ -132,4 +132,8 @@ class _Replay:
         state, (_, matched) = learner.run(
             learner.start(keys), start, turn, lambda c: c[0] < n, keys
         )
-        return matched, learner.closing_health(state, keys), evidence(learner.policy, state.policy)
+        return (
+            matched,
+            learner.closing_health(state, keys),
+            learner.policy.fitted_rows(state.policy),
+        )

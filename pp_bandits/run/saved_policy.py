@@ -11,8 +11,9 @@ import numpy as np
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.describe import describe
 from pp_bandits.core.errors import HealthWarning
+from pp_bandits.core.memo import contents
 from pp_bandits.core.runtime import provenance
-from pp_bandits.core.settings import changed, identity, is_data
+from pp_bandits.core.trees import changed, identity
 from pp_bandits.decide.bayes import Bayes
 from pp_bandits.decide.wrapper import Wrapper, bayes_within
 from pp_bandits.io.files import PathLike
@@ -28,7 +29,7 @@ def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
         sizes = problem.n_arms, problem.n_features, problem.n_arm_features
         model = signature(target_to_fit(bayes.model, *sizes))
     program = (
-        "" if is_data(policy) else hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
+        "" if contents(policy) else hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
     )
     return provenance() | {
         "agent_policy": describe(policy),

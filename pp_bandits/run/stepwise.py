@@ -12,15 +12,14 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
-from pp_bandits.core.records import COLUMNS, Context, Observation, padded_rows
+from pp_bandits.core.records import Context, Observation, padded_rows
 from pp_bandits.core.runtime import active_device, full_precision, precision
-from pp_bandits.core.settings import Packed
-from pp_bandits.decide.bayes import Bayes
+from pp_bandits.core.trees import Packed
 from pp_bandits.execute.bundles import bundled
 from pp_bandits.execute.compiled import machine_for
 from pp_bandits.kernels.random import fork
-from pp_bandits.run.foreign import evidence
 from pp_bandits.run.learner import Learner, Streams
+from pp_bandits.run.tracing import FittedRows
 
 CHUNK = 128
 
@@ -44,23 +43,11 @@ class Stepwise:
         self._compiled: dict[Any, Any] = {}
         self._fixed = jax.device_put(Packed.of((learner, np.uint32(seed))))
         self._fixed, self._state, names = self._run(_start)
-        self._health = dict.fromkeys(sorted(names), 0)
-        bayes = learner.policy if isinstance(learner.policy, Bayes) else None
-        self._supported: set[float] | None = set() if bayes else None
-        """Rewards known to be accepted, where that does not depend on the state."""
-        self._holds_rows = bool(bayes and bayes._learns_only_at_refits)
-        """Whether rows can wait for the next refit, and be handed over in one call."""
-        self._held: list[dict[str, Any]] = []
-        self._until_refit = 0
+        self._names = sorted(names)
 
     def feed(self, columns: dict[str, Any]) -> dict[str, int]:
         """Learn from these rows, and count any trouble. Call it first, even with none."""
-        self._held.append(columns)
-        self._until_refit -= len(columns["arm"])
-        if self._holds_rows and self._until_refit > 0:
-            return self._health
-        columns = {name: np.concatenate([each[name] for each in self._held]) for name in COLUMNS}
-        n_rows, self._held = len(columns["arm"]), []
+        n_rows = len(columns["arm"])
         for start in range(0, max(1, n_rows), CHUNK):
             rows = padded_rows(
                 {name: each[start:][:CHUNK] for name, each in columns.items()},
@@ -68,18 +55,12 @@ class Stepwise:
                 self.precision,
             )
             self._state, report = self._run(_feed, self._state, rows, np.int32(n_rows - start))
-        self._until_refit, *counts = np.asarray(report).tolist()
-        self._health = dict(zip(self._health, counts, strict=True))
-        return self._health
+        return dict(zip(self._names, np.asarray(report).tolist(), strict=True))
 
     def require_support(self, rewards: NDArray[Any]) -> None:
-        if len(rewards) == 1 and self._supported and rewards[0] in self._supported:
-            return
         chunks = np.resize(rewards.astype(self.precision), (-(-len(rewards) // CHUNK), CHUNK))
         accepted = np.ravel([self._run(_accepts, self._state, chunk) for chunk in chunks])
         validate.supported(rewards, accepted[: len(rewards)])
-        if self._supported is not None and len(self._supported) < CHUNK:
-            self._supported.update(rewards[:CHUNK].tolist())
 
     def choose(
         self, contexts: Context, draws: int, turn: Turn | None = None
@@ -109,16 +90,12 @@ class Stepwise:
         total = probs.sum(1, keepdims=True)
         return arms, np.divide(probs, total, out=probs, where=abs(total - 1) < 1e-4)
 
-    def evidence(self) -> list[Any]:
-        return jax.device_get(self._run(_evidence, self._state))
+    def fitted_rows(self) -> list[FittedRows]:
+        return jax.device_get(self._run(_fitted_rows, self._state))
 
     def closing_checks(self) -> dict[str, int]:
         """The checks that end a simulated run, on the rows handed over so far."""
         return {kind: int(n) for kind, n in self._run(_closing_checks, self._state).items()}
-
-    @property
-    def is_trial(self) -> bool:
-        return _winner.eval_shape(self._fixed, self._state) is not None
 
     def winner(self) -> int:
         found = self._run(_winner, self._state)
@@ -160,8 +137,8 @@ def _feed(fixed: Packed, before: Packed, rows: Observation, left: Array) -> tupl
     count = jnp.minimum(left, CHUNK)
     state = learner.feed(before.value, rows, count, Streams.of(seed), to_come=left - count)
     health = dict(sorted(learner.policy.health(state.policy).items()))
-    report = [jnp.asarray(each).astype(jnp.int32) for each in (state.until_refit, *health.values())]
-    return bundled(state), jnp.stack(report)
+    report = [jnp.asarray(each).astype(jnp.int32) for each in health.values()]
+    return bundled(state), jnp.array(report, jnp.int32)
 
 
 @jax.jit
@@ -170,8 +147,8 @@ def _accepts(fixed: Packed, state: Packed, rewards: Array) -> Array:
 
 
 @jax.jit
-def _evidence(fixed: Packed, state: Packed) -> list[Any]:
-    return evidence(fixed.value[0].policy, state.value.policy)
+def _fitted_rows(fixed: Packed, state: Packed) -> list[FittedRows]:
+    return fixed.value[0].policy.fitted_rows(state.value.policy)
 
 
 @jax.jit
@@ -185,7 +162,7 @@ def _closing_checks(fixed: Packed, state: Packed) -> dict[str, Array]:
 
 @jax.jit
 def _winner(fixed: Packed, state: Packed) -> Array | None:
-    return fixed.value[0].policy._winner(state.value.policy)
+    return fixed.value[0].policy.winner(state.value.policy)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -201,8 +178,7 @@ def _choose(
 
     def one(index: Array, found: Array) -> Array:
         context, number = jax.tree.map(lambda column: column[index], contexts), first + index
-        if not replaying:
-            context = replace(context, pending=(pending + index).astype(jnp.int32))
+        context = replace(context, pending=jnp.int32(0 if replaying else pending + index))
         key = keys.choice(number, number if replaying else n_rows)
         choice = learner.act(state, context, key, draws)
         return found.at[index].set(jnp.append(choice.arm.astype(float), choice.probs))

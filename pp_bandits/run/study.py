@@ -19,21 +19,19 @@ from pp_bandits.core.digits import precisely, require_digits
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.runtime import precision, provenance
-from pp_bandits.core.settings import Packed, is_data, numbers_digest
-from pp_bandits.decide.belief import DRAWS_FOR_CHANCES
-from pp_bandits.decide.trial import require_a_look
+from pp_bandits.core.trees import Packed, numbers_digest
 from pp_bandits.execute import batches
 from pp_bandits.execute.cluster import Cluster
 from pp_bandits.execute.compiled import call
 from pp_bandits.execute.resources import free_bytes, local_workers
 from pp_bandits.execute.threads import in_parallel
+from pp_bandits.inference.belief import DRAWS_FOR_CHANCES
 from pp_bandits.io.checkpoints import BatchFolder
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import checked_log
 from pp_bandits.io.runs import Batch, Layout, Results, check_names
 from pp_bandits.io.terms import Terms
 from pp_bandits.run.check import check_rounds, fault, require_digits_of
-from pp_bandits.run.foreign import offers_vary
 from pp_bandits.run.learner import Prepared, Streams, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
@@ -88,7 +86,7 @@ class Study:
         if set(policies) != set(self.policies):
             raise ValueError(f"every point needs the policies {validate.listing(self.policies)}")
         data, problem = prepare_environment(env, self.steps)
-        of_arms, masked = problem.n_arm_features, offers_vary(data)
+        of_arms, masked = problem.n_arm_features, data.round.available is not None
         self.attrs |= {k: int(n) for k, n in (("n_arm_features", of_arms), ("masked", masked)) if n}
         names = {
             "arm_names": validate.names("", env.arm_names, problem.n_arms, ""),
@@ -109,15 +107,14 @@ class Study:
                 raise ValueError(f"{kind} may grow from point to point, but not change")
         self.environments.append(describe(env))
         for name in self.policies:
-            prepared = prepare(policies[name], problem, masked=masked, history=history)
-            require_a_look(policies[name], problem.capacity)
+            prepared = prepare(
+                policies[name], problem, masked=masked, delayed=self.delay > 0, history=history
+            )
             loop = Loop(
                 data, prepared.learner, self.steps, self.record_every, self.draws, self.delay
             )
-            if not is_data(env):
-                check_rounds(loop, type(env).__name__)
             prepared.audit_before(self.steps)
-            about = prepared.described.lanes(problem), prepared.described.path(problem)
+            about = policies[name].lanes(problem), policies[name].path(problem)
             label, settings = f"{name}{where}", describe(policies[name])
             self.cells.append(_Cell(label, loop, prepared, type(env).__name__, *about, settings))
 
@@ -132,7 +129,7 @@ class Study:
         return precisely(attempt)
 
     def _run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
-        if any(_is_trial(cell.loop) for cell in self.cells):
+        if any(cell.loop.learner.policy.is_trial for cell in self.cells):
             self.cells = [replace(c, loop=replace(c.loop, as_trial=True)) for c in self.cells]
         programs, results = self._programs(), Results(self._layout())
         check_names(self.grid, [program.results for program in programs])
@@ -182,14 +179,14 @@ class Study:
 
         audited = set()
         mine = range(jax.process_index(), len(jobs), jax.process_count())
-        for number, batch, evidence in in_parallel([functools.partial(job, n) for n in mine]):
+        for number, batch, fitted in in_parallel([functools.partial(job, n) for n in mine]):
             index, start, _ = jobs[number]
             cell, first_faults = self.cells[index], batch.pop("fault")
             if first_faults[at := first_faults.argmin()] < self.steps:
                 check_rounds(cell.loop, cell.env_name)
                 raise fault(repr(cell.label), cell.loop, self.seeds[start + at], first_faults[at])
             if index not in audited:
-                cell.prepared.audit_after(evidence)
+                cell.prepared.audit_after(fitted)
                 audited.add(index)
             if folder:
                 folder.write(index, start, batch)
@@ -216,7 +213,7 @@ class Study:
         programs, room = [], free_bytes(workers[0])
         a_worker = -(-n_seeds // (len(workers) * jax.process_count()))
         for cell in self.cells:
-            state = batches.size_in_bytes(_states.eval_shape(cell.loop)[0])
+            state = batches.size_in_bytes(_states.eval_shape(cell.loop))
             a_run = state + bytes_a_field * (FIELDS_A_POLICY + shared_fields)
             lanes = batches.choose_lanes(cell.lanes, a_worker, state, a_run, self.batch_size)
             at_once = min(workers.count(workers[0]), -(-n_seeds // lanes) * len(self.cells))
@@ -264,13 +261,11 @@ class Study:
 
 @jax.jit
 def _states(loop: Loop) -> Any:
-    """All that a run carries, and its winner if it can have one."""
-    keys = Streams.of(0)
-    learning = loop.learner.start(keys)
-    pending = jnp.zeros((min(loop.delay, loop.steps), loop.learner.problem.n_features + 3))
-    states = loop.env.init(keys.env_init), learning, pending
-    return states, loop.learner.policy._winner(learning.policy)
-
-
-def _is_trial(loop: Loop) -> bool:
-    return _states.eval_shape(loop)[1] is not None
+    """All that a run carries."""
+    keys, problem = Streams.of(0), loop.learner.problem
+    pending = jnp.zeros((min(loop.delay, loop.steps), problem.n_features + 3))
+    return (
+        loop.env.init(keys.env_init),
+        loop.learner.policy.init(problem, keys.policy_init),
+        pending,
+    )

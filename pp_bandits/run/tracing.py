@@ -1,8 +1,8 @@
-"""A user's policy or environment as data: each method checked, and traced to a program."""
+"""A policy or an environment as data: each method checked, and traced to a program."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,13 @@ from jax import Array
 from pp_bandits.core.conformance import choice_of, has_shape, is_choice, same_structure
 from pp_bandits.core.contracts import Environment, Policy, State
 from pp_bandits.core.errors import explained
+from pp_bandits.core.memo import remembered
 from pp_bandits.core.programs import Program, traced
 from pp_bandits.core.records import Choice, Context, Observation, Problem, Round, blank_rows
-from pp_bandits.core.settings import pytree
+from pp_bandits.core.trees import pytree
 from pp_bandits.decide.bayes import bayes_states
 from pp_bandits.kernels.random import key_shape
+from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 
 
@@ -69,6 +71,13 @@ class _States:
             )
 
 
+class FittedRows(NamedTuple):
+    """What the audit of a user's model needs of a run: its rows, and a `theta` fitted to them."""
+
+    rows: Rows
+    theta: Array
+
+
 @pytree("programs")
 @dataclass(frozen=True)
 class TracedPolicy(Policy):
@@ -78,16 +87,17 @@ class TracedPolicy(Policy):
         return self.programs["init"](key)
 
     def choose_in(self, state: State, context: Context, key: Array) -> Choice:
-        if context.pending is None:
-            context = replace(context, pending=jnp.int32(0))
-        return self.programs["choose" if context.available is None else "masked"](
-            state, context, key
-        )
+        name = "choose" if context.available is None else "masked"
+        return self.programs[name](state, context, key)
 
     def quantities(self, state: State) -> dict[str, Array]:
         return self.programs["quantities"](state)
 
-    def _winner(self, state: State) -> Array | None:
+    @property
+    def is_trial(self) -> bool:
+        return self.programs["winner"].results is not None
+
+    def winner(self, state: State) -> Array | None:
         return self.programs["winner"](state)
 
     def update(self, state: State, observation: Observation) -> State:
@@ -102,25 +112,22 @@ class TracedPolicy(Policy):
     def health(self, state: State) -> dict[str, Array]:
         return self.programs["health"](state)
 
-    def _closing_health(self, state: State, key: Array) -> dict[str, Array]:
-        return self.programs["closing"](state, key)
+    def final_health(self, state: State, key: Array) -> dict[str, Array]:
+        return self.programs["final_health"](state, key)
+
+    def fitted_rows(self, state: State) -> list[FittedRows]:
+        return self.programs["fitted_rows"](state)
 
 
-def evidence(policy: Policy, state: State) -> list[Any]:
-    """For each of the user's models in a state: its rows so far, their count and a fitted theta."""
-    if isinstance(policy, TracedPolicy):
-        return policy.programs["evidence"](state)
-    return [
-        (each.rows.x, each.rows.arm, each.rows.reward, each.rows.count, each.watch.theta)
-        for each in bayes_states(state)
-        if each.watch
-    ]
+def _fitted_rows(state: State) -> list[FittedRows]:
+    return [FittedRows(each.rows, each.probe.theta) for each in bayes_states(state) if each.probe]
 
 
+@remembered
 def traced_policy(
-    policy: Policy, problem: Problem, masked: bool
+    policy: Policy, problem: Problem, masked: bool, delayed: bool
 ) -> tuple[TracedPolicy, list[Target]]:
-    """The policy as it is now, and the targets that its `evidence` is about."""
+    """The policy as it is now, and the targets that its `fitted_rows` are about."""
     name, row, key = type(policy).__name__, blank_rows(problem.n_features), key_shape()
     changes: dict[str, Any] = {"update": (policy.update, row), "refit": (policy.refit, key)}
     states = _States(name, lambda key: policy.init(problem, key), changes)
@@ -149,7 +156,9 @@ def traced_policy(
 
     of_arms, zeros = problem.n_arm_features, np.zeros(problem.n_arms, row.x.dtype)
     shown = Context(x=row.x[of_arms:], arm_x=np.outer(zeros, row.x[:of_arms]) if of_arms else None)
-    shown = replace(Context(x=zeros) if policy.sees_means else shown, pending=np.int32(0))
+    shown = replace(
+        Context(x=zeros) if policy.sees_means else shown, pending=np.int32(0) if delayed else None
+    )
     programs = {
         "init": states.init,
         "choose": states.trace("choose", choose, shown, key),
@@ -157,10 +166,10 @@ def traced_policy(
         "refit": changing("refit"),
         "accepts": states.trace("accepts", policy.accepts, row.reward),
         "health": states.trace("health", health),
-        "closing": states.trace("health", policy._closing_health, key),
+        "final_health": states.trace("final_health", policy.final_health, key),
         "quantities": states.trace("quantities", quantities),
-        "winner": states.trace("init", policy._winner),
-        "evidence": states.trace("init", lambda state: evidence(policy, state)),
+        "winner": states.trace("winner", policy.winner),
+        "fitted_rows": states.trace("init", _fitted_rows),
     }
     if masked:
         programs["masked"] = states.trace(
@@ -181,17 +190,13 @@ class TracedEnvironment(Environment):
     def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
         return self.advance(state, t, key)
 
-
-def n_arm_features(env: Environment) -> int:
-    """The attribute of that name counts only where the rounds have `arm_x`."""
-    arm_x = env.advance.results[1].arm_x if isinstance(env, TracedEnvironment) else None
-    return 0 if arm_x is None else int(arm_x.shape[1])
-
-
-def offers_vary(env: Environment) -> bool:
-    return isinstance(env, TracedEnvironment) and env.advance.results[1].available is not None
+    @property
+    def round(self) -> Round:
+        """The shapes and types of a round."""
+        return self.advance.results[1]
 
 
+@remembered
 def traced_environment(env: Environment) -> TracedEnvironment:
     name, arguments = type(env).__name__, (np.int32(0), key_shape())
 

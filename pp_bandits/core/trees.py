@@ -1,17 +1,11 @@
-"""Built-in settings as pytrees: their numbers are arguments of a compiled program, not part of it.
-
-Only the exact classes registered here count as data. A subclass is a user's code, which may read
-anything, and is known by the program that it traces to (see `programs`).
-"""
+"""Our records as pytrees: their numbers are arguments of a compiled program, not part of it."""
 
 import dataclasses
 import functools
 import hashlib
-import inspect
-import operator
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,26 +13,15 @@ import numpy as np
 T = TypeVar("T")
 
 
-class _Registration(NamedTuple):
-    data: Sequence[str]
-    static: Sequence[str]
-    method_names: frozenset[str]
-    read_methods: Callable[[type], Any]
-    methods: Any
-
-
-_REGISTERED: dict[type, _Registration] = {}
-
-
 def pytree(*data: str, static: Sequence[str] | None = None) -> Callable[[type[T]], type[T]]:
-    """Register a class whose attributes `data` hold numbers, arrays or other built-ins.
+    """Register a class whose attributes `data` hold numbers, arrays or other records.
 
     The `static` ones, by default a dataclass's other fields, shape the program. Any others, such
     as names, stay behind.
     """
 
     def register(cls: Any) -> Any:
-        fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        fields = dataclasses.fields(cls)
         shaping = [f.name for f in fields if f.name not in data] if static is None else static
 
         def flatten(value: Any) -> tuple[list[Any], tuple[Any, ...]]:
@@ -51,9 +34,6 @@ def pytree(*data: str, static: Sequence[str] | None = None) -> Callable[[type[T]
             return value
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
-        names = [name for name in dir(cls) if inspect.isfunction(getattr(cls, name, None))]
-        read = operator.attrgetter("__name__", *names)
-        _REGISTERED[cls] = _Registration(data, shaping, frozenset(names), read, read(cls))
         return cls
 
     return register
@@ -84,46 +64,10 @@ def _interned(structure: Any) -> Any:
 
 
 def changed(value: T, **attributes: Any) -> T:
-    """A copy of a built-in with other attributes, which may be traced."""
+    """A copy with other attributes, which may be traced."""
     copy = object.__new__(type(value))
     vars(copy).update(vars(value), **attributes)
     return copy
-
-
-def is_builtin(value: Any) -> bool:
-    """Whether the object itself runs only our code, whatever its parts do."""
-    kind = type(value)
-    if (known := _REGISTERED.get(kind)) is None:
-        return False
-    return known.read_methods(kind) == known.methods and known.method_names.isdisjoint(vars(value))
-
-
-def is_data(value: Any) -> bool:
-    """Whether its pytree says everything about what this value computes."""
-    if value is None or isinstance(value, Real | np.ndarray | np.generic | jax.Array):
-        return True
-    if type(value) in (tuple, list, dict):
-        return all(map(is_data, value.values() if type(value) is dict else value))
-    return is_builtin(value) and all(
-        is_data(getattr(value, name)) for name in _REGISTERED[type(value)].data
-    )
-
-
-def contents(value: Any, unopened: Any = None) -> Any:
-    """All that a value holds at this moment, to compare with a later one's.
-
-    A part that is not data equals nothing, unless it is `unopened`, which equals itself.
-    """
-    kind = type(value)
-    if value is None or value is unopened:
-        return id(value)
-    if isinstance(value, float | int):
-        return value
-    if is_builtin(value):
-        known = _REGISTERED[kind]
-        data = [contents(getattr(value, name), unopened) for name in known.data]
-        return kind, data, [getattr(value, name) for name in known.static]
-    return identity(value) if is_data(value) else object()
 
 
 def snapshot(value: T) -> T:
@@ -151,5 +95,5 @@ def numbers_digest(value: Any) -> str:
 
 
 def identity(value: Any) -> tuple[Any, str]:
-    """Equal for two values of which `is_data` holds exactly when they compute the same."""
+    """Equal for two pytrees exactly when they compute the same."""
     return jax.tree.structure(value), numbers_digest(value)

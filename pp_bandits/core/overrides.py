@@ -1,0 +1,20 @@
+"""An override is never passed over for a shortcut that was written before it."""
+
+from typing import Any
+
+
+def depth(kind: type, *names: str) -> int:
+    """How far up the class's ancestry the nearest of these members is defined."""
+    owners = (at for at, each in enumerate(kind.__mro__) if vars(each).keys() & set(names))
+    return next(owners, len(kind.__mro__))
+
+
+def reset_shortcuts(kind: type, base: type, **sources: tuple[str, ...]) -> None:
+    """Give a member its default back if a source of it is newer, as `__eq__` does `__hash__`."""
+    for name, own in sources.items():
+        if depth(kind, *own) < depth(kind, name):
+            setattr(kind, name, getattr(base, name))
+
+
+def overrides(value: Any, base: type, name: str) -> bool:
+    return getattr(getattr(value, name), "__func__", None) is not getattr(base, name)
