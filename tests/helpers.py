@@ -129,12 +129,12 @@ def long(*cases):
 
 
 @contextlib.contextmanager
-def compilations(traces=False):
-    """The names of all that XLA compiles within the block, and on request all that JAX traces."""
-    names, events = [], ("backend_compile", "jaxpr_trace")[: 1 + traces]
+def compilations():
+    """The names of all that XLA compiles within the block."""
+    names = []
 
     def note(event, seconds, fun_name="", **_):
-        if any(each in event for each in events):
+        if "backend_compile" in event:
             names.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(note)

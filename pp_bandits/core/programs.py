@@ -126,7 +126,8 @@ def traced(function: Callable[..., Any], *arguments: Any) -> Program:
 
     def lifted(atom: Any) -> Any:
         is_number = type(atom) is core.Literal and getattr(atom.aval, "dtype", None) == working
-        if not (is_number and not atom.aval.shape):
+        # An infinity is never a setting, and XLA does more with one that it can see.
+        if not (is_number and not atom.aval.shape and np.isfinite(atom.val)):
             return atom
         variable = core.Var(atom.aval)
         scalars[variable] = atom.val

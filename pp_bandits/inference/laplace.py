@@ -14,7 +14,7 @@ from pp_bandits.inference.schedule import Solver
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure
 
-LOOP_TOLERANCE, EXACT_TOLERANCE = 0.2, 0.01
+CONVEX_TOLERANCE, LOOP_TOLERANCE, EXACT_TOLERANCE = 0.15, 0.2, 0.01
 
 
 def _at_mode(
@@ -26,7 +26,8 @@ def _at_mode(
     fold: Array | None,
 ) -> Optimum:
     def search() -> Optimum:
-        tolerance = EXACT_TOLERANCE if solver.exact else LOOP_TOLERANCE
+        tolerance = CONVEX_TOLERANCE if structure.convex else LOOP_TOLERANCE
+        tolerance = EXACT_TOLERANCE if solver.exact else tolerance
         options: dict[str, Any] = {"tolerance": tolerance, "max_steps": solver.max_steps}
         return modes.find_mode(structure, rows, start, first_row=first_row, fold=fold, **options)
 

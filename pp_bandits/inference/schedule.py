@@ -26,7 +26,7 @@ from pp_bandits.model.structure import Structure
 
 REST, FOLD, FULL, RESTART = range(4)
 """What a block is to do next, from the cheapest."""
-SAMPLED_ROWS, MOST_DRIFT = 32, 0.25
+SAMPLED_ROWS, MOST_DRIFT = 32, 0.2
 FADED_AT_FULL_FIT = 0.62
 RESTART_ROWS, RESTART_STEPS = 192, 20
 
@@ -103,7 +103,7 @@ def advance(
     has_rows, is_due = pulls > before, has_grown(pulls, state.pulls_at_full_fit)
     if n_blocks == 1:
         # Where arms share weights, one of them can still double its rows while all grow by a tenth.
-        by_arm = has_grown(pulls, state.pulls_at_full_fit, 3).any()
+        by_arm = has_grown(pulls, state.pulls_at_full_fit, 2).any()
         has_rows, is_due = has_rows.any()[None], by_arm | has_grown(count, state.rows_at_full_fit)
     if discount is not None:
         rows, oldest, start = _faded(structure, start, rows, first, discount, room)
@@ -132,7 +132,7 @@ def advance(
         found = solver.fit(solver, part, own_rows, begin, first_rows.min(), folds)
         # A fold keeps the curvature that old rows had where they were last visited. If a surprise
         # has since moved the predictors far, as a rare success does, they are visited again.
-        moved = (level == FOLD) & (drift(found.gaussian.mean - anchor) > MOST_DRIFT)
+        moved = (level == FOLD) & (drift(found.gaussian, anchor) > MOST_DRIFT)
         failed = (level > REST) & ~found.converged
         again = jnp.where((moved | failed) & (level < dearest), level + 1, REST)
         return _Work(_by_block(level > REST, found.gaussian, at), again, level, failed, found.flat)

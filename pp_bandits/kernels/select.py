@@ -3,10 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
+from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Choice
 from pp_bandits.kernels import random
 
 
+@kernel()
 def is_best(scores: Array, tolerance: Array | float = 0.0, among: Array | None = None) -> Array:
     counted = ~jnp.isnan(scores) if among is None else ~jnp.isnan(scores) & among
     scores = jnp.where(counted, scores, -jnp.inf)

@@ -83,11 +83,11 @@ class GLM(Structure):
 
         return jax.vmap(of_row)(rows.x, rows.arm, rows.reward)
 
-    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Array], Array]:
+    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Gaussian, Array], Array]:
         if self.is_quadratic or not len(rows.arm):  # Its curvature is the same everywhere.
-            return super().drift_on(rows, sample)
-        slopes = self.design(rows_at(rows, sample))[:, :-1]
-        return lambda move: jnp.sqrt((matvec(slopes[None], move) ** 2).mean(-1))
+            return lambda at, anchor: jnp.zeros(len(anchor))
+        slopes = self.design(rows_at(rows, sample))[None, :, :-1]
+        return lambda at, anchor: jnp.sqrt((matvec(slopes, at.mean - anchor) ** 2).mean(-1))
 
     def total(
         self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int

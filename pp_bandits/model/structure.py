@@ -61,9 +61,14 @@ class Structure:
         prior = jax.tree.map(jnp.asarray, self.prior)
         return replace(prior, mean=prior.blocks(prior.at(nudge)))
 
-    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Array], Array]:
-        """Where that is known: how far a move of each block shifts these rows' predictors."""
-        return lambda move: jnp.zeros(len(move))
+    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Gaussian, Array], Array]:
+        """How far each block's move from an anchor shifts these rows' predictors.
+
+        With no predictor to go by, it is the largest move of a parameter, unless that is slight
+        beside its sd.
+        """
+        unit = jnp.minimum(jnp.asarray(self.prior.sd), 1)
+        return lambda at, anchor: (abs(at.mean - anchor) / jnp.maximum(unit, at.sd / 2)[None]).max(-1)
 
     def total(
         self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
