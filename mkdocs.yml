@@ -33,6 +33,7 @@ nav:
       - docs/api.md
       - docs/reference.md
       - docs/files.md
+      - CHANGELOG.md
       - CONTRIBUTING.md
 
 validation:

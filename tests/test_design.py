@@ -1,20 +1,15 @@
-"""What holds the design: one-way imports, explicit types and ranks, and one contract for all."""
+"""What holds the design: one-way imports, public contracts, and one schedule for all runners."""
 
 import ast
 import graphlib
-from dataclasses import replace
+import re
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import RULES, thompson
-from numpyro.infer.autoguide import AutoNormal
 
 import pp_bandits as pb
-from pp_bandits.run.learner import prepare
-from pp_bandits.run.loop import Loop, prepare_environment
 
 PACKAGE = Path(pb.__file__).parent
 # The public modules that only gather names stand just above what they gather.
@@ -81,75 +76,9 @@ def test_only_clusters_touch_jaxs_private_modules():
     assert not [n for n in top_level if isinstance(n, ast.ImportFrom) and "_src" in n.module]
 
 
-LINEAR, LOGISTIC = pb.models.Linear(3, 2), pb.models.Logistic(3, 2)
-BETA = pb.models.BetaBernoulli(3)
-TABLE = pb.envs.Labelled(np.random.default_rng(0).normal(size=(90, 2)), np.arange(90) % 3)
-ENVS = {
-    "Bernoulli": pb.envs.Bernoulli([0.2, 0.5, 0.7]),
-    "Dose": pb.envs.Dose(),
-    "FromPrior": pb.envs.FromPrior(LOGISTIC, n_arms=3, n_features=2),
-    "Gaussian": pb.envs.Gaussian(np.eye(3, 2)),
-    "Labelled": TABLE,
-}
-POLICIES = {
-    "UCB1": pb.policies.UCB1(random_ties=True),
-    "EpsilonGreedy": pb.policies.EpsilonGreedy(decay=True),
-    "Fixed": pb.policies.Fixed(1),
-    "Greedy": pb.policies.Greedy(),
-    "Oracle": pb.policies.Oracle(),
-    "Uniform": pb.policies.Uniform(),
-    "Wrapper": pb.policies.Wrapper(pb.policies.UCB1()),
-}
-METHODS = {
-    "Conjugate": thompson(LINEAR, pb.Conjugate()),
-    "Laplace": thompson(LOGISTIC),
-    "Laplace, generic": thompson(pb.models.Ordinal(3, 2)),
-    "NUTS": thompson(LOGISTIC, pb.NUTS()),
-    "EP": thompson(LOGISTIC, pb.EP()),
-    "Variational": thompson(pb.models.Linear(3, 2, noise=None), pb.Variational(restarts=0)),
-    "NestedLaplace": thompson(pb.models.Hierarchical(3, 2, scale=None), pb.NestedLaplace()),
-    "SVI": thompson(LOGISTIC, pb.SVI(AutoNormal, steps_per_refit=10)),
-    "Auto": thompson(LOGISTIC, pb.Auto()),
-}
-CASES = {
-    **{f"envs.{name}": (POLICIES["UCB1"], env) for name, env in ENVS.items()},
-    **{f"policies.{name}": (policy, TABLE) for name, policy in POLICIES.items()},
-    **{f"rules.{n}": (pb.Bayes(BETA, pb.Conjugate(), rule), TABLE) for n, rule in RULES.items()},
-    **{name: (policy, TABLE) for name, policy in METHODS.items()},
-    "Trial": (pb.Trial(thompson(BETA, pb.Conjugate()), looks=[20, 40]), ENVS["Bernoulli"]),
-    "Trial, covariates": (pb.Trial(METHODS["Laplace"], looks=[20, 40]), TABLE),
-    "discount": (replace(METHODS["Laplace"], discount=0.9), TABLE),
-    "window": (replace(thompson(BETA, pb.Conjugate()), window=9), TABLE),
-}
-
-
-def test_the_suite_has_every_built_in():
-    # IWPC is Labelled with a reader, and needs its file.
-    assert set(ENVS) == set(pb.envs.__all__) - {"IWPC"}
-    assert set(RULES) == set(pb.rules.__all__)
-    assert set(POLICIES) == set(pb.policies.__all__)
-    classes = (getattr(pb, name) for name in pb.__all__)
-    methods = {c.__name__ for c in classes if isinstance(c, type) and issubclass(c, pb.Inference)}
-    assert methods - {"Inference"} <= set(METHODS)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_no_built_in_leans_on_a_silent_promotion(name):
-    policy, env = CASES[name]
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        data, problem = prepare_environment(env, 64)
-        loop = Loop(
-            data, prepare(policy, problem, delayed=True).learner, 64, 1, 4, delay=3, as_trial=True
-        )
-        runs, _ = jax.eval_shape(loop, np.arange(2, dtype=np.uint32))
-    assert runs["policy"]["regret"].dtype == np.float32
-
-
-@pytest.mark.long
-@pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
-@pytest.mark.parametrize("name", CASES)
-def test_every_built_in_keeps_the_contract(name):
-    assert pb.check(*CASES[name]) is None
+@pytest.mark.parametrize("contract", [pb.Inference, pb.Policy, pb.Rule, pb.Environment])
+def test_a_contract_has_no_private_hook(contract):
+    assert not [name for name in vars(contract) if re.match("_[a-z]", name) and name != "_abc_impl"]
 
 
 class Counter(pb.Policy):
@@ -177,7 +106,7 @@ class Counter(pb.Policy):
 @pytest.mark.filterwarnings("error:p. .* undigested")
 def test_all_runners_keep_one_schedule_and_a_run_ends_with_every_row_digested():
     expected = np.arange(20) // 7
-    runs = pb.simulate(ENVS["Bernoulli"], {"p": Counter()}, steps=20, seeds=1)
+    runs = pb.simulate(pb.envs.Bernoulli([0.2, 0.5, 0.7]), {"p": Counter()}, steps=20, seeds=1)
     assert (runs["arm"].values == expected).all() and runs["undigested"] == 0
     log = pb.as_log(arm=expected, reward=np.ones(20), n_arms=3)
     assert pb.replay(log, {"p": Counter()}, uniform=True, shuffle=False, seeds=1)["accepted"] == 20

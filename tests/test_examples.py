@@ -208,15 +208,66 @@ def test_the_clusters_coordinator_listens_only_where_it_is_sought(coordinators):
 def test_documentation(page, tmp_path, monkeypatch, capsys):
     """Each page's code runs, and the function named after the page checks what it found."""
     monkeypatch.chdir(tmp_path)
-    # The script for a cluster runs here as one process, on a thousandth of its seeds.
-    made = {"__name__": "page"}
-    for kind, text in blocks(page, *PYTHON, "text"):
+    globals()[page.stem.lower()](run_blocks(blocks(page, *PYTHON, "text"), capsys))
+
+
+def run_blocks(found, capsys):
+    made = {"__name__": "__main__"}
+    for kind, text in found:
         printed = capsys.readouterr().out
         if kind == "text":
             assert_shows(text, printed)
         else:
+            # The script for a cluster runs here as one process, on a thousandth of its seeds.
             exec(text.replace("seeds=1_000_000", "seeds=1_000"), made)
-    globals()[page.stem.lower()](SimpleNamespace(**made))
+    return SimpleNamespace(**made)
+
+
+RELEASE = "7fb9fd0"
+RELEASED = [
+    "README.md",
+    *(
+        f"docs/{name}.md"
+        for name in [
+            "compare",
+            "data",
+            "extending",
+            "figures",
+            "inference",
+            "recommender",
+            "replay",
+            "speed",
+            "sweeps",
+            "trials",
+            "tutorial",
+        ]
+    ),
+    *(
+        f"scripts/examples/{name}.py"
+        for name in [
+            "drift",
+            "own_environment",
+            "own_inference",
+            "own_model",
+            "own_policy",
+            "own_rule",
+            "recommender",
+            "trial",
+        ]
+    ),
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_program_from_the_releases_docs_still_runs(name, tmp_path, monkeypatch, capsys):
+    shown = subprocess.run(["git", "show", f"{RELEASE}:{name}"], cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs the project's git history")
+    (page := tmp_path / Path(name).name).write_bytes(shown.stdout)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **_: None)
+    monkeypatch.chdir(tmp_path)
+    run_blocks(blocks(page, *PYTHON, "text") or [("python", page.read_text())], capsys)
 
 
 @pytest.fixture

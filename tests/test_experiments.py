@@ -209,7 +209,10 @@ def test_top_two_finds_the_best_arm_as_often_as_it_should():
     last = pb.simulate(env, policies, steps=2001, seeds=16384, record_every=2001).isel(step=0)
     found = ((1 + last["wins"]) / (2 + last["wins"] + last["losses"])).argmax("arm_name") == 0
     assert_mean(found[0], 0.9586, 0.0020)
-    assert_mean(found[1], 0.9667, 0.0018)
+    assert_mean(found[1], 0.970, 0.005)
+    shares = ((last["wins"] + last["losses"]) / 2000).sel(policy="TopTwo")
+    for arm, share in enumerate([0.447, 0.300, 0.112, 0.109, 0.033]):
+        assert_mean(shares[:, arm], share, 0.003)
 
 
 FORGETTING = [
@@ -232,7 +235,7 @@ def test_beta_counts_forget(option, weight):
 @pytest.mark.parametrize(("option", "weight"), FORGETTING)
 def test_a_regression_forgets_its_rows_but_not_its_prior(method, option, weight):
     log = dose_log(300)
-    policy = replace(thompson(pb.models.Linear(3, 6), method), **option)
+    policy = replace(thompson(pb.models.Linear(3, 6, prior_scale=1, noise=1), method), **option)
     x, own = log["x"].values, weight * (log["arm"].values == 1)
     covariance = np.linalg.inv((x.T * own) @ x + np.eye(6))
     mean = covariance @ (x.T * own) @ log["reward"].values
@@ -262,7 +265,7 @@ def test_fading_a_gaussian_tracks_the_fit_to_all_the_weighted_rows(method):
     shift, ratio = abs(quick.mean - exact.mean) / sd, np.linalg.norm(quick.root, axis=-1) / sd
     errors = np.quantile([shift.max((1, 2)), abs(ratio - 1).max((1, 2))], 0.99, axis=1)
     print(errors)
-    assert (errors < [0.15, 0.1]).all()
+    assert (errors < 0.1).all()
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import xarray as xr
 from helpers import assert_mean, thompson
 from jax import lax
 from jax.extend.core import subjaxprs
-from test_design import CASES, LOGISTIC, TABLE
+from test_parts import CASES, LOGISTIC, TABLE
 
 import pp_bandits as pb
 from pp_bandits.core.trees import Packed

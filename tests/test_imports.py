@@ -16,10 +16,11 @@ def test_importing_the_package_or_the_command_loads_no_heavy_library():
 
 
 def test_type_checkers_and_dir_see_the_names_that_python_does():
-    tree = ast.parse(Path(pb.__file__).read_text())
-    (typed,) = (node for node in tree.body if isinstance(node, ast.If))
-    homes = {name.asname: line.module for line in typed.body for name in line.names}
-    assert sorted(homes) == pb.__all__ and set(homes) <= set(dir(pb))
+    lines = ast.parse(Path(pb.__file__).with_suffix(".pyi").read_text()).body
+    homes = {
+        n.asname: f"pp_bandits.{each.module or ''}".strip(".") for each in lines for n in each.names
+    }
+    assert sorted(homes) == sorted(pb.__all__) and set(homes) <= set(dir(pb))
     for name, home in homes.items():
         assert getattr(pb, name) is getattr(sys.modules[home], name)
     with pytest.raises(AttributeError, match="no attribute 'simulat'"):

@@ -60,7 +60,7 @@ def test_format_1_agents_of_built_in_policies_load_without_a_warning():
         assert pb.Agent.load(FORMAT_1 / "linear_agent.nc", policy).log.sizes["step"]
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_a_checkpoint_folder_opens_as_the_runs_that_it_gave(version):
     folder = HERE / "formats" / version
     opened, given = pb.load(folder / "checkpoint"), pb.load(folder / "checkpoint_runs.nc")
@@ -90,3 +90,30 @@ def test_format_2_files_open_and_carry_on():
     assert agent.choose([1], available=[1, 1, 0], arm_x=[[0], [1], [2]]).arm == 1
     report = pb.compare(pb.load(folder / "fit.nc"), reference=agent.posterior())
     assert (abs(report["mean_shift"]) < 4 * report["mean_shift_se"]).all()
+
+
+def test_an_agent_of_an_earlier_format_keeps_its_seed_and_prior_through_another_save(tmp_path):
+    policy = pb.Bayes(pb.models.Linear(2, 2), pb.Laplace(), pb.rules.Greedy())
+    pb.Agent.load(FORMAT_1 / "linear_agent.nc", policy).save(tmp_path / "a.nc")
+    agent, stored = pb.Agent.load(tmp_path / "a.nc", policy), pb.load(tmp_path / "a.nc")
+    x, reward = (agent.log[name].values[agent.log["arm"] == 0] for name in ("x", "reward"))
+    expected = np.linalg.solve(x.T @ x + np.eye(2), x.T @ reward)
+    assert agent.posterior()["density"]["mean"].values[0, :2] == pytest.approx(expected, abs=1e-4)
+    assert (
+        stored.attrs["is_seeded"]
+        and stored.attrs["seed"] == pb.load(FORMAT_1 / "linear_agent.nc").seed
+    )
+
+
+def test_format_3_files_open_and_carry_on():
+    folder = HERE / "formats" / "3"
+    policy = pb.Bayes(pb.models.Linear(2, 5), pb.Conjugate(), pb.rules.Greedy())
+    with warnings.catch_warnings(action="error", category=pb.HealthWarning):
+        loaded = pb.Agent.load(folder / "agent.nc", policy)
+    anew = pb.Agent(policy, n_arms=2, n_features=5, history=pb.load(folder / "log.nc"))
+    for agent in (loaded, anew):
+        arms = agent.choose({"age": [20, 80], "ward": ["a", "c"]}).arm
+        assert agent.log["arm_name"][arms].values.tolist() == ["old", "new"]
+    report = pb.compare(pb.load(folder / "fit.nc"), reference=loaded.posterior())
+    assert (abs(report["mean_shift"]) < 4 * report["mean_shift_se"]).all()
+    assert "age" in pb.load(folder / "checkpoint")["x"].attrs["columns"]

@@ -165,7 +165,9 @@ def test_a_trial_with_covariates_a_delay_and_a_floor():
         (lambda: pb.Trial(floored(0), looks=[5, 5]), "increasing"),
         (lambda: pb.Trial(floored(0), looks=[50]), "first look is at 50"),
         (
-            lambda: pb.Trial(thompson(pb.models.BetaBernoulli(3), pb.NUTS()), looks=[5]),
+            lambda: pb.Trial(
+                thompson(pb.models.BetaBernoulli(3), pb.NUTS(draws_per_refit=12)), looks=[5]
+            ),
             "draws_per_refit=",
         ),
     ],

@@ -68,7 +68,9 @@ class Structure:
         beside its sd.
         """
         unit = jnp.minimum(jnp.asarray(self.prior.sd), 1)
-        return lambda at, anchor: (abs(at.mean - anchor) / jnp.maximum(unit, at.sd / 2)[None]).max(-1)
+        return lambda at, anchor: (abs(at.mean - anchor) / jnp.maximum(unit, at.sd / 2)[None]).max(
+            -1
+        )
 
     def total(
         self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int

@@ -1,0 +1,210 @@
+"""What a user's part asks for is done, and what it cannot support is not claimed."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from helpers import assert_mean, assert_posterior, counts, one_arm_log, thompson
+from numpyro.infer.autoguide import AutoNormal
+
+import pp_bandits as pb
+from pp_bandits.model.reading import target_for
+
+BETA, TWO = pb.models.BetaBernoulli(2), pb.envs.Bernoulli([0.2, 0.8])
+LOG = pb.as_log(arm=[0, 1] * 10, reward=[0, 1, 1, 1] * 5, n_arms=2)
+KEY = jax.random.key(0)
+
+
+def test_an_empty_subclass_keeps_the_fits_density():
+    model, log = pb.models.Logistic(1, 1), one_arm_log([0] * 20, np.ones((20, 1)))
+    density = pb.fit(model, type("Mine", (pb.Laplace,), {})(), log)["density"]
+    assert [density["mean"].item(), density["sd"].item()] == pytest.approx(
+        [-2.1280, 0.5871], abs=1e-3
+    )
+
+
+def test_an_override_of_draw_is_used():
+    class Blind(pb.Conjugate):
+        def draw(self, target, state, key):
+            return target.draw_prior(key)
+
+    runs = pb.simulate(TWO, {"p": thompson(BETA, Blind())}, steps=300, seeds=64)
+    assert_mean(runs["regret"][..., -1], 90)
+    assert_posterior(pb.fit(BETA, Blind(), LOG)["posterior"]["p"][..., 0, 1], 0.5, 12**-0.5)
+
+
+def test_an_override_of_refit_is_used():
+    class Forgetful(pb.Conjugate):
+        def refit(self, target, state, rows, key):
+            return super().refit(target, state, replace(rows, count=0), key)
+
+    runs = pb.simulate(TWO, {"p": thompson(BETA, Forgetful())}, steps=300, seeds=64)
+    assert_mean(runs["regret"][..., -1], 90)
+
+
+def test_draw_best_is_used_under_a_mask():
+    class Last(pb.Conjugate):
+        def draw_best(self, target, state, x, key):
+            return 2
+
+    agent = pb.Agent(thompson(pb.models.BetaBernoulli(3), Last()), n_arms=3)
+    assert agent.choose(available=[1, 1, 1]).probs.tolist() == [0, 0, 1]
+    assert agent.choose(available=[1, 1, 0]).probs == pytest.approx([0.5, 0.5, 0], abs=0.07)
+
+
+class Counting(pb.Inference):
+    forgets = True
+
+    def init(self, target, key):
+        return jnp.zeros(())
+
+    def update(self, target, state, observation):
+        return state + 1
+
+    def refit(self, target, state, rows, key):
+        return state
+
+    def draw(self, target, state, key):
+        return jax.random.normal(key, [target.size])
+
+    def quantities(self, state):
+        return {"updates": state}
+
+
+@pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
+@pytest.mark.parametrize("memory", [{}, {"window": 3}, {"discount": 0.9}])
+def test_a_methods_update_is_called_and_its_quantities_are_recorded(memory):
+    runs = pb.simulate(TWO, {"p": replace(thompson(BETA, Counting()), **memory)}, steps=9, seeds=1)
+    assert runs["updates"].values.ravel().tolist() == list(range(9))
+
+
+class Pool(pb.Inference):
+    """Exact, but it keeps only so many draws."""
+
+    exact = pb.Conjugate()
+
+    def __init__(self, n):
+        self.n = n
+
+    def init(self, target, key):
+        return jnp.zeros((self.n, target.size))
+
+    def refit(self, target, state, rows, key):
+        fitted = self.exact.refit(target, self.exact.init(target, key), rows, key)
+        return self.exact.draws(target, fitted, key, self.n)
+
+    def draw(self, target, state, key):
+        return state[jax.random.randint(key, (), 0, self.n) if self.n > 1 else 0]
+
+
+class AsParticles(Pool):
+    def posterior(self, target, state):
+        return pb.posteriors.Particles(state)
+
+
+def equal_arms(method):
+    trial = pb.Trial(thompson(BETA, method), looks=[100, 200, 300])
+    return pb.simulate(pb.envs.Bernoulli([0.3, 0.3]), {"t": trial}, steps=300, seeds=256)
+
+
+def test_a_trial_decides_nothing_on_a_few_draws():
+    with pytest.warns(pb.HealthWarning, match="768 blind looks"):
+        assert (equal_arms(Pool(12))["winner"] == -1).all()
+    with pytest.raises(ValueError, match="need more posterior draws"):
+        equal_arms(AsParticles(12))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
+def test_a_trial_on_enough_draws_errs_as_an_exact_one():
+    exact = (equal_arms(pb.Conjugate())["winner"] >= 0).values
+    assert_mean(equal_arms(AsParticles(2000))["winner"] >= 0, exact.mean(), exact.std() / 16)
+
+
+def test_a_few_draws_resampled_into_many_are_no_reference():
+    with pytest.warns(pb.HealthWarning, match="too few draws"):
+        few = pb.fit(BETA, Pool(88), LOG)
+    assert 70 < few["diagnostics"]["ess"] < 90
+    report = pb.compare(pb.fit(BETA, pb.Conjugate(), LOG), reference=few)
+    assert report["verdict"] == "no verdict" and "ESS" in report["reason"].item()
+
+
+def test_one_draw_is_not_taken_for_a_posterior():
+    with pytest.raises(ValueError, match="UCB reads the posterior's spread"):
+        pb.Agent(pb.Bayes(BETA, Pool(1), pb.rules.UCB()), n_arms=2)
+    assert pb.Agent(pb.Bayes(BETA, Pool(1), pb.rules.Greedy()), n_arms=2).choose().prob == 1
+    with pytest.warns(pb.HealthWarning, match="too few draws"):
+        point = pb.fit(BETA, Pool(1), LOG)
+    reason = pb.compare(point, reference=pb.fit(BETA, pb.Conjugate(), LOG))["reason"].item()
+    assert "more different draws" in reason and "try " not in reason
+    with pytest.warns(pb.HealthWarning, match="too few draws"):
+        pb.simulate(TWO, {"p": pb.Bayes(BETA, Pool(5), pb.rules.UCB())}, steps=9, seeds=1)
+
+
+def test_a_jit_round_extend_still_visits_only_the_new_rows():
+    target, method = target_for(pb.models.Logistic(1, 1), 1, 1), pb.Laplace()
+    reward = np.resize([0.0, 1, 1, 1], 1010)
+    rows = pb.Rows(x=np.ones((1010, 1)), arm=np.zeros(1010, int), reward=reward, count=1000)
+    state = method.refit(target, method.init(target, KEY), rows, KEY)
+    spoilt = replace(rows, reward=np.where(np.arange(1010) < 1000, 0, reward), count=1010)
+    after = jax.jit(method.extend)(target, state, spoilt, 1000, KEY)
+    assert after.gaussian.centre == pytest.approx(np.log(3), abs=0.02)
+    assert jax.jit(method.refit)(target, state, spoilt, KEY).gaussian.centre < -4
+
+
+def test_a_wrapped_trial_keeps_the_trials_refusals():
+    trial = pb.policies.Wrapper(pb.Trial(counts(2), looks=[100]))
+    with pytest.raises(ValueError, match="first look is at 100"):
+        pb.simulate(TWO, {"t": trial}, steps=50, seeds=1)
+    with pytest.raises(ValueError, match="a trial that stops"):
+        pb.replay(LOG, {"t": trial}, uniform=True)
+
+
+@pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
+def test_a_log_density_has_second_derivatives(outer):
+    target, x = target_for(pb.models.Logistic(1, 2), 1, 2), np.c_[np.ones(5), np.arange(5.0)]
+    rows = pb.Rows(x=x, arm=np.zeros(5, int), reward=np.ones(5), count=4)
+    theta = jnp.array([0.3, -0.2])
+    p = jax.nn.sigmoid(x[:4] @ theta)
+    expected = -(x[:4].T * p * (1 - p)) @ x[:4] - np.eye(2)
+    assert np.allclose(outer(jax.grad(target.log_density))(theta, rows), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_large_network_is_refused_only_by_dense_methods():
+    def network(x, arm, reward=None):
+        inner = numpyro.sample("inner", dist.Normal(0, 0.1).expand([2, 1500]).to_event())
+        outer = numpyro.sample("outer", dist.Normal(0, 0.1).expand([1500]).to_event())
+        numpyro.sample("reward", dist.Normal(jnp.tanh(x @ inner) @ outer, 1), obs=reward)
+
+    log = one_arm_log([2.0] * 50, np.ones((50, 2)))
+    method = pb.SVI(AutoNormal, steps=400, learning_rate=0.01)
+    fit = pb.fit(network, method, log, chains=2, draws=50, predictive=True)
+    assert fit["posterior_predictive"]["reward"].mean() > 1
+    with pytest.raises(ValueError, match="4,500 parameters; the limit is 4,000"):
+        pb.fit(network, pb.Laplace(), log)
+
+
+def test_a_users_gaussian_gets_exact_chances():
+    class Given(pb.Inference):
+        def init(self, target, key):
+            return ()
+
+        def refit(self, target, state, rows, key):
+            return ()
+
+        def draw(self, target, state, key):
+            return self.posterior(target, state).draw(key)
+
+        def posterior(self, target, state):
+            covariance = jnp.array([[[2.0, 1], [1, 3]], [[1, -0.5], [-0.5, 2]]])
+            return pb.posteriors.Gaussian(jnp.array([[1.0, 2], [0, 0]]), covariance)
+
+    rule = pb.rules.Floored(pb.rules.Thompson(), floor=0)
+    agent = pb.Agent(pb.Bayes(pb.models.Logistic(2, 2), Given(), rule), n_arms=2, n_features=2)
+    # The lead is 3, with a variance of 7 + 2.
+    assert agent.choose([1, 1]).probs[0] == pytest.approx(0.84134, abs=1e-4)

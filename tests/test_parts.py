@@ -1,0 +1,145 @@
+"""One contract for every built-in part, for an empty subclass of it, and for a plain wrapper."""
+
+import copy
+import inspect
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from helpers import RULES, thompson
+from numpyro.infer.autoguide import AutoNormal
+
+import pp_bandits as pb
+from pp_bandits.core.trees import identity
+from pp_bandits.run.learner import prepare
+from pp_bandits.run.loop import Loop, prepare_environment
+
+LINEAR, LOGISTIC = pb.models.Linear(3, 2), pb.models.Logistic(3, 2)
+BETA = pb.models.BetaBernoulli(3)
+TABLE = pb.envs.Labelled(np.random.default_rng(0).normal(size=(90, 2)), np.arange(90) % 3)
+ENVS = {
+    "Bernoulli": pb.envs.Bernoulli([0.2, 0.5, 0.7]),
+    "Dose": pb.envs.Dose(),
+    "FromPrior": pb.envs.FromPrior(LOGISTIC, n_arms=3, n_features=2),
+    "Gaussian": pb.envs.Gaussian(np.eye(3, 2)),
+    "Labelled": TABLE,
+}
+POLICIES = {
+    "UCB1": pb.policies.UCB1(random_ties=True),
+    "EpsilonGreedy": pb.policies.EpsilonGreedy(decay=True),
+    "Fixed": pb.policies.Fixed(1),
+    "Greedy": pb.policies.Greedy(),
+    "Oracle": pb.policies.Oracle(),
+    "Uniform": pb.policies.Uniform(),
+    "Wrapper": pb.policies.Wrapper(pb.policies.UCB1()),
+}
+METHODS = {
+    "Conjugate": thompson(LINEAR, pb.Conjugate()),
+    "Laplace": thompson(LOGISTIC),
+    "Laplace, generic": thompson(pb.models.Ordinal(3, 2)),
+    "NUTS": thompson(LOGISTIC, pb.NUTS()),
+    "EP": thompson(LOGISTIC, pb.EP()),
+    "Variational": thompson(pb.models.Linear(3, 2, noise=None), pb.Variational(restarts=0)),
+    "NestedLaplace": thompson(pb.models.Hierarchical(3, 2, scale=None), pb.NestedLaplace()),
+    "SVI": thompson(LOGISTIC, pb.SVI(AutoNormal, steps_per_refit=10)),
+    "Auto": thompson(LOGISTIC, pb.Auto()),
+}
+CASES = {
+    **{f"envs.{name}": (POLICIES["UCB1"], env) for name, env in ENVS.items()},
+    **{f"policies.{name}": (policy, TABLE) for name, policy in POLICIES.items()},
+    **{f"rules.{n}": (pb.Bayes(BETA, pb.Conjugate(), rule), TABLE) for n, rule in RULES.items()},
+    **{name: (policy, TABLE) for name, policy in METHODS.items()},
+    "Trial": (pb.Trial(thompson(BETA, pb.Conjugate()), looks=[20, 40]), ENVS["Bernoulli"]),
+    "Trial, covariates": (pb.Trial(METHODS["Laplace"], looks=[20, 40]), TABLE),
+    "Bayes": (thompson(BETA, pb.Conjugate()), TABLE),
+    "discount": (replace(METHODS["Laplace"], discount=0.9), TABLE),
+    "window": (replace(thompson(BETA, pb.Conjugate()), window=9), TABLE),
+}
+
+
+def test_the_suite_has_every_built_in():
+    # IWPC is Labelled with a reader, and needs its file.
+    assert set(ENVS) == set(pb.envs.__all__) - {"IWPC"}
+    assert set(RULES) == set(pb.rules.__all__)
+    assert set(POLICIES) == set(pb.policies.__all__)
+    classes = (getattr(pb, name) for name in pb.__all__)
+    methods = {c.__name__ for c in classes if isinstance(c, type) and issubclass(c, pb.Inference)}
+    assert methods - {"Inference"} <= set(METHODS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_built_in_leans_on_a_silent_promotion(name):
+    policy, env = CASES[name]
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        data, problem = prepare_environment(env, 64)
+        loop = Loop(
+            data, prepare(policy, problem, delayed=True).learner, 64, 1, 4, delay=3, as_trial=True
+        )
+        runs, _ = jax.eval_shape(loop, np.arange(2, dtype=np.uint32))
+    assert runs["policy"]["regret"].dtype == np.float32
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_every_built_in_keeps_the_contract(name):
+    assert pb.check(*CASES[name]) is None
+
+
+def subclassed(part):
+    twin = copy.copy(part)
+    object.__setattr__(twin, "__class__", type("Mine", (type(part),), {}))
+    return twin
+
+
+def wrapped(part):
+    """It forwards each public member of the part's contract, and knows nothing else of it."""
+    if isinstance(part, pb.Policy):
+        return pb.policies.Wrapper(part)
+    contract = next(k for k in (pb.Inference, pb.Rule, pb.Environment) if isinstance(part, k))
+    members = {}
+    for name in {*vars(contract), *inspect.get_annotations(contract)}:
+        if name[0] != "_":
+            found = getattr(part, name)
+            members[name] = staticmethod(found) if callable(found) else found
+    if contract is pb.Inference:
+        members["specialise"] = lambda _, target: wrapped(part.specialise(target))
+    return type("Mine", (contract,), members)()
+
+
+def with_own(name, change):
+    """The case, with the part that it is about changed."""
+    policy, env = CASES[name]
+    if name.startswith("envs."):
+        return policy, change(env)
+    if name.startswith("rules."):
+        return replace(policy, rule=change(policy.rule)), env
+    if name in METHODS or name in ("discount", "window"):
+        return replace(policy, inference=change(policy.inference)), env
+    return change(policy), env
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_empty_subclass_is_the_same_program(name):
+    def program(policy, env):
+        data, problem = prepare_environment(env, 64)
+        return identity((data, prepare(policy, problem).learner))
+
+    assert program(*with_own(name, subclassed)) == program(*CASES[name])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=pytest.mark.slow if n in ("Laplace", "Trial") else pytest.mark.long)
+        for n in CASES
+    ],
+)
+def test_a_subclass_and_a_wrapper_choose_the_same_arms(name):
+    def arms(policy, env):
+        return pb.simulate(env, {"p": policy}, steps=64, seeds=2)["arm"].values
+
+    usual = arms(*CASES[name])
+    for change in (subclassed, wrapped):
+        assert (arms(*with_own(name, change)) == usual).all()
