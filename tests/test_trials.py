@@ -168,7 +168,7 @@ def test_a_trial_with_covariates_a_delay_and_a_floor():
             lambda: pb.Trial(
                 thompson(pb.models.BetaBernoulli(3), pb.NUTS(draws_per_refit=12)), looks=[5]
             ),
-            "draws_per_refit=",
+            "need more posterior draws",
         ),
     ],
 )

@@ -39,7 +39,7 @@ def contents(value: Any, *unopened: Any) -> Hashable:
 
 def remembered(function: Callable[..., T]) -> Callable[..., T]:
     """Reuse a result for as long as the arguments' contents are known to be the same."""
-    places = functools.lru_cache(MOST_REMEMBERED)(lambda key: [])
+    places: Any = functools.lru_cache(MOST_REMEMBERED)(lambda key: [])
 
     @functools.wraps(function)
     def call(*arguments: Any) -> T:
