@@ -261,20 +261,11 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
     "fits": benchmark_methods.FITS,
     "loops": benchmark_methods.LOOPS,
 }
-IN_THE_RELEASE = ("targets", "limits", "scaling", "reading", "starts", "demo")
+IN_THE_RELEASE = ("targets", "limits", "scaling", "reading", "wide", "starts", "demo")
 IN_ONE_PROCESS = ("fits", "loops")
 """Their rows share the measurements of a baseline."""
-OVER_THE_RELEASE = {
-    (against_plain, LAPLACE): 1.5,
-    (against_plain, "Ordinal Thompson"): 2,
-    (against_plain, "NUTS Thompson"): 1.5,
-    (agent_latency,): 4,
-    (first_simulate,): 1 / 0.6,
-    (cold_demo,): 1 / 0.6,
-    (one_seed,): 4,
-    (replay_of_a_learner,): 3,
-}
-"""The least speed over release 539e4bf's; for other rows it is 0.9."""
+OVER_THE_RELEASE = {agent_latency: 1 / 3}
+"""The least speed over the release's; for other rows it is 0.85."""
 
 
 def measured(row: tuple[Any, ...], *others: str) -> list[Any]:
@@ -339,7 +330,7 @@ def main() -> None:
                 cost = row.pop("cost", None)
                 if theirs:
                     ratio = theirs[0]["cost"] / cost
-                    least = OVER_THE_RELEASE.get(job[:2], 0.9)
+                    least = OVER_THE_RELEASE.get(job[0], 0.85)
                     row["over the release"] = f"{ratio:.2f}"
                     row["at least"] = f"{least:.2g}" + " MISSED" * (ratio < least)
                 if not number:

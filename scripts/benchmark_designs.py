@@ -38,7 +38,7 @@ def cold_sweep() -> Row:
     one = seconds({"scale": [1], "c": [1]})
     many = seconds({"scale": [0.1, 0.3, 1, 3, 10], "c": [0.5, 1, 2]})
     detail = f"{many:.1f} s against {one:.1f} s"
-    return limit("A 5 by 3 sweep from cold, over one point", many / one, 2.5, detail)
+    return limit("A 5 by 3 sweep from cold, over one point", many / one, 1.5, detail)
 
 
 def own_logistic(x: Any, arm: Any, reward: Any = None) -> None:

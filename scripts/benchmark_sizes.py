@@ -14,6 +14,9 @@ from threadpoolctl import threadpool_limits
 from timing import Row, best_times, limit, timed
 
 import pp_bandits as pb
+from pp_bandits.execute.compiled import executable
+from pp_bandits.run.learner import prepare
+from pp_bandits.run.loop import Loop, prepare_environment
 
 
 def logistic(n_arms: int = 3, n_features: int = 6) -> dict[str, pb.Policy]:
@@ -44,6 +47,7 @@ def wide_table(n_arms: int, n_features: int, seeds: int, target: float) -> Row:
         "ratio": f"{ratio:.3g}",
         "target": f"{target:g}" + " MISSED" * (ratio < target),
         "share right": f"{1 - regret / len(x):.3f} and {1 - np.mean(mistakes) / len(x):.3f}",
+        "cost": ours,
     }
 
 
@@ -87,11 +91,6 @@ def cold_demo() -> Row:
 
 def ten_times(what: str, *sizes: tuple[int, int, int, int]) -> Row:
     """Each size is seeds, steps, arms and features."""
-
-    # The release, which imports this file too, has no such modules.
-    from pp_bandits.execute.compiled import executable
-    from pp_bandits.run.learner import prepare
-    from pp_bandits.run.loop import Loop, prepare_environment
 
     def job(seeds: int, steps: int, n_arms: int, n_features: int) -> Any:
         """A run, and the bytes of its results and, by the compiler's account, of its program."""

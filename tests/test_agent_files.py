@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from helpers import assert_mean, counts, thompson
+from jax.scipy.special import ndtr
 
 import pp_bandits as pb
 
@@ -130,3 +131,23 @@ def test_agents_with_their_own_models_can_have_a_thread_each():
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(play, (1.0, 2.0))) == [play(1.0), play(2.0)]
     assert not numpyro.primitives._PYRO_STACK
+
+
+@pytest.mark.slow
+def test_a_row_that_the_model_rounds_away_leaves_the_agent_and_its_file_usable(tmp_path):
+    def probit(x, arm, reward=None):
+        w = numpyro.sample("w", dist.Normal().expand([2]).to_event())
+        numpyro.sample("reward", dist.Bernoulli(probs=ndtr(w[arm] * x[:, 0])), obs=reward)
+
+    rng, policy = np.random.default_rng(0), thompson(probit)
+    x = rng.normal(size=(1100, 1))
+    arm, reward = rng.integers(2, size=1100), rng.normal(size=1100) < x[:, 0]
+    x[600], reward[600] = 25, 0
+    agent = pb.Agent(policy, n_arms=2, n_features=1)
+    agent.update(x[:600], arm[:600], reward[:600])
+    with pytest.warns(pb.HealthWarning, match="rounds to 0"):
+        agent.update(x[600:], arm[600:], reward[600:])
+    agent.save(tmp_path / "a.nc")
+    with pytest.warns(pb.HealthWarning, match="rounds to 0"):
+        loaded = pb.Agent.load(tmp_path / "a.nc", policy)
+    assert loaded.log.sizes["step"] == 1100 and loaded.choose([1]).arm in (0, 1)

@@ -208,3 +208,13 @@ def test_a_users_gaussian_gets_exact_chances():
     agent = pb.Agent(pb.Bayes(pb.models.Logistic(2, 2), Given(), rule), n_arms=2, n_features=2)
     # The lead is 3, with a variance of 7 + 2.
     assert agent.choose([1, 1]).probs[0] == pytest.approx(0.84134, abs=1e-4)
+
+
+def test_a_rule_that_reads_chances_follows_a_methods_own_draw_best():
+    class Last(pb.Conjugate):
+        def draw_best(self, target, state, x, key):
+            return jnp.int32(2)
+
+    floored = pb.rules.Floored(pb.rules.Thompson(), 0.05)
+    agent = pb.Agent(pb.Bayes(pb.models.BetaBernoulli(3), Last(), floored), n_arms=3)
+    assert np.allclose(agent.choose().probs, [0.05, 0.05, 0.9])

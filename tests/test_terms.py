@@ -185,3 +185,84 @@ def test_a_fit_to_arms_with_features_compares_different_arms():
     p_best = agent.posterior()["decisions"]["p_best"].values[0]
     offers = np.column_stack([np.roll(items[:, 0], -arm) for arm in range(3)])
     assert (p_best.argmax(1) == offers.argmax(1)).all() and p_best.max(1).min() > 0.99
+
+
+def test_an_update_or_a_log_without_its_intercept_keeps_the_encoding_too():
+    young, older = read(patients(20)), read(patients(55))
+    updated = pb.Agent(POLICY, n_arms=2, n_features=2)
+    updated.update(young["x"], young["arm"], young["reward"])
+    assert pb.replay(older, {"a": updated})["value"].sel(estimator="snips") == 1
+    young, older = (each.isel(feature=[1]) for each in (young, older))
+    policy = pb.Bayes(pb.models.Logistic(2, 1), pb.Laplace(), pb.rules.Greedy(), refit_every=10)
+    cut = pb.Agent(policy, n_arms=2, n_features=1, history=young)
+    assert pb.replay(older, {"a": cut})["value"].sel(estimator="snips") == 1
+
+
+def test_raw_columns_may_have_the_default_names_of_features():
+    table = patients(20).assign(x0=1.0, x1=lambda t: t["age"])
+    agent = pb.Agent(POLICY, n_arms=2, n_features=2, history=read(table, ["x0", "x1"]))
+    assert agent.choose(pd.DataFrame({"x0": 1.0, "x1": [3, 70]})).arm.tolist() == [0, 1]
+
+
+def test_logs_join_whether_or_not_they_had_gaps_and_a_gap_stays_one():
+    first, table = read(patients(20)), patients(55)
+    table.loc[3, "age"] = np.nan
+    joined = xr.concat([read(patients(56), like=read(table)), read(table)], "step")
+    brought = Terms.of(first).columns(joined, "it")["x"][1500:]
+    assert np.allclose(brought, read(table, like=first)["x"])
+
+
+def test_an_outlier_among_encoded_rows_is_not_taken_for_a_raw_one():
+    agent = pb.Agent(POLICY, n_arms=2, n_features=2, history=read(patients(20)))
+    assert agent.choose([[1, -1], [1, -1], [1, 30]]).arm.tolist() == [0, 0, 1]
+
+
+def test_an_agent_is_valued_on_new_rows_of_the_same_people():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(2000), rng.normal(size=2000)])
+
+    def week():
+        arm = rng.integers(2, size=2000)
+        return pb.as_log(
+            x=x, arm=arm, reward=rng.random(2000) < 0.2 + 0.5 * arm, prob=0.5, n_arms=2
+        )
+
+    agent = pb.Agent(POLICY, n_arms=2, n_features=2, history=(first := week()))
+    value = pb.replay(week(), {"a": agent})["value"].sel(estimator="snips")
+    assert abs(value - 0.7) < 4 * np.sqrt(0.21 / 1000)
+    with pytest.raises(ValueError, match="trained on rows"):
+        pb.replay(first.isel(step=rng.permutation(2000)[:900]), {"a": agent})
+
+
+def test_propensities_that_are_constant_for_each_arm_can_still_show_a_covariate():
+    rng = np.random.default_rng(0)
+    severe = rng.random(6000) < 0.5
+    arm = np.where(rng.random(6000) < 0.5, 0, np.where(severe, 1, 2))
+    reward = rng.random(6000) < np.where(severe, 0.2, 0.7) + 0.1 * (arm == 1)
+    for x in (None, severe[:, None]):
+        found = pb.estimate(pb.as_log(x=x, arm=arm, reward=reward, prob=0.5, n_arms=3))
+        assert found["difference_lower"][2, 1] < -0.1 < found["difference_upper"][2, 1]
+
+
+def test_an_agents_log_does_not_vouch_for_rows_that_are_joined_to_it():
+    rng, agent = np.random.default_rng(0), pb.Agent(pb.policies.Uniform(), n_arms=2)
+    agent.update(None, agent.choose().arm, 1, prob=0.5)
+    severe = rng.random(6000) < 0.5
+    arm = rng.random(6000) < (chance := np.where(severe, 0.9, 0.1))
+    reward = rng.random(6000) < np.where(severe, 0.2, 0.7) + 0.1 * arm
+    other = pb.as_log(arm=arm * 1, reward=reward, prob=np.where(arm, chance, 1 - chance), n_arms=2)
+    found = pb.estimate(xr.concat([agent.log, other], "step"))
+    assert found["difference_lower"][1, 0] < 0.1 < found["difference_upper"][1, 0]
+
+
+@pytest.mark.parametrize("day", [500, 3990])
+def test_a_file_that_is_sorted_in_stretches_is_replayed_like_the_unsorted_one(day):
+    rng = np.random.default_rng(0)
+    arm = rng.integers(2, size=4000)
+    log = pb.as_log(arm=arm, reward=rng.random(4000) < 0.3 + 0.2 * arm, prob=0.5, n_arms=2)
+    in_stretches = log.isel(step=np.lexsort((log["reward"], np.arange(4000) // day)))
+    plain, found = (
+        pb.replay(each, {"t": counts(2)})["value"].sel(estimator="replay")
+        for each in (log, in_stretches)
+    )
+    assert abs(found - plain) < 3 * np.sqrt(0.25 / 2000)

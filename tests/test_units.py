@@ -276,3 +276,13 @@ def test_an_agent_and_a_replay_check_their_posteriors():
     with pytest.warns(pb.HealthWarning) as seen:
         pb.replay(log, {"p": policy}, uniform=True, seeds=2)
     assert any("poor fits" in str(each.message) for each in seen)
+
+
+def test_an_agent_resolves_noise_that_is_tiny_beside_the_rewards():
+    rng = np.random.default_rng(0)
+    x, arm = np.column_stack([np.ones(2000), rng.normal(size=2000)]), rng.integers(2, size=2000)
+    policy = pb.Bayes(pb.models.Linear(2, 2), pb.Conjugate(), pb.rules.Thompson())
+    agent = pb.Agent(policy, n_arms=2, n_features=2)
+    agent.update(x, arm, 1e5 * x[:, 1] + 0.3 * arm + rng.normal(size=2000))
+    # The lead of 0.3 is nearly seven of its standard errors.
+    assert agent.choose([1, 0]).probs[1] > 0.99

@@ -41,7 +41,7 @@ from pp_bandits.model.target import Target, signature
 
 DECISION_ROWS = 1000
 FEWEST_FLOATS_IN_AN_SD = 16
-GROSS_PARETO_K, GROSS_R_HAT, FEWEST_EFFECTIVE = 2.0, 1.1, 100
+GROSS_PARETO_K, SMALL_SHIFT, GROSS_R_HAT, FEWEST_EFFECTIVE = 2.0, 0.1, 1.1, 100
 
 
 def fit(
@@ -182,7 +182,9 @@ def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
     audit(target, used)
 
     method, sample, seconds, compile_seconds, reason = _draw(request, target, rows, methods)
-    theta, stats, formula = sample.theta, sample.stats, sample.formula
+    theta, stats, formula = sample.theta, sample.stats, dict(sample.formula)
+    if not np.array_equal(formula.pop("first_draws", theta[:, :, 0]), theta[:, :, 0]):
+        formula = {}
     spacing = np.abs(np.spacing(theta.mean((1, 2))))
     coarse = (theta.std((1, 2), np.float64) < FEWEST_FLOATS_IN_AN_SD * spacing).any()
     # A convex fit has nothing but rounding to fail on.
@@ -312,8 +314,10 @@ def _warn(path: str, checkpoints: list[int], counts: dict[str, Any], found: Any)
     kinds = [kind for kind, each in counts.items() if each.any()]
     limits = {"pareto_k": ("Pareto k", GROSS_PARETO_K), "r_hat": ("R-hat", GROSS_R_HAT)}
     for kind, (name, limit) in limits.items():
-        for checkpoint, value in zip(checkpoints, found.get(kind, ()), strict=False):
-            if value > limit:
+        shifts = found.get("estimated_shift", checkpoints)
+        for checkpoint, value, shift in zip(checkpoints, found.get(kind, ()), shifts, strict=False):
+            # Weights that level off give a wild k, although they move nothing.
+            if value > limit and not (kind == "pareto_k" and shift < SMALL_SHIFT):
                 troubles.append(f"{name} is {float(value):.3g} at {checkpoint:,} rows")
                 kinds.append(kind)
     health.warn(path, troubles, kinds)

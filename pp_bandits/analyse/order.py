@@ -24,9 +24,17 @@ def sorted_groups(arm: NDArray[Any], reward: NDArray[Any], prob: NDArray[Any]) -
 
 
 def _is_sorted(values: NDArray[Any], within: NDArray[Any]) -> bool:
-    order = np.argsort(within, kind="stable")
-    steps = np.diff(values[order])[np.diff(within[order]) == 0]
-    return bool((steps >= 0).all() or (steps <= 0).all())
+    """Or nearly, as after rows are appended to a sorted file, or when each day's are sorted."""
+
+    def steps_against(each: NDArray[Any]) -> int:
+        order = np.argsort(within, kind="stable")
+        steps = np.diff(each[order])[np.diff(within[order]) == 0]
+        return int(min((steps > 0).sum(), (steps < 0).sum()))
+
+    mixed = np.random.default_rng(0).permutation(len(values))
+    shuffled = np.empty_like(values)
+    shuffled[np.argsort(within, kind="stable")] = values[np.lexsort((mixed, within))]
+    return steps_against(values) <= steps_against(shuffled) // 20
 
 
 def _is_patterned(arm: NDArray[Any]) -> bool:
@@ -52,7 +60,17 @@ def share_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
         return False
     if np.array_equal(np.sort(rows[0]), np.sort(rows[1])) and len(np.unique(rows[0])) > 8:
         return True
-    return _recur(*rows) or _recur(*(_windows(each, min(WINDOW, shortest)) for each in rows))
+    recur = _recur(*rows) and _outcomes_recur(one, other, rows)
+    return recur or _recur(*(_windows(each, min(WINDOW, shortest)) for each in rows))
+
+
+def _outcomes_recur(one: dict[str, Any], other: dict[str, Any], rows: list[Any]) -> bool:
+    """The same people may return, and then some meet the same arm and reward by chance."""
+    people = [
+        _hashes(each | dict.fromkeys(("arm", "reward"), 0 * each["arm"])) for each in (one, other)
+    ]
+    chance = max(_chance(_hashes(each | {"x": each["x"][:, :0]})) for each in (one, other))
+    return _pairs(*rows) > min(2 * chance, (1 + chance) / 2) * _pairs(*people)
 
 
 def _hashes(columns: dict[str, Any]) -> NDArray[np.uint64]:
@@ -69,12 +87,18 @@ def _windows(hashes: NDArray[np.uint64], length: int) -> NDArray[np.uint64]:
     return found
 
 
-def _recur(one: NDArray[np.uint64], other: NDArray[np.uint64]) -> bool:
+def _pairs(one: NDArray[np.uint64], other: NDArray[np.uint64]) -> float:
     (a, in_one), (b, in_other) = (np.unique(each, return_counts=True) for each in (one, other))
     _, at_a, at_b = np.intersect1d(a, b, assume_unique=True, return_indices=True)
-    pairs = float(in_one[at_a] @ in_other[at_b])
-    chance = max((n @ (n - 1)) / max(1, n.sum() * (n.sum() - 1)) for n in (in_one, in_other))
-    expected = chance * len(one) * len(other)
-    return pairs > 2 * expected + TELLING_SDS * np.sqrt(expected) + min(
-        4, len(one) - 1, len(other) - 1
-    )
+    return float(in_one[at_a] @ in_other[at_b])
+
+
+def _chance(hashes: NDArray[np.uint64]) -> float:
+    """That two of these are the same."""
+    return (_pairs(hashes, hashes) - len(hashes)) / max(1, len(hashes) * (len(hashes) - 1))
+
+
+def _recur(one: NDArray[np.uint64], other: NDArray[np.uint64]) -> bool:
+    expected = max(_chance(one), _chance(other)) * len(one) * len(other)
+    few = min(4, len(one) - 1, len(other) - 1)
+    return bool(_pairs(one, other) > 2 * expected + TELLING_SDS * np.sqrt(expected) + few)

@@ -24,6 +24,8 @@ _ADVICE = {
     "those looks decided nothing",
     "point_fits": "some parameter has one value in every draw, so no rule explores it; use "
     "another guide",
+    "saturated_fits": "the chance of some reward rounds to 0, so the fit ignores its row; give the "
+    "reward's distribution logits= in place of probs=",
     "rounded_fits": "float32 cannot resolve this posterior; centre the rewards, or turn on "
     "jax_enable_x64",
 }

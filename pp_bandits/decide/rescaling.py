@@ -16,6 +16,9 @@ from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 from pp_bandits.model.units import Units, measure
 
+EPSILON = float(jnp.finfo(jnp.float32).eps)
+"""A noise variance below this share of the rewards' is lost in rounding."""
+
 
 class Rescaling(NamedTuple):
     """The units are measured again once the rows, or their sum of squares, grow by a tenth."""
@@ -61,7 +64,10 @@ def rescaled(
         units, mean, squares = measure(last, kept)
         rows_left, squares_left = kept.count // 10 + 1, squares / 10
         after = both[0]._replace(mean=mean, rows_left=rows_left, squares_left=squares_left)
-        return after._replace(measured=jnp.array(True)), units
+        health = dict(after.health)
+        if "rounded_fits" in health and mean.dtype == jnp.float32 and last.noise_is != "given":
+            health["rounded_fits"] += units.noise**2 * kept.count < 2 * EPSILON * squares
+        return after._replace(measured=jnp.array(True), health=health), units
 
     def converted(before: tuple[Any, ...]) -> tuple[Any, ...]:
         raw, units = now.rows, where(before[1].is_far_from(new) | ~now.measured, new, before[1])

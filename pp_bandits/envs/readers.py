@@ -127,7 +127,6 @@ def read_log(
     if propensity is not None and (bad := (values[1] <= 0) | (values[1] > 1)).any():
         raise ValueError(f"{table.where(roles[2], bad)}; a propensity is above 0 and at most 1")
     x, encoding = _features(table, roles, features, drop, like)
-    gaps = np.isnan(x)
     log = as_log(
         x=encoding.filled(x),
         arm=chosen,
@@ -137,7 +136,7 @@ def read_log(
         arm_names=arm_names,
         feature_names=encoding.names,
     )
-    return encoded(log, encoding, gaps)
+    return encoded(log, encoding)
 
 
 def read_rewards(

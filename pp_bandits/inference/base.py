@@ -32,7 +32,7 @@ class Sample:
         theta: The unconstrained draws, `[chains, draws, size]`.
         stats: Statistics of each draw by name, each `[chains, draws]`.
         health: Diagnostic counts by name, each a scalar.
-        formula: The `formula` of the posterior that they came from.
+        formula: The `formula` of the posterior that they came from. It is dropped if `theta` changes.
     """
 
     theta: Array
@@ -320,4 +320,5 @@ def sample_of(
         log_weight, health["poor_fits"] = weigh(target.structure, rows, theta, posterior.log_prob)
         stats["log_weight"] = log_weight.reshape(chains, draws)
     theta = theta.reshape(chains, draws, -1)
-    return Sample(theta=theta, stats=stats, health=health, formula=posterior.formula)
+    formula = posterior.formula | {"first_draws": theta[:, 0]}
+    return Sample(theta=theta, stats=stats, health=health, formula=formula)

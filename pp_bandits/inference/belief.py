@@ -64,6 +64,9 @@ class Belief:
     @property
     def p_best(self) -> Array:
         """Each arm's probability of being the best available one, `[n_arms]`."""
+        if overrides(self._method, Inference, "draw_best"):
+            arms = jax.vmap(self.draw_best)(jax.random.split(self._key, P_BEST_DRAWS))
+            return jax.nn.one_hot(arms, self.n_arms).mean(0)
         if isinstance(self._evidence, best.Curves):
             return best.chances(self._evidence, self.available)
         return self._shares_of_best(*self._evidence)

@@ -99,7 +99,11 @@ def advance(
         return pulls + jax.nn.one_hot(entry(rows.arm, row), len(pulls), dtype=jnp.int32)
 
     before = jnp.where(first > 0, state.pulls, 0)
-    pulls = lax.fori_loop(first, count, pull, before) if len(rows.arm) else before
+    if on_cpu():
+        pulls = lax.fori_loop(first, count, pull, before) if len(rows.arm) else before
+    else:  # A GPU waits for the host at each turn of such a loop.
+        arms = jnp.where(jnp.arange(len(rows.arm)) < count, rows.arm, -1)
+        pulls = jax.nn.one_hot(arms, len(before), dtype=jnp.int32).sum(0, jnp.int32)
     has_rows, is_due = pulls > before, has_grown(pulls, state.pulls_at_full_fit)
     if n_blocks == 1:
         # Where arms share weights, one of them can still double its rows while all grow by a tenth.

@@ -62,10 +62,10 @@ def as_log(
         },
     )
     encoding = encoding_of(x)
-    return encoded(log, encoding if encoding and encoding.names == features else None, gaps_in(x))
+    return encoded(log, encoding if encoding and encoding.names == features else None)
 
 
-def encoded(log: xr.Dataset, encoding: Encoding | None, gaps: Any = False) -> xr.Dataset:
+def encoded(log: xr.Dataset, encoding: Encoding | None) -> xr.Dataset:
     """Note how `x` was made from a table's columns. It travels with `log["x"]`."""
     if encoding is None or not encoding.columns:
         return log
@@ -73,14 +73,7 @@ def encoded(log: xr.Dataset, encoding: Encoding | None, gaps: Any = False) -> xr
     sizes = {
         n: ("feature", [getattr(f, n) for f in encoding.features]) for n in ("centre", "scale")
     }
-    log = log.assign_coords(filled=(("step", "feature"), gaps)) if np.any(gaps) else log
     return log.assign(x=log["x"].assign_attrs(columns=str(encoding))).assign_coords(sizes)
-
-
-def gaps_in(x: Any) -> Any:
-    """Where a table's gaps were filled in."""
-    is_known = isinstance(x, xr.DataArray) and "filled" in x.coords
-    return x["filled"].transpose(..., "feature").values if is_known else False
 
 
 def encoding_of(x: Any) -> Encoding | None:
@@ -125,7 +118,7 @@ def checked_log(log: Any) -> xr.Dataset:
         log = log.isel(step=(log["arm"] != -1).values)  # A trial that stopped played no more.
     marks = {name: log.attrs[name] for name in MARKS if name in log.attrs}
     if "best_pulls" in log:  # A simulated policy sees nothing that its run does not record.
-        marks["saw_no_covariate"] = 1
+        marks["saw_no_covariate"] = log.sizes["step"]
     return as_log(
         **{name: log[name].transpose("step", ...) for name in COLUMNS},
         n_arms=log.sizes["arm_name"],
@@ -137,17 +130,17 @@ def checked_log(log: Any) -> xr.Dataset:
 def propensities_matter(log: xr.Dataset) -> bool:
     """Whether rows must be weighted, since allocation may have followed a covariate.
 
-    Propensities that differ between an arm's rows say so, unless only time can have moved them.
+    Propensities say so if they differ between an arm's rows, or add up to more than 1 over the
+    arms, unless only time can have moved them. The mark of that counts rows, so a join voids it.
     """
     arm, prob, x = (log[name].values for name in ("arm", "prob", "x"))
     has_features, known = bool(len(x) and np.ptp(x, axis=0).any()), ~np.isnan(prob)
-    spans = (
-        np.ptp(own) / own.max() for a in np.unique(arm[known]) for own in [prob[known & (arm == a)]]
-    )
-    vary = any(span > 1e-6 for span in spans)
+    by_arm = [prob[known & (arm == each)] for each in np.unique(arm[known])]
+    vary = any(np.ptp(own) > 1e-6 * own.max() for own in by_arm)
+    vary |= sum(own.max() for own in by_arm) > 1.005
     if has_features:
         return vary or not known.all()
-    return vary and ("masked" in log.attrs or "saw_no_covariate" not in log.attrs)
+    return vary and ("masked" in log.attrs or log.attrs.get("saw_no_covariate", 0) < len(arm))
 
 
 def require_fixed_arms(log: xr.Dataset, use: str, *, available_too: bool = True) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import COLUMNS
-from pp_bandits.io.logs import encoding_of, gaps_in
+from pp_bandits.io.logs import encoding_of
 from pp_bandits.io.tables.encoding import Encoding
 
 
@@ -53,8 +53,7 @@ class Terms:
 
     def features(self, x: xr.DataArray, whose: str) -> NDArray[Any]:
         if self.encoding and (theirs := encoding_of(x)):
-            rows = np.where(gaps_in(x), np.nan, x.transpose(..., "feature"))
-            rows = self.encoding.of_features(np.atleast_2d(rows), theirs)
+            rows = self.encoding.of_features(np.atleast_2d(x.transpose(..., "feature")), theirs)
             return rows if x.ndim > 1 else rows[0]
         if x.sizes["feature"] != len(self.feature_names):
             raise ValueError(

@@ -36,6 +36,10 @@ def audit_made_up_rows(target: Target) -> None:
     audit(target, target.density.probe[1:], real=False)
 
 
+class SaturationError(ValueError):
+    """The model's own arithmetic has lost a row."""
+
+
 def audit(
     target: Target,
     columns: Sequence[Any],
@@ -75,7 +79,7 @@ def audit(
             len(fitted)
             and (stuck := _is_saturated(target, fitted[-1].astype(precision()), rows)).any()
         ):
-            raise ValueError(
+            raise SaturationError(
                 f"the chance of the reward at row {stuck.argmax()} rounds to 0, so the fit would "
                 "ignore that row; give the reward's distribution logits= in place of probs="
             )

@@ -23,6 +23,7 @@ from pp_bandits.inference.belief import DRAWS_FOR_CHANCES
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter
+from pp_bandits.model.audit import SaturationError
 from pp_bandits.run.agent_file import write_agent
 from pp_bandits.run.learner import Prepared, prepare
 from pp_bandits.run.requests import Form
@@ -155,13 +156,15 @@ class Agent:
             prob: The choice's `prob`, which off-policy estimates need: a scalar, or `[n]`.
             arm_x: The chosen arm's features, `[n_arm_features]` or `[n, n_arm_features]`.
         """
-        new = self._form.rows(x, arm, reward, prob, arm_x)
         with self._lock:
+            form = self._form.after(x)
+            new = form.rows(x, arm, reward, prob, arm_x)
             # Whatever next reads the state looks for an edit, so only a refusal needs to here.
             try:
                 self._take(self._steps or self._current(), new)
             except ValueError:
                 self._take(self._current(), new)
+            self._form = form
             self._saw_no_covariate &= len(new["arm"]) <= self._n_pending
             self._n_pending = max(0, self._n_pending - len(new["arm"]))
 
@@ -177,7 +180,7 @@ class Agent:
                 feature_names=form.feature_names,
             )
             marks = {"n_arm_features": form.n_arm_features, "masked": self._masked}
-            marks["saw_no_covariate"] = self._saw_no_covariate
+            marks["saw_no_covariate"] = self._n_rows * self._saw_no_covariate
         return encoded(log, form.encoding).assign_attrs({k: int(n) for k, n in marks.items() if n})
 
     @property
@@ -256,7 +259,8 @@ class Agent:
         agent._n_choices, agent._shared = int(attrs["choices_made"]), {None: agent._n_rows}
         unanswered = max(0, agent._n_choices - (agent._n_rows - first))
         agent._n_pending = int(attrs.get("choices_pending", unanswered))
-        agent._saw_no_covariate, agent._steps = "saw_no_covariate" in attrs, None
+        agent._saw_no_covariate = attrs.get("saw_no_covariate", 0) >= agent._n_rows
+        agent._steps = None
         agent._current()
         return agent
 
@@ -358,8 +362,11 @@ class Agent:
                 self._prepared, self._in_float64 = prepared, False
         if self._has_doubled(first):
             if self._prepared.targets:
-                with steps.in_own_precision():
-                    self._prepared.audit_after(steps.fitted_rows())
+                try:
+                    with steps.in_own_precision():
+                        self._prepared.audit_after(steps.fitted_rows())
+                except SaturationError:  # The row was taken long ago, and the agent must go on.
+                    counts = counts | {"saturated_fits": 1}
             counts = counts | steps.closing_checks()
         self._steps, before, self._health = steps, self._health, self._health | counts
         worse = [kind for kind, count in counts.items() if count > before.get(kind, 0)]

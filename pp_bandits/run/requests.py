@@ -1,7 +1,7 @@
 """Check what a caller hands an agent, and give it one row for each decision."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import Context
-from pp_bandits.io.logs import checked_columns
+from pp_bandits.io.logs import checked_columns, encoding_of
 from pp_bandits.io.terms import Terms
 
 LARGEST_ROW = 1e13
@@ -47,6 +47,15 @@ class Form(Terms):
             validate.same_features(features, encoding.names)
             features = encoding.names
         return cls(validate.names("arm_names", arms, n_arms, ""), features, encoding, of_arms)
+
+    def after(self, x: Any) -> "Form":
+        """Rows of a log bring its encoding to a form that has none, as a history would."""
+        if self.encoding or self.n_arm_features or not (encoding := encoding_of(x)):
+            return self
+        if len(encoding.names) != len(self.feature_names):
+            return self
+        validate.same_features(self.feature_names, encoding.names)
+        return replace(self, feature_names=encoding.names, encoding=encoding)
 
     def contexts(self, x: Any, available: Any, arm_x: Any) -> tuple[Context, bool]:
         """The contexts of a choice, and whether it was a single one."""
@@ -87,7 +96,8 @@ class Form(Terms):
         if isinstance(x, pd.Series | pd.DataFrame):
             frame = x.to_frame().T if isinstance(x, pd.Series) else x
             given = list(map(str, frame.columns))
-            if given != self.feature_names and not validate.are_positions(given):
+            are_raw = all(each.name in given for each in self.encoding.columns if each.features)
+            if given != self.feature_names and (are_raw or not validate.are_positions(given)):
                 return self.encoding.of_frame(frame).reshape(*x.shape[:-1], len(self.feature_names))
         if np.shape(x)[-1:] == (len(self.feature_names),):
             self.encoding.require_encoded(validate.numbers("x", np.atleast_2d(x), 2))

@@ -1,6 +1,7 @@
 """How a table's columns became features, kept so that other rows can become the same ones."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -81,14 +82,17 @@ class Column:
 class Encoding:
     """An intercept, and then the features of each column. A constant column has none.
 
-    A gap in a column of numbers is NaN until `filled`, so that a log can note where its gaps were.
+    A gap in a column of numbers is NaN until `filled`. It then differs from the usual value in one
+    bit, so that it stays a gap however logs are cut and joined.
     """
 
     columns: list[Column]
+    has_intercept: bool = True
 
     @property
     def features(self) -> list[Feature]:
-        return [Feature("intercept", None), *(f for each in self.columns for f in each.features)]
+        own = [f for each in self.columns for f in each.features]
+        return [Feature("intercept", None)] * self.has_intercept + own
 
     @property
     def names(self) -> list[str]:
@@ -106,18 +110,29 @@ class Encoding:
 
     def among(self, names: list[str]) -> "Encoding | None":
         """For a log cut down to these features, if they are those of whole columns."""
-        kept = Encoding([c for c in self.columns if {f.name for f in c.features} <= {*names}])
+        by_name = {f.name: column for column in self.columns for f in column.features}
+        columns = {by_name[name].name: by_name[name] for name in names if name in by_name}
+        constant = [column for column in self.columns if not column.features]
+        whole = self.names == names
+        kept = self if whole else Encoding([*columns.values(), *constant], "intercept" in names)
         return kept if kept.names == names else None
 
     def filled(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
         """In place."""
-        pairs = ((column, each) for column in self.columns for each in column.features)
-        for values, (column, each) in zip(x.T[1:], pairs, strict=True):
-            values[np.isnan(values)] = ((column.fill or 0) - each.centre) / each.scale
+        for values, fill in self._fills(x):
+            values[:] = np.where(np.isnan(values), fill, values + 0.0)
         return x
 
+    def _fills(self, x: NDArray[np.float64]) -> Iterator[tuple[NDArray[np.float64], np.float64]]:
+        """Each feature that is a number, and what stands in its gaps."""
+        pairs = ((column, each) for column in self.columns for each in column.features)
+        for values, (column, each) in zip(x.T[int(self.has_intercept) :], pairs, strict=True):
+            usual = ((column.fill or 0) - each.centre) / each.scale
+            if each.level is None:
+                yield values, np.nextafter(usual, 0) if usual else np.float64(-0.0)
+
     def of_table(self, table: Table) -> NDArray[np.float64]:
-        x = [np.ones(len(table.cells))]
+        x = [np.ones((len(table.cells), int(self.has_intercept)))]
         for column in filter(lambda each: each.features, self.columns):
             raw = column.read(table)
             if (gaps := np.isnan(raw).sum()) and not column._has_gap_feature:
@@ -133,7 +148,10 @@ class Encoding:
     def of_features(self, x: NDArray[Any], source: "Encoding") -> NDArray[Any]:
         """Features that another encoding made, as this one would have."""
         if source == self or not len(x):
-            return self.filled(x.copy()) if source == self else np.zeros((0, len(self.names)))
+            return x if source == self else np.zeros((0, len(self.names)))
+        x = x.astype(np.float64)
+        for values, fill in source._fills(x):
+            values[values.view(np.int64) == fill.view(np.int64)] = np.nan
         features, cells = dict(zip(source.names, x.T, strict=True)), {}
         known = {key(each.name): each for each in source.columns}
         for column in filter(lambda each: each.features, self.columns):
@@ -145,13 +163,13 @@ class Encoding:
         return self.of_frame(pd.DataFrame(cells, range(len(x))))
 
     def require_encoded(self, x: NDArray[np.float64]) -> None:
-        """Refuse a number that is absurd as a feature, but ordinary in its column."""
+        """Refuse numbers that are mostly absurd as a feature, but ordinary in its column."""
         if np.abs(x).max(initial=0) <= IMPLAUSIBLE_SDS:
             return
         for values, each in zip(x.T, self.features, strict=True):
             as_raw = np.abs(values - each.centre) / each.scale
             odd = np.abs(values) > np.maximum(max(IMPLAUSIBLE_SDS, 1.001 * each.reach), 2 * as_raw)
-            if odd.any():
+            if odd.mean() >= 0.5:
                 raise ValueError(
                     f"x has {values[odd.argmax()]:g} for {each.name!r}, which here is "
                     "standardised; give raw columns by name, in a DataFrame or a dict"
