@@ -1,5 +1,6 @@
 """Models and methods that could go wrong in silence: each is right, refused or warned of."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import jax
@@ -137,8 +138,9 @@ def test_conjugate_is_exact_on_large_rewards(level, scale):
     x, reward = np.c_[np.ones(200), NOISE[200:400]], level + NOISE[:200]
     covariance = np.linalg.inv(x.T @ x + np.eye(2) / scale**2)
     mean, sd = covariance @ x.T @ reward, np.sqrt(np.diag(covariance))
-    model, log = pb.models.Linear(1, 2, prior_scale=scale), one_arm_log(reward, x)
-    draws = pb.fit(model, pb.Conjugate(), log)["posterior"]["w"].values
+    model, log = pb.models.Linear(1, 2, prior_scale=scale, noise=1), one_arm_log(reward, x)
+    with pytest.warns(pb.HealthWarning, match="far outside") if scale == 1 else nullcontext():
+        draws = pb.fit(model, pb.Conjugate(), log)["posterior"]["w"].values
     for at in range(2):
         assert_posterior(draws[:, :, 0, 0, at], mean[at], sd[at])
     policy = thompson(model, pb.Conjugate())

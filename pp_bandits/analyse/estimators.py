@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 FOLDS = 5
 RIDGE = 10.0
+FEWEST_DOF = 4
 
 
 class Estimate(NamedTuple):
@@ -87,6 +88,10 @@ def from_replays(
     value = found.value
     means = np.array([[reward[r].mean() if len(r) else value for r in log] for log in resampled])
     within = means.var(1, ddof=1).mean()
-    between = max(0.0, means.mean(1).var(ddof=1) - within / means.shape[1])
+    (n_logs, n_replays), total = means.shape, means.mean(1).var(ddof=1)
+    between = max(0.0, total - within / n_replays)
     se = max(found.se, float(np.sqrt(between + within / len(used))))
-    return found._replace(se=se, dof=len(resampled) - 1)
+    # Satterthwaite's degrees of freedom, since a difference of two variances is known less well.
+    doubt = total**2 / (n_logs - 1) + (within / n_replays) ** 2 / (n_logs * (n_replays - 1))
+    dof = np.clip(se**4 / doubt, FEWEST_DOF, n_logs - 1) if doubt else n_logs - 1
+    return found._replace(se=se, dof=float(dof))

@@ -32,7 +32,7 @@ class Sample:
         theta: The unconstrained draws, `[chains, draws, size]`.
         stats: Statistics of each draw by name, each `[chains, draws]`.
         health: Diagnostic counts by name, each a scalar.
-        formula: The `formula` of the posterior that they came from. It is dropped if `theta` changes.
+        formula: The `formula` of their posterior. It is dropped if `theta` changes.
     """
 
     theta: Array

@@ -139,7 +139,9 @@ def advance(
         moved = (level == FOLD) & (drift(found.gaussian, anchor) > MOST_DRIFT)
         failed = (level > REST) & ~found.converged
         again = jnp.where((moved | failed) & (level < dearest), level + 1, REST)
-        return _Work(_by_block(level > REST, found.gaussian, at), again, level, failed, found.flat)
+        # A failed search from the prior must not undo what earlier ones have gained.
+        is_kept = (level > REST) & ~(failed & (level == RESTART) & structure.convex)
+        return _Work(_by_block(is_kept, found.gaussian, at), again, level, failed, found.flat)
 
     def all_blocks(work: _Work) -> _Work:
         new = attempt(structure, work.gaussian, work.to_do, state.anchor)

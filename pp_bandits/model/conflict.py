@@ -7,7 +7,7 @@ from jax import Array
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 
-FAR_SDS, FAR_BEYOND_DRAWS = 4.5, 1.3
+FAR_SDS, FAR_BEYOND_DRAWS, DROWNING_NOISE = 4.5, 1.3, 100
 
 
 def can_conflict(target: Target) -> bool:
@@ -30,6 +30,8 @@ def conflicts(target: Target, thetas: Array) -> Array:
         extreme = jnp.where(offset > 0, bank.max(0, keepdims=True), -bank.min(0, keepdims=True))
         reach = jnp.maximum(reach, FAR_BEYOND_DRAWS * extreme)
     far = (jnp.abs(offset) > reach).sum(0) > len(thetas) // 2
-    if target.units:  # The prior of a learned noise has followed the data.
+    if units := target.units:  # The prior of a learned noise has followed the data.
         far &= np.arange(target.size) < target.sites[0].span.stop
+        # That noise then takes up whatever a given prior keeps the weights from explaining.
+        far |= (units.noise_is == "learned") & (units.noise > DROWNING_NOISE * units.scale)
     return far.any().astype(jnp.int32)
