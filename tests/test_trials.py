@@ -30,8 +30,8 @@ def by_quadrature(arms):
 
 @jax.jit
 def chances(alpha, beta, mean, sd):
-    curves = best.beta_curves(alpha, beta), best.normal_curves(mean, sd)
-    return [best.chances(each, jnp.ones(3, bool)) for each in curves]
+    arms = best.beta_arms(alpha, beta), best.normal_arms(mean, sd)
+    return [best.chances(best.curves_of(each), jnp.ones(3, bool)) for each in arms]
 
 
 @pytest.mark.slow
