@@ -181,7 +181,7 @@ def test_an_agent_with_every_new_feature_saves_loads_and_continues_alike(tmp_pat
     )
     rng = np.random.default_rng(0)
     history = pb.as_log(x=rng.normal(size=(9, 5)), arm=[0] * 9, reward=[1] * 9, n_arms=2)
-    agent = pb.Agent(policy, n_arms=5, n_features=2, n_arm_features=3, history=history)
+    agent = pb.Agent(policy, n_arms=5, n_features=2, n_arm_features=3, history=history, seed=0)
 
     def play(agent, seed):
         rng, choices = np.random.default_rng(seed), []

@@ -126,7 +126,7 @@ def test_an_agent_learns_and_goes_on_after_loading(model, method, tmp_path):
             yield arm
 
     policy = thompson(model, method, refit_every=5)
-    agent = pb.Agent(policy, n_arms=8, n_features=1, propensity_draws=1)
+    agent = pb.Agent(policy, n_arms=8, n_features=1, propensity_draws=1, seed=0)
     list(play(agent, 62))
     agent.save(tmp_path / "agent.nc")
     arms = list(play(agent, 60))
