@@ -67,7 +67,7 @@ def test_each_combination_learns_or_gives_its_refusal(model, method, rule):
 def test_nothing_recompiles_as_data_grows(method):
     model, env = pb.models.Linear(2, 1, prior_scale=3), pb.envs.Gaussian([[0.0], [1.0]])
     policies = {"p": thompson(model, METHODS[method])}
-    agent, counts = pb.Agent(policies["p"], n_arms=2, n_features=1, propensity_draws=1), []
+    agent, counts = pb.Agent(policies["p"], n_arms=2, n_features=1, propensity_draws=1, seed=0), []
     for seed, rows in enumerate([5, 900]):
         with compilations() as names:
             runs = pb.simulate(env, policies, steps=900, seeds=[seed])

@@ -158,7 +158,7 @@ def test_a_live_agent_follows_an_edit_to_its_model_or_refuses_it():
         w = numpyro.sample("w", dist.Normal(jnp.array(loc), 0.1))
         numpyro.sample("reward", family(w[arm]), obs=reward)
 
-    agent = pb.Agent(thompson(model), n_arms=2, propensity_draws=1)
+    agent = pb.Agent(thompson(model), n_arms=2, propensity_draws=1, seed=0)
     agent.update(None, 0, 0.5)
     assert agent.choose().arm == 0
     loc.reverse()

@@ -118,7 +118,7 @@ BASELINES = [
 @pytest.mark.long
 @pytest.mark.parametrize("policy", [*BASELINES, *(beta(4, rule) for rule in RULES.values())])
 def test_every_built_in_honours_availability_in_its_choices_and_propensities(policy):
-    agent, n = pb.Agent(policy, n_arms=4, n_features=1, propensity_draws=50), 1000
+    agent, n = pb.Agent(policy, n_arms=4, n_features=1, propensity_draws=50, seed=0), 1000
     agent.update(np.ones((12, 1)), [0, 1, 2, 3] * 3, [0, 1, 1, 0, 0, 1, 0, 0, 1, 1, 0, 0])
     choice = agent.choose(np.ones((n, 1)), available=[True, False, True, True])
     assert (choice.arm != 1).all() and (choice.probs[:, 1] == 0).all()
@@ -243,7 +243,7 @@ def test_a_regression_forgets_its_rows_but_not_its_prior(method, option, weight)
         fits = states_along(policy, log, lambda state: state.posterior.gaussian, jax.random.key(0))
         assert np.allclose(fits.mean[-1, 1], mean, atol=1e-3)
         assert np.allclose(fits.root[-1, 1] @ fits.root[-1, 1].T, covariance, atol=1e-3)
-    agent = pb.Agent(pb.policies.Wrapper(policy), n_arms=3, n_features=6, history=log)
+    agent = pb.Agent(pb.policies.Wrapper(policy), n_arms=3, n_features=6, history=log, seed=0)
     draws = agent.posterior()["posterior"]["w"].values
     assert_posterior(draws[:, :, 0, 1, 0], mean[0], covariance[0, 0] ** 0.5)
 

@@ -25,7 +25,9 @@ def arms_chosen(agent, x, n=4000):
 )
 def test_two_untried_arms_are_each_chosen_half_the_time(model, rule):
     inference = pb.Laplace() if hasattr(model, "n_features") else pb.Conjugate()
-    agent = pb.Agent(pb.Bayes(model, inference, rule), n_arms=2, n_features=1, propensity_draws=1)
+    agent = pb.Agent(
+        pb.Bayes(model, inference, rule), n_arms=2, n_features=1, propensity_draws=1, seed=0
+    )
     assert_mean(arms_chosen(agent, [1.0]), 0.5)
 
 
@@ -39,7 +41,7 @@ def test_beta_draws_that_round_to_one_are_still_compared():
 
 
 def test_thompsons_propensity_is_five_sixths():
-    agent = pb.Agent(thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), 1), n_arms=2)
+    agent = pb.Agent(thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), 1), n_arms=2, seed=0)
     agent.update(None, [0, 1], [1, 0])
     choice = agent.choose(np.zeros((2000, 0)))
     assert_mean(choice.arm == 0, 5 / 6)

@@ -153,7 +153,7 @@ def test_more_seeds_do_not_shrink_the_logs_own_error():
 
 
 def test_the_weighted_reward_of_a_trained_agent():
-    agent = pb.Agent(pb.policies.EpsilonGreedy(epsilon=0.05), n_arms=2)
+    agent = pb.Agent(pb.policies.EpsilonGreedy(epsilon=0.05), n_arms=2, seed=0)
     agent.update(None, [0, 1], [1, 0])
     found = pb.replay(pb.as_log(arm=[0], reward=[1], prob=0.5, n_arms=2), {"trained": agent})
     assert found["value"].sel(estimator="ips").item() == pytest.approx(1.95)

@@ -85,7 +85,7 @@ def test_p_best_keeps_its_digits_at_any_count(digits):
 def test_untried_arms_share_the_pulls_while_their_rewards_are_pending(kind, wrap):
     policy = wrap(getattr(pb.policies, kind)())
     assert (
-        np.bincount(pb.Agent(policy, n_arms=10).choose(np.zeros((300, 0))).arm).tolist()
+        np.bincount(pb.Agent(policy, n_arms=10, seed=0).choose(np.zeros((300, 0))).arm).tolist()
         == [30] * 10
     )
     runs = pb.simulate(pb.envs.Bernoulli(MEANS), {"p": policy}, steps=900, seeds=64, delay=100)
