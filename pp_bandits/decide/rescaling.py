@@ -66,7 +66,8 @@ def rescaled(
         after = both[0]._replace(mean=mean, rows_left=rows_left, squares_left=squares_left)
         health = dict(after.health)
         if "rounded_fits" in health and mean.dtype == jnp.float32 and last.noise_is != "given":
-            health["rounded_fits"] += units.noise**2 * kept.count < 2 * EPSILON * squares
+            is_lost = units.noise**2 * kept.count.astype(float) < 2 * EPSILON * squares
+            health["rounded_fits"] += is_lost.astype(jnp.int32)
         return after._replace(measured=jnp.array(True), health=health), units
 
     def converted(before: tuple[Any, ...]) -> tuple[Any, ...]:
