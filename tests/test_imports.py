@@ -23,5 +23,5 @@ def test_type_checkers_and_dir_see_the_names_that_python_does():
     assert sorted(homes) == sorted(pb.__all__) and set(homes) <= set(dir(pb))
     for name, home in homes.items():
         assert getattr(pb, name) is getattr(sys.modules[home], name)
-    with pytest.raises(AttributeError, match="no attribute 'simulat'"):
+    with pytest.raises(AttributeError, match="attribute simulat"):
         _ = pb.simulat

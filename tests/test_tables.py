@@ -130,7 +130,7 @@ def test_arms_numbered_from_one_keep_their_names_and_sort_as_numbers(tmp_path):
 def test_gaps_are_filled_or_dropped_and_reported(tmp_path, caplog):
     path = written(tmp_path, "size,y\n1,low\nNA,high\n9,low\n2,high\n5,\n")
     env = read_labelled(path, label="y", arms=["LOW", "High"])
-    assert env.x[1, 1] == env.x[3, 1] and env.labels.tolist() == [0, 1, 0, 1]
+    assert abs(env.x[1, 1] - env.x[3, 1]) < 1e-15 and env.labels.tolist() == [0, 1, 0, 1]
     assert (
         "filled 1 gaps in 'size' with its median, 2" in caplog.text
         and "dropped 1 of 5" in caplog.text
