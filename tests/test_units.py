@@ -168,7 +168,7 @@ def test_an_agent_fits_raw_timestamps():
 
 @pytest.mark.parametrize("size", [1e5, 1e9, 1e12, 1e20])
 @pytest.mark.parametrize("won", [0, 1])
-def test_one_huge_row_is_refused_or_fitted(size, won):
+def test_one_huge_row_is_fitted(size, won):
     rng = np.random.default_rng(0)
     x = np.column_stack([np.ones(400), rng.normal(size=400)])
     reward = rng.logistic(size=400) < 1 + x[:, 1]
@@ -176,14 +176,10 @@ def test_one_huge_row_is_refused_or_fitted(size, won):
         pb.Bayes(pb.models.Logistic(1, 2), pb.Laplace(), Telling()), n_arms=1, n_features=2
     )
     agent.update(x[:50], [0] * 50, reward[:50])
-    if size > 1e12:
-        with pytest.raises(ValueError, match="x is 1e.20"):
-            agent.update([1, size], 0, won)
-    else:
-        agent.update([1, size], 0, won)
+    agent.update([1, size], 0, won)
     agent.update(x[50:], [0] * 350, reward[50:])
     # A success far out forbids a slope below 0, which changes nothing. A failure pins it to 0.
-    used = x if won or size > 1e12 else x[:, :1]
+    used = x if won else x[:, :1]
     assert agent.choose([1, 0]).probs[0] == pytest.approx(newton(used, reward)[0], abs=0.02)
 
 
@@ -286,3 +282,98 @@ def test_an_agent_resolves_noise_that_is_tiny_beside_the_rewards():
     agent.update(x, arm, 1e5 * x[:, 1] + 0.3 * arm + rng.normal(size=2000))
     # The lead of 0.3 is nearly seven of its standard errors.
     assert agent.choose([1, 0]).probs[1] > 0.99
+
+
+def few_rows():
+    """Five rows of each of two arms, and the t statistic of their difference."""
+    reward = 140 + 15 * np.array([0.1, -1.2, 0.7, 0.3, -0.4, 1.9, 0.6, 2.4, 1.1, 1.3])
+    log = pb.as_log(x=np.ones((10, 1)), arm=[0] * 5 + [1] * 5, reward=reward, n_arms=2)
+    # The prior of 2.5 sds shrinks each mean a little, and the noise has eight degrees of freedom.
+    squares = 5 * (reward[:5].var() + reward[5:].var())
+    precision = 5 / (squares / 6) + 1 / (2.5 * reward.std()) ** 2
+    lead = (reward[5:].mean() - reward[:5].mean()) * 5 / (squares / 6) / precision
+    return log, stats.t(8, lead, np.sqrt(2 / precision * 6 / 8))
+
+
+class Reading(pb.Rule):
+    def __init__(self, read):
+        self.read = read
+
+    def choose(self, belief, key):
+        return pb.Choice(arm=0, probs=self.read(belief, key))
+
+
+def shares_of_draws(belief, key):
+    arms = jax.vmap(belief.draw_best)(jax.random.split(key, 400_000))
+    return jax.nn.one_hot(arms, 2).mean(0)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda b, key: b.p_best, lambda b, key: jnp.exp(b.log_p_best), shares_of_draws]
+)
+def test_a_noise_from_few_rows_makes_a_rule_see_a_students_t(read):
+    log, lead = few_rows()
+    policy = pb.Bayes(pb.models.Linear(2, 1), pb.Conjugate(), Reading(read))
+    agent = pb.Agent(policy, n_arms=2, n_features=1, history=log, seed=0)
+    behind = lead.cdf(0)
+    assert behind > 2 * stats.norm.cdf(0, lead.mean(), lead.std())
+    assert agent.choose([1]).probs[0] == pytest.approx(behind, abs=4 * np.sqrt(behind / 400_000))
+
+
+def test_a_noise_from_few_rows_makes_a_fit_a_students_t():
+    log, lead = few_rows()
+    options = {"draws": 25_000, "log_likelihood": True, "predictive": True}
+    fit = pb.fit(pb.models.Linear(2, 1), pb.Conjugate(), log, **options)
+    w = fit["posterior"]["w"].values[:, :, 0, :, 0]
+    assert_posterior(w[..., 1] - w[..., 0], lead.mean(), lead.std())
+    assert_mean(w[..., 1] < w[..., 0], lead.cdf(0))
+    assert "density" not in fit.children
+    # A new reward lies round its draw's mean by a noise whose square is inverse gamma.
+    squares = 5 * log["reward"].values.reshape(2, 5).var(1).sum()
+    noise = stats.t(8, 0, np.sqrt(squares / 8))
+    new = fit["posterior_predictive"]["reward"].values[:, :, 0, 0] - w[..., 0]
+    assert_mean(abs(new) > noise.ppf(0.999), 0.002)
+    predicted = stats.t(8, w[..., 0].mean(), np.sqrt((squares / 6 + w[..., 0].var()) * 6 / 8))
+    densities = np.exp(fit["log_likelihood"]["reward"].values[:, :, 0, 0])
+    assert_mean(densities, predicted.pdf(log["reward"].values[0]))
+
+
+class LateLevel(pb.Environment):
+    """Two arms 0.4 apart, whose level leaps after 3,000 rounds."""
+
+    n_arms, n_features = 2, 0
+
+    def step(self, state, t, key):
+        means = jnp.where(t < 3000, 0.0, 1e7) + jnp.array([0, 0.4])
+        return state, pb.Round(x=jnp.zeros(0), rewards=means, means=means)
+
+
+def test_digits_that_are_needed_late_are_kept_and_a_checkpoint_follows(tmp_path):
+    def run(**options):
+        policies = {"first": pb.policies.Fixed(0)}
+        return pb.simulate(LateLevel(), policies, steps=5000, seeds=4, batch_size=2, **options)
+
+    for runs in (run(), run(checkpoint=tmp_path), run(checkpoint=tmp_path), pb.load(tmp_path)):
+        assert runs.attrs["dtype"] == "float64"
+        assert np.allclose(runs["regret"][..., -1], 2000)
+
+
+def test_batches_from_before_a_move_to_float64_are_run_again(tmp_path):
+    env = pb.envs.Gaussian([[0, 1e5], [0.3, 1e5]], noise=1e3)
+    policies = {"first": pb.policies.Fixed(0), "p": thompson(pb.models.Linear(2, 2))}
+    assert pb.simulate(env, policies, steps=50, seeds=2).attrs["dtype"] == "float32"
+    env = pb.envs.Gaussian([[0, 1e3], [0.003, 1e3]], noise=0.01)
+    runs = pb.simulate(env, policies, steps=500, seeds=2, checkpoint=tmp_path)
+    assert runs.attrs["dtype"] == "float64" and not runs["rounded_fits"].any()
+    assert pb.load(tmp_path)["regret"].equals(runs["regret"])
+
+
+@pytest.mark.parametrize(
+    ("prior", "won", "conflicts"), [((90, 10), 200, 1), ((90, 10), 850, 0), ((1, 1), 0, 0)]
+)
+def test_a_beta_prior_far_from_the_data_is_a_conflict(prior, won, conflicts):
+    model, log = pb.models.BetaBernoulli(1, *prior), one_arm_log(np.arange(1000) < won)
+    with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):
+        assert pb.fit(model, pb.Conjugate(), log)["diagnostics"]["prior_conflicts"] == conflicts
+        policy = pb.Bayes(model, pb.Conjugate(), pb.rules.Thompson())
+        assert pb.Agent(policy, n_arms=1, history=log).health["prior_conflicts"] == conflicts

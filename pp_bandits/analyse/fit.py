@@ -18,7 +18,7 @@ from pp_bandits.analyse.draws import effective_draws, latent_sites, mixing, summ
 from pp_bandits.analyse.pareto import estimated_shift, pareto_k
 from pp_bandits.analyse.pointwise import pointwise
 from pp_bandits.analyse.sampling import Sampler, Summariser, Timed
-from pp_bandits.analyse.standard import in_own_units, rows_in_own_units, standardised
+from pp_bandits.analyse.standard import in_own_units, rows_in_own_units, standardised, stretches
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.describe import describe
@@ -193,6 +193,10 @@ def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
         raise NeedsFloat64
     audit(target, used, fitted=np.vstack([*np.vstack(theta), theta[-1].mean((0, 1))]))
 
+    if (stretch := stretches(target, (*theta.shape[:3], 1), seed)) is not None:
+        centre = theta.mean((1, 2), keepdims=True)
+        theta, formula = centre + stretch * (theta - centre), {}
+
     def by_chain(values: Any) -> Any:
         return np.reshape(values, (*theta.shape[:3], *values.shape[2:]))
 
@@ -232,7 +236,7 @@ def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
         "constant_data": {"x": log["x"].variable[:last], "chosen": log["arm"].variable[:last]},
     }
     if any(extras.values()) and last:
-        found_by_row = pointwise(target, np.vstack(thetas), used, seed, **extras)
+        found_by_row = pointwise(target, np.vstack(thetas), stretch, used, seed, **extras)
         each_row = jax.tree.map(
             lambda values: values.reshape(*theta.shape[:3], *values.shape[1:]),
             rows_in_own_units(target, log["x"].values[:last], found_by_row),

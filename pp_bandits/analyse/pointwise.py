@@ -22,24 +22,30 @@ DRAWS_AT_ONCE = 50
 def pointwise(
     target: Target,
     thetas: NDArray[Any],
+    stretches: NDArray[Any] | None,
     rows: list[Any],
     seed: int,
     *,
     log_likelihood: bool,
     predictive: bool,
 ) -> dict[str, dict[str, Any]]:
-    """By group and name, arrays `[draws, ...]` for `thetas: [draws, size]`."""
+    """By group and name, arrays `[draws, ...]` for `thetas: [draws, size]`.
 
-    def one(data: list[Array], key: Array, draw: tuple[Array, Array]) -> dict[str, dict[str, Any]]:
-        theta, number = draw
-        found = {}
+    A linear model's noise is stretched by shrinking its weights and its rewards alike.
+    """
+
+    def one(data: list[Array], key: Array, draw: tuple[Array, ...]) -> dict[str, dict[str, Any]]:
+        theta, stretch, number = draw
+        theta, data, found = theta / stretch, [*data[:2], data[2] / stretch], {}
         if log_likelihood:
-            found["log_likelihood"] = {"reward": target.log_likelihood(theta, *data)}
+            found["log_likelihood"] = {
+                "reward": target.log_likelihood(theta, *data) - jnp.log(stretch)
+            }
         if predictive:
             with explained("drawing rewards from the model"), sites.as_numpyro_expects():
                 trace = sites.run_at(target.model, target.density.outline.split(theta), data)[0]
                 family = trace["reward"]["fn"].expand((len(data[1]),))
-                own = {"reward": jnp.asarray(family.sample(fork(key, number)), float)}
+                own = {"reward": stretch * jnp.asarray(family.sample(fork(key, number)), float)}
             found["posterior_predictive"] = own | {
                 name: trace[name]["value"]
                 for name in target.density.outline.per_row
@@ -47,10 +53,11 @@ def pointwise(
             }
         return found
 
-    def every(points: Array, data: list[Array], start: Array) -> Any:
+    def every(points: Array, noises: Array, data: list[Array], start: Array) -> Any:
         each = functools.partial(one, data, fork(seed_key(start), 2**31 - 1))
-        return lax.map(each, (points, jnp.arange(len(points))), batch_size=DRAWS_AT_ONCE)
+        return lax.map(each, (points, noises, jnp.arange(len(points))), batch_size=DRAWS_AT_ONCE)
 
-    arguments = thetas, rows, np.uint32(seed)
+    noises = np.ones(len(thetas)) if stretches is None else stretches.ravel()
+    arguments = thetas, noises.astype(thetas.dtype), rows, np.uint32(seed)
     run = executable(traced(every, *arguments), *arguments)
     return interruptibly(lambda: run(*arguments))

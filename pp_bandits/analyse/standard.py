@@ -19,6 +19,8 @@ from pp_bandits.model.target import Target
 from pp_bandits.model.units import measure
 
 _measure = run_now(measure)
+ALL_BUT_KNOWN = 100
+"""With this many degrees of freedom, a Student's t is within 0.001 of a Gaussian's CDF."""
 
 
 def standardised(
@@ -39,6 +41,14 @@ def standardised(
     x, reward = columns["x"], columns["reward"]
     converted = {"x": units.features(x), "reward": units.reward(x, reward)}
     return replace(target, units=units), columns | converted
+
+
+def stretches(target: Target, shape: tuple[int, ...], seed: int) -> Any:
+    """For each draw, the noise over its estimate; or None if that is as good as known."""
+    if not (target.units and target.units.is_in_doubt and target.units.freedom < ALL_BUT_KNOWN):
+        return None
+    freedom = float(target.units.freedom)
+    return np.sqrt((freedom - 2) / np.random.default_rng(seed).chisquare(freedom, shape))
 
 
 def in_own_units(

@@ -1,8 +1,8 @@
 """Notice numbers that float32 would spoil, and do the work in float64 instead."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -24,22 +24,46 @@ class NeedsFloat64(Exception):
 
 def outgrows_float32(x: Any, *columns: Any) -> bool:
     """Of features `[n, n_features]`, and of other numbers such as rewards."""
-    if np.abs(x).max(initial=0) > LARGEST_FEATURE:
-        return True
-    for column in (*np.transpose(x), *columns):
-        if not (level := float(np.abs(column).max(initial=0))):
-            continue
-        spread = np.std(column, dtype=np.float64)
-        varies = np.size(column) >= TELLING_ROWS and spread > 1e-13 * level
-        if level > MOST_SDS_FROM_ZERO * max(spread, float(not varies)):
-            return True
-        if level > LARGEST_SQUARED or level < 1 / LARGEST_SQUARED:
-            return True
-    return False
+    each = [np.ravel(column) for column in (*np.transpose(x), *columns)]
+    levels = np.array([np.abs(column).max(initial=0) for column in each], float)
+    spreads = [np.std(c, dtype=float) if len(c) >= TELLING_ROWS else 0 for c in each]
+    return np.abs(x).max(initial=0) > LARGEST_FEATURE or _loses_digits(levels, np.array(spreads))
+
+
+def _loses_digits(level: Any, spread: Any) -> bool:
+    is_far = level > MOST_SDS_FROM_ZERO * np.where(spread > 1e-13 * level, spread, 1)
+    is_extreme = (level > LARGEST_SQUARED) | ((level > 0) & (level < 1 / LARGEST_SQUARED))
+    return bool((is_far | is_extreme).any())
+
+
+class Extents(NamedTuple):
+    """The largest of each of these that a run has met."""
+
+    x: Any
+    minus_x: Any
+    mean: Any
+    gap: Any
+    noise: Any
+
+    def outgrow_float32(self, steps: int) -> bool:
+        """The gaps between arms, and the noise, must each show beside the level of the means."""
+        size, tells = np.maximum(self.x, self.minus_x), steps >= TELLING_ROWS
+        return bool(
+            (size > LARGEST_FEATURE).any()
+            or _loses_digits(size, tells * (self.x + self.minus_x) / 4)
+            # Two arms may be all but equal by chance, which is no fault of float32's.
+            or _loses_digits(self.mean, np.maximum(1, 64 * self.gap))
+            or _loses_digits(np.maximum(self.mean, self.noise), tells * self.noise / 2)
+        )
 
 
 def require_digits(x: Any, *columns: Any) -> None:
     if precision() == "float32" and outgrows_float32(x, *columns):
+        raise NeedsFloat64
+
+
+def require_resolved(health: Mapping[str, Any]) -> None:
+    if precision() == "float32" and np.any(health.get("rounded_fits", 0)):
         raise NeedsFloat64
 
 

@@ -26,8 +26,7 @@ _ADVICE = {
     "another guide",
     "saturated_fits": "the chance of some reward rounds to 0, so the fit ignores its row; give the "
     "reward's distribution logits= in place of probs=",
-    "rounded_fits": "float32 cannot resolve this posterior; centre the rewards, or turn on "
-    "jax_enable_x64",
+    "rounded_fits": "rounding hides this posterior's width; centre the rewards and the features",
 }
 
 

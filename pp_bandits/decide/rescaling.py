@@ -85,4 +85,5 @@ def rescaled(
 
     after, new = when(now.is_due, measured, (now, last))
     moved = now.is_due & (~now.measured | new.is_far_from(last))
-    return moved, *when(moved, converted, (after, last, rows, posterior))
+    kept = after, replace(last, freedom=new.freedom), rows, posterior
+    return moved, *when(moved, converted, kept)

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,55 +11,50 @@ from pp_bandits.io.checkpoints import Batch, flatten, nest
 
 _WAIT_MS = 7 * 24 * 3600 * 1000
 _PIECE_BYTES = 2**21
-_simulations = itertools.count()
+_exchanges = itertools.count()
 
 
-class Cluster:
-    """Exchanges go through the coordinator's store, so they need no port or disk of their own.
+def agree(settings: str) -> None:
+    """Wait for every process, and refuse to go on unless all have the same settings."""
+    if set(_from_the_others(settings.encode())) - {settings.encode()}:
+        raise ValueError(
+            "the processes of this job differ in their settings, or in the batches that their "
+            "checkpoint folders hold; give all the same arguments and one shared folder"
+        )
+
+
+def exchange(batches: dict[int, Batch]) -> dict[int, Batch]:
+    """Give this process's batches, by the numbers of their jobs, and take the others'."""
+    buffer, found = io.BytesIO(), dict[int, Any]()
+    np.savez(buffer, **{f"{n} {k}": v for n in batches for k, v in flatten(batches[n]).items()})
+    for data in _from_the_others(buffer.getvalue()):
+        for name, array in np.load(io.BytesIO(data)).items():
+            job, label = name.split(" ", 1)
+            found.setdefault(int(job), {})[label] = array
+    return {job: nest(flat) for job, flat in found.items()}
+
+
+def _from_the_others(data: bytes) -> list[bytes]:
+    """Through the coordinator's store, which needs no port or disk of its own.
 
     Every process must make the same calls in the same order. The coordinator ends the job if one
     of them dies, which is why waits can be long.
     """
+    if jax.process_count() == 1:
+        return []
+    # JAX has no public way to its store, so a change there must break clusters alone.
+    from jax._src.distributed import global_state
 
-    def __init__(self) -> None:
-        # JAX has no public way to its store, so a change there must break clusters alone.
-        from jax._src.distributed import global_state
-
-        self.rank, self.size = jax.process_index(), jax.process_count()
-        self._prefix = f"pp_bandits/{next(_simulations)}"
-        self._client: Any = global_state.client
-
-    def agree(self, settings: str) -> None:
-        """Wait for every process, and refuse to go on unless all have the same settings."""
-        self._put(f"settings/{self.rank}", settings.encode())
-        if len({self._get(f"settings/{rank}") for rank in range(self.size)}) > 1:
-            raise ValueError(
-                "the processes of this job differ in their settings, or in the batches that their "
-                "checkpoint folders hold; give all the same arguments and one shared folder"
-            )
-
-    def publish(self, job: int, batch: Batch) -> None:
-        buffer = io.BytesIO()
-        np.savez(buffer, **flatten(batch))
-        self._put(f"batch/{job}", buffer.getvalue())
-
-    def collect(self, n_jobs: int) -> Iterator[tuple[int, Batch]]:
-        """The batches that other processes ran."""
-        for job in range(n_jobs):
-            if job % self.size != self.rank:
-                yield job, nest(np.load(io.BytesIO(self._get(f"batch/{job}"))))
-        self._client.wait_at_barrier(f"{self._prefix}/collected", _WAIT_MS)
-        if self.rank == 0:
-            self._client.key_value_delete(f"{self._prefix}/batch/")
-
-    def _put(self, name: str, data: bytes) -> None:
-        starts = range(0, len(data), _PIECE_BYTES)
-        for piece, start in enumerate(starts):
-            key = f"{self._prefix}/{name}/{piece}"
-            self._client.key_value_set_bytes(key, data[start : start + _PIECE_BYTES])
-        self._client.key_value_set(f"{self._prefix}/{name}/pieces", str(len(starts)))
-
-    def _get(self, name: str) -> bytes:
-        pieces = int(self._client.blocking_key_value_get(f"{self._prefix}/{name}/pieces", _WAIT_MS))
-        keys = (f"{self._prefix}/{name}/{piece}" for piece in range(pieces))
-        return b"".join(self._client.blocking_key_value_get_bytes(key, _WAIT_MS) for key in keys)
+    store: Any = global_state.client
+    name, rank, found = f"pp_bandits/{next(_exchanges)}", jax.process_index(), []
+    starts = range(0, len(data), _PIECE_BYTES)
+    for piece, start in enumerate(starts):
+        store.key_value_set_bytes(f"{name}/{rank}/{piece}", data[start : start + _PIECE_BYTES])
+    store.key_value_set(f"{name}/{rank}/pieces", str(len(starts)))
+    for other in {*range(jax.process_count())} - {rank}:
+        pieces = int(store.blocking_key_value_get(f"{name}/{other}/pieces", _WAIT_MS))
+        keys = (f"{name}/{other}/{piece}" for piece in range(pieces))
+        found.append(b"".join(store.blocking_key_value_get_bytes(key, _WAIT_MS) for key in keys))
+    store.wait_at_barrier(name, _WAIT_MS)
+    store.key_value_delete(f"{name}/{rank}/")
+    return found

@@ -1,23 +1,28 @@
 """A posterior in one context, as a rule sees it."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr
+from jax.scipy.special import log_ndtr, logsumexp
+from scipy.special import roots_hermitenorm
 
 from pp_bandits.core.contracts import State
 from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Context
 from pp_bandits.core.trees import changed
 from pp_bandits.inference.base import Inference
-from pp_bandits.inference.posteriors import weighted_moments
+from pp_bandits.inference.posteriors import Posterior, weighted_moments
 from pp_bandits.kernels import best, select
 from pp_bandits.kernels.linalg import matmul
+from pp_bandits.kernels.random import fork, normals
 from pp_bandits.model.target import Target
 
 P_BEST_DRAWS, DRAWS_FOR_CHANCES = 8192, 1024
+_NOISES, _WEIGHTS = roots_hermitenorm(7)
 
 
 class Belief:
@@ -50,6 +55,8 @@ class Belief:
         self.x = target.units.features(context.rows) if target.units else context.rows
         self.n_arms, self.t, self._mask = target.n_arms, t, context.available
         self.available = context.offered(self.n_arms)
+        self._has_own_best = overrides(method, Inference, "draw_best")
+        self._stretch = target.units.stretch if target.units and target.units.is_in_doubt else None
 
     @property
     def mean(self) -> Array:
@@ -64,20 +71,25 @@ class Belief:
     @property
     def p_best(self) -> Array:
         """Each arm's probability of being the best available one, `[n_arms]`."""
-        if overrides(self._method, Inference, "draw_best"):
+        if self._has_own_best:
             arms = jax.vmap(self.draw_best)(jax.random.split(self._key, P_BEST_DRAWS))
             return jax.nn.one_hot(arms, self.n_arms).mean(0)
-        if isinstance(self._evidence, best.Curves):
+        if not isinstance(self._evidence, best.Curves):
+            return self._shares_of_best(*self._evidence)
+        if not self._stretch:
             return best.chances(self._evidence, self.available)
-        return self._shares_of_best(*self._evidence)
+        chances = jax.vmap(best.chances, (0, None))(self._evidence, self.available)
+        return matmul(jnp.asarray(_WEIGHTS / _WEIGHTS.sum(), float), chances)
 
     @property
     def log_p_best(self) -> Array:
         """The log of `p_best`, which still tells the other arms apart when one is all but sure."""
-        if marginals := self.posterior.marginals(self.target, self.x):
-            return best.log_chances(marginals, self.available)
-        drawn = self.posterior.weighted_values(self.target, self.x, self._key, DRAWS_FOR_CHANCES)
-        (values, weights), shares = drawn, self._shares_of_best(*drawn)
+        if not self._has_own_best and self.posterior.marginals(self.target, self.x):
+            logs = self._at_each_noise(lambda arms: best.log_chances(arms, self.available))
+            weights = jnp.asarray(_WEIGHTS / _WEIGHTS.sum(), float)[:, None]
+            return logsumexp(logs, 0, weights) if self._stretch else logs
+        values, weights = self._weighted_values(DRAWS_FOR_CHANCES)
+        shares = self.p_best if self._has_own_best else self._shares_of_best(values, weights)
         # Arms that no draw favours are ranked by a normal tail of their lag behind the leader.
         lag, sd = weighted_moments(values[:, shares.argmax(), None] - values, weights)
         tail = log_ndtr(-lag / sd.clip(1e-30)) - jnp.log(1e3 * len(values))
@@ -102,8 +114,7 @@ class Belief:
         Args:
             key: A JAX random key.
         """
-        values = self.posterior.draw_values(self.target, self.x, key)
-        return self._masked(self._in_own_units(values))
+        return self._masked(self._in_own_units(self._draw(key)))
 
     def draw_best(self, key: Array) -> Array:
         """Return the best arm in one joint draw. Unlike `argmax`, it breaks ties at random.
@@ -111,8 +122,11 @@ class Belief:
         Args:
             key: A JAX random key.
         """
-        arm = self.posterior.draw_best(self.target, self.x, key, self._mask).astype(jnp.int32)
-        if not overrides(self._method, Inference, "draw_best"):
+        if overrides(self.posterior, Posterior, "draw_best"):
+            arm = self.posterior.draw_best(self.target, self.x, key, self._mask).astype(jnp.int32)
+        else:
+            arm = select.any_best(self._draw(fork(key, 0)), fork(key, 1), self._mask)
+        if not self._has_own_best:
             return arm
         own = jnp.asarray(self._method.draw_best(self.target, self._state, self.x, key), jnp.int32)
         return own if self._mask is None else jnp.where(self._mask[own], own, arm)
@@ -124,10 +138,30 @@ class Belief:
     @functools.cached_property
     def _evidence(self) -> best.Curves | tuple[Array, Array]:
         """For `p_best` among any arms: curves for quadrature, or else many draws of the values."""
-        if marginals := self.posterior.marginals(self.target, self.x):
-            return best.curves_of(marginals)
-        n = max(P_BEST_DRAWS, self.target.draws_asked)
-        return self.posterior.weighted_values(self.target, self.x, self._key, n)
+        if self.posterior.marginals(self.target, self.x):
+            return self._at_each_noise(best.curves_of)
+        return self._weighted_values(max(P_BEST_DRAWS, self.target.draws_asked))
+
+    def _at_each_noise(self, function: Callable[[Any], Any]) -> Any:
+        """`function` of the arms' densities; for a noise in doubt, at a few of its values."""
+        if not self._stretch:
+            return function(self.posterior.marginals(self.target, self.x))
+        (mean, sd), stretches = self._moments, self._stretch(jnp.asarray(_NOISES, float))
+        return jax.vmap(lambda each: function(best.normal_arms(mean, sd * each)))(stretches)
+
+    def _draw(self, key: Array) -> Array:
+        return self._stretched(self.posterior.draw_values(self.target, self.x, key)[None], key)[0]
+
+    def _weighted_values(self, n: int) -> tuple[Array, Array]:
+        values, weights = self.posterior.weighted_values(self.target, self.x, self._key, n)
+        return self._stretched(values, self._key), weights
+
+    def _stretched(self, values: Array, key: Array) -> Array:
+        if not self._stretch:
+            return values
+        mean = self.posterior.moments(self.target, self.x, self._key)[0][None]
+        stretches = self._stretch(normals(fork(key, 2**31 - 1), len(values)))
+        return mean + stretches[:, None] * (values - mean)
 
     def _shares_of_best(self, values: Array, weights: Array) -> Array:
         wins = jax.vmap(lambda each: select.is_best(each, among=self.available))(values)

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pp_bandits.core.digits import NeedsFloat64
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike, atomic, check_format, writable_folder
 from pp_bandits.io.runs import AXES, Batch, Layout, axes_of
 
 _BATCH = re.compile(r"batch-([0-9]+)-([0-9]+)-([0-9]+)\.nc")
 _LEFT_OVER = (".*batch-*.part", ".settings.json.*.part")
+WHOLE_STUDY = ("batch-*.nc", "batch-*.sha256", "settings.json")
 
 
 def flatten(batch: Batch) -> dict[str, Any]:
@@ -58,15 +60,15 @@ class BatchFolder:
             with atomic(folder / "settings.json") as scratch:
                 scratch.write_text(json.dumps(stored, indent=1), encoding="utf-8")
         opened = cls(folder)
-        differs = [name for name, value in settings.items() if opened.settings.get(name) != value]
-        if differs or opened.version != netcdf.FORMAT_VERSION:
-            cause = f"{differs[0]} differs" if differs else ""
-            cause = (
-                cause if opened.version == netcdf.FORMAT_VERSION else "an earlier release ran it"
-            )
+        if (opened.settings.get("dtype"), settings["dtype"]) == ("float64", "float32"):
+            raise NeedsFloat64
+        differs = [f"{k} differs" for k, v in settings.items() if opened.settings.get(k) != v]
+        if opened.version != netcdf.FORMAT_VERSION:
+            differs = ["an earlier release ran it"]
+        if differs:
             raise ValueError(
-                f"{folder} holds a study with other settings ({cause}); pb.load opens its finished "
-                "runs, and this one needs another folder"
+                f"{folder} holds a study with other settings ({differs[0]}); pb.load opens its "
+                "finished runs, and this one needs another folder"
             )
         return opened
 
@@ -76,9 +78,9 @@ class BatchFolder:
         seeds = stored["seeds"]
         return Layout(**stored | {"seeds": range(*seeds["range"]) if "range" in seeds else seeds})
 
-    def remove_leftovers(self) -> None:
-        """Files that a killed process was writing."""
-        for pattern in _LEFT_OVER:
+    def remove(self, patterns: tuple[str, ...] = _LEFT_OVER) -> None:
+        """By default, the files that a killed process was writing."""
+        for pattern in patterns:
             for file in self.folder.glob(pattern):
                 file.unlink(missing_ok=True)
 

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, nn
 
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
@@ -11,10 +11,9 @@ FAR_SDS, FAR_BEYOND_DRAWS, DROWNING_NOISE = 4.5, 1.3, 100
 
 
 def can_conflict(target: Target) -> bool:
-    """A Beta prior is a count of earlier trials, which data outweigh wherever they lie."""
     structure = target.structure
     is_known = structure.convex or structure.starts is not None
-    return is_known and not target.density.outline.undrawable and type(structure) is not BetaArms
+    return is_known and not target.density.outline.undrawable
 
 
 def conflicts(target: Target, thetas: Array) -> Array:
@@ -23,6 +22,13 @@ def conflicts(target: Target, thetas: Array) -> Array:
     An arm with few rows is then held back by the prior, and may never be tried again.
     """
     structure = target.structure
+    if isinstance(structure, BetaArms):
+        # A Beta prior is a count of earlier successes, and is judged as such a count would be.
+        chance, shapes = nn.sigmoid(thetas), jnp.asarray(structure.shapes)
+        trials = shapes.sum(0, keepdims=True)
+        surprise = jnp.abs(shapes[:1] - trials * chance)
+        far = surprise > FAR_SDS * jnp.sqrt(trials * chance * (1 - chance) + 1)
+        return (far.sum(0) > len(thetas) // 2).any().astype(jnp.int32)
     centre, reach = structure.prior.centre[None], FAR_SDS * structure.prior.sd[None]
     offset = thetas - centre
     if structure.starts is not None:

@@ -13,15 +13,17 @@ from jax import Array
 
 from pp_bandits.core.programs import kernel
 from pp_bandits.core.trees import pytree
+from pp_bandits.kernels.beta import gamma_quantile
 from pp_bandits.kernels.linalg import factorise, matmul, matvec
 from pp_bandits.model.rows import Rows, sum_chunks
 
 PRIOR_SDS = 2.5
 """The prior sd of a weight in sds of the rewards, which is also rstanarm's default."""
 REFUTING_SDS, CHUNK = 4, 64
+LEAST_FREEDOM, KNOWN = 3, 1e6
 
 
-@pytree("origin", "scale", "noise")
+@pytree("origin", "scale", "noise", "freedom")
 @dataclass(frozen=True, eq=False)
 class Units:
     """The weights are `origin + scale * w`, and the noise is `noise` times the model's."""
@@ -35,6 +37,17 @@ class Units:
     n_regressions: int
     n_shared: int
     """How many of a row's first features are the same for all arms, as an intercept must be."""
+    freedom: Any = KNOWN
+    """Of the residuals from which the noise was taken."""
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the noise has an error that the model does not know of."""
+        return self.noise_is in ("estimated", "presumed")
+
+    def stretch(self, z: Array) -> Array:
+        """A draw of the noise over its estimate, which makes a Gaussian a Student's t of one sd."""
+        return jnp.sqrt((self.freedom / 2 - 1) / gamma_quantile(self.freedom / 2, z))
 
     def features(self, x: Any) -> Any:
         return x * (self.scale / self.noise)
@@ -78,28 +91,28 @@ def measure(units: Units, rows: Rows) -> tuple[Units, Array, Array]:
     # Without an intercept, the other weights must reach the rewards' level too.
     spread = jnp.hypot(jnp.sqrt(squares / n), jnp.where(constant.any(), 0, mean))
 
-    noise = units.noise
     if units.noise_is != "given":
-        noise = _noise(centred, rows, squares / n, jnp.where(mean == 0, 1, jnp.abs(mean)))
-    if units.has_prior:
-        return replace(units, noise=noise), mean, squares
-    scale = PRIOR_SDS * jnp.maximum(spread, noise)
-    return replace(centred, scale=scale, noise=noise), mean, squares
+        units = _with_noise(units, *_residuals(centred, rows), squares / n, mean)
+    if not units.has_prior:
+        scale = PRIOR_SDS * jnp.maximum(spread, units.noise)
+        units = replace(units, origin=centred.origin, scale=scale)
+    return units, mean, squares
 
 
-def _noise(units: Units, rows: Rows, variance: Array, if_all_equal: Array) -> Array:
-    squares, freedom = _residuals(units, rows)
+def _with_noise(units: Units, squares: Array, freedom: Array, variance: Array, mean: Any) -> Units:
     least = jnp.finfo(variance.dtype).eps * variance
     # The posterior mean of the variance. A few residuals can all be 0 by chance, so until there
     # are more, the rewards' whole variance has a say.
     say = 2**-freedom
     estimate = (squares + say * variance) / (jnp.maximum(freedom - 2, 0) + say)
     noise = jnp.sqrt(jnp.maximum(jnp.nan_to_num(estimate, nan=variance), least))
-    if units.noise_is != "presumed":
-        return jnp.where(variance > 0, noise, if_all_equal)
-    ratio = squares / freedom
-    refuted = freedom * (ratio - 1 - jnp.log(ratio)) > REFUTING_SDS**2
-    return jnp.where(refuted & (freedom >= 1) & (variance > 0) & (ratio > least), noise, 1)
+    holds, otherwise = variance > 0, jnp.where(mean == 0, 1, jnp.abs(mean))
+    if units.noise_is == "presumed":
+        ratio, otherwise = squares / freedom, jnp.ones_like(noise)
+        refuted = freedom * (ratio - 1 - jnp.log(ratio)) > REFUTING_SDS**2
+        holds &= refuted & (freedom >= 1) & (ratio > least)
+    freedom = jnp.where(holds, freedom.clip(LEAST_FREEDOM, KNOWN), KNOWN)
+    return replace(units, noise=jnp.where(holds, noise, otherwise), freedom=freedom)
 
 
 def _residuals(units: Units, rows: Rows) -> tuple[Array, Array]:

@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy
-from pp_bandits.core.digits import require_digits
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Choice, Context, Round
@@ -19,7 +18,7 @@ from pp_bandits.kernels.random import fork
 from pp_bandits.run.learner import Learner, Streams, accepted, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
-TRIAL_STEPS, TRIAL_DRAWS, PREVIEW_STEPS = 64, 4000, 2048
+TRIAL_STEPS, TRIAL_DRAWS = 64, 4000
 
 
 def check(policy: Policy, env: Environment) -> None:
@@ -86,21 +85,6 @@ def check_rounds(loop: Loop, name: str) -> Round:
             "of the policy's model"
         )
     return sample
-
-
-def require_digits_of(env: Environment, steps: int) -> None:
-    """Judge from the first rounds whether float32 can hold an environment's numbers."""
-    sample = _rounds(env, np.minimum(np.arange(PREVIEW_STEPS, dtype=np.int32), steps - 1))
-    x, rewards, means = (
-        np.asarray(a[:steps], float) for a in (sample.x, sample.rewards, sample.means)
-    )
-    if sample.arm_x is not None:
-        x = np.hstack([x, sample.arm_x[:steps, 0]])
-    if not all(np.isfinite(each).all() for each in (x, rewards, means)):
-        return  # The run will say where.
-    # The gaps between arms, and the noise, must each show beside the level of the means.
-    level, gaps = np.abs(means).max(), means - means.max(1, keepdims=True)
-    require_digits(x, rewards, level + gaps, level + (rewards - means))
 
 
 def fault(name: str, loop: Loop, seed: int, step: int, arm: Any = None) -> ValueError:

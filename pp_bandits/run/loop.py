@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
+from pp_bandits.core.digits import Extents
 from pp_bandits.core.records import Context, Observation, Problem, blank_rows, row_at
 from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.lockstep import when
@@ -48,6 +49,7 @@ class _Carry(NamedTuple):
     totals: dict[str, Sum]
     best_pulls: Array
     first_fault: Array
+    extents: Extents
     trial: _Trial | None
 
 
@@ -75,10 +77,11 @@ class Loop:
         keys, learner, zero = Streams.of(seed), self.learner, jnp.zeros((), jnp.int32)
         n_arms, delay = learner.problem.n_arms, min(self.delay, self.steps)
         totals = {name: Sum.zeros() for name in ("regret", "realised_regret", "total_reward")}
-        trial = (
-            _Trial(jnp.zeros(n_arms, jnp.int32), Sum.zeros((n_arms,))) if self.as_trial else None
-        )
-        carry = _Carry(self.env.init(keys.env_init), totals, zero, zero + self.steps, trial)
+        trial = _Trial(jnp.zeros(n_arms, jnp.int32), Sum.zeros((n_arms,)))
+        unmet = jnp.full(learner.problem.n_features, -jnp.inf, float)
+        extents = Extents(unmet, unmet, *jnp.zeros(3))
+        carry = _Carry(self.env.init(keys.env_init), totals, zero, zero + self.steps, extents, None)
+        carry = carry._replace(trial=trial) if self.as_trial else carry
         state, play = learner.start(keys), jax.jit(self._play)
         n_records = -(-self.steps // self.record_every)
         shapes = jax.eval_shape(play, state, carry, zero, keys)[2]
@@ -112,6 +115,7 @@ class Loop:
             "health": learner.closing_health(state, keys),
             "outcome": self._outcome(state, end.trial) if end.trial else {},
             "fault": end.first_fault,
+            "extents": end.extents,
         }
         return records | ending, learner.policy.fitted_rows(state.policy)
 
@@ -130,16 +134,15 @@ class Loop:
         choice = learner.act(state, shown, key, self.propensity_draws)
         offered = means if now.available is None else jnp.where(now.available, means, -jnp.inf)
         arm, best_arm = choice.arm, offered.argmax().astype(jnp.int32)
-        reward, gap, prob = (
-            rewards[arm],
-            offered[best_arm] - offered[arm],
-            choice.prob.astype(float),
-        )
+        reward, top, prob = rewards[arm], offered[best_arm], choice.prob.astype(float)
+        gap = top - offered[arm]
         row = Observation(x=context.row(arm), arm=arm, reward=reward, prob=prob)
         # An arm that is not on offer leaves a gap that is not finite.
         valid = (arm >= 0) & (arm < len(means)) & policy.accepts(state.policy, reward)
         valid &= jnp.isfinite(row.x).all() & jnp.isfinite(gap)
         first_fault = jnp.minimum(carry.first_fault, jnp.where(valid, self.steps, t))
+        met = Extents(row.x, -row.x, abs(top), top - means.min(), abs(reward - offered[arm]))
+        extents = jax.tree.map(jnp.maximum, carry.extents, met)
 
         terms = {
             "regret": gap,
@@ -166,7 +169,7 @@ class Loop:
             "policy": _joined(own, policy.quantities(state.policy)),
             "round": _joined(shared, now.info),
         }
-        return _Carry(env_state, totals, best_pulls, first_fault, trial), row, record
+        return _Carry(env_state, totals, best_pulls, first_fault, extents, trial), row, record
 
     def _winner(self, state: Learning) -> Array:
         winner = self.learner.policy.winner(state.policy)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pp_bandits.analyse.order import interleaved, share_rows, sorted_groups
 from pp_bandits.core.contracts import Policy
+from pp_bandits.core.digits import require_resolved
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.records import COLUMNS, Context, Observation, Problem, padded_rows, row_at
 from pp_bandits.core.trees import changed, pytree
@@ -99,8 +100,10 @@ def replays(
 
     found = map_in_parallel(job, range(len(seeds) + RESAMPLED_LOGS * policy.learns))
     taken, health, fitted = zip(*found[: len(seeds)], strict=True)
+    counts = jax.tree.map(lambda *each: np.array(each), *health)
+    require_resolved(counts)
     prepared.audit_after(fitted[0])
-    warn_of_health(name, jax.tree.map(lambda *counts: np.array(counts), *health))
+    warn_of_health(name, counts)
     return list(taken), found[len(seeds) :]
 
 

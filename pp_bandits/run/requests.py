@@ -14,8 +14,6 @@ from pp_bandits.core.records import Context
 from pp_bandits.io.logs import checked_columns, encoding_of
 from pp_bandits.io.terms import Terms
 
-LARGEST_ROW = 1e13
-
 
 @dataclass(frozen=True)
 class Form(Terms):
@@ -78,11 +76,6 @@ class Form(Terms):
         x = self._x(self._encoded(x), len(arm))
         if (own := self._arm_x(arm_x, (len(x),))) is not None:
             x = np.hstack([x, own])
-        if (size := np.abs(x).max(initial=0)) > LARGEST_ROW:
-            row = np.abs(x).max(1).argmax()
-            raise ValueError(
-                f"x is {size:g} in size at row {row}, which no fit resolves; rescale it"
-            )
         return checked_columns(x, arm, np.atleast_1d(reward), prob, self.arm_names)
 
     def _encoded(self, x: Any) -> Any:

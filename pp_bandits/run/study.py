@@ -1,5 +1,6 @@
 """Run every policy at every point of a grid, in batches of seeds, on every core and process."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,23 +16,22 @@ from tqdm.auto import tqdm
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.describe import describe
-from pp_bandits.core.digits import precisely, require_digits
+from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits, require_resolved
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.runtime import precision, provenance
 from pp_bandits.core.trees import Packed, numbers_digest
-from pp_bandits.execute import batches
-from pp_bandits.execute.cluster import Cluster
+from pp_bandits.execute import batches, cluster
 from pp_bandits.execute.compiled import call
 from pp_bandits.execute.resources import free_bytes, local_workers
 from pp_bandits.execute.threads import in_parallel
 from pp_bandits.inference.belief import DRAWS_FOR_CHANCES
-from pp_bandits.io.checkpoints import BatchFolder
+from pp_bandits.io.checkpoints import WHOLE_STUDY, BatchFolder
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import checked_log
 from pp_bandits.io.runs import Batch, Layout, Results, check_names
 from pp_bandits.io.terms import Terms
-from pp_bandits.run.check import check_rounds, fault, require_digits_of
+from pp_bandits.run.check import check_rounds, fault
 from pp_bandits.run.learner import Prepared, Streams, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
@@ -92,7 +92,6 @@ class Study:
             "arm_names": validate.names("", env.arm_names, problem.n_arms, ""),
             "feature_names": validate.row_names("", env.feature_names, env.n_features, of_arms),
         }
-        require_digits_of(data, self.steps)
         problem = replace(problem, draws=min(self.draws, DRAWS_FOR_CHANCES))
         encoding, history = getattr(env, "_encoding", None), None
         self.encodings.add(str(encoding) if encoding and encoding.columns else "")
@@ -133,8 +132,8 @@ class Study:
             self.cells = [replace(c, loop=replace(c.loop, as_trial=True)) for c in self.cells]
         programs, results = self._programs(), Results(self._layout())
         check_names(self.grid, [program.results for program in programs])
-        cluster = Cluster() if jax.process_count() > 1 else None
-        settings = self._settings() if cluster or checkpoint is not None else {}
+        is_shared = jax.process_count() > 1
+        settings = self._settings() if is_shared or checkpoint is not None else {}
         folder = None
         if checkpoint is not None:
             folder = BatchFolder.for_study(checkpoint, settings, results.layout)
@@ -148,30 +147,35 @@ class Study:
         ]
         # Interleaved, so that threads compile different policies at the same time.
         jobs.sort(key=lambda job: job[1])
-        if cluster:
-            cluster.agree(repr((settings, jobs)))
+        cluster.agree(repr((settings, jobs)))
 
-        total, initial = results.done.size, results.done.sum()
-        with tqdm(
-            total=total, initial=initial, unit="run", disable=not progress, leave=False
-        ) as bar:
-            for number, batch in self._finished(programs, jobs, folder, cluster):
+        total, done, mine = results.done.size, results.done.sum(), {}
+        bar = tqdm(total=total, initial=done, unit="run", disable=not progress, leave=False)
+        # Other processes learn of a need for float64 from the batches that are missing.
+        with bar, contextlib.suppress(NeedsFloat64):
+            for number, batch in self._finished(programs, jobs):
                 cell, start, stop = jobs[number]
+                if folder:
+                    folder.write(cell, start, batch)
                 results.add(cell, start, batch)
+                mine |= {number: batch} if is_shared else {}
                 bar.update(stop - start)
+        for number, batch in cluster.exchange(mine).items():
+            results.add(*jobs[number][:2], batch)
         if folder:
-            folder.remove_leftovers()
+            folder.remove()
+        if not results.done.all():
+            if folder:
+                folder.remove(WHOLE_STUDY)
+            cluster.agree("to start again")
+            raise NeedsFloat64
         for index, each in enumerate(self.cells):
             counts = {kind: n[index] for kind, n in results.arrays["health"].items()}
             warn_of_health(each.label, counts)
         return results.dataset()
 
     def _finished(
-        self,
-        programs: list[batches.Batches],
-        jobs: list[tuple[int, int, int]],
-        folder: BatchFolder | None,
-        cluster: Cluster | None,
+        self, programs: list[batches.Batches], jobs: list[tuple[int, int, int]]
     ) -> Iterator[tuple[int, Batch]]:
         def job(number: int, device: Any) -> tuple[int, Batch, Any]:
             cell, start, stop = jobs[number]
@@ -182,19 +186,17 @@ class Study:
         for number, batch, fitted in in_parallel([functools.partial(job, n) for n in mine]):
             index, start, _ = jobs[number]
             cell, first_faults = self.cells[index], batch.pop("fault")
+            extents: Any = batch.pop("extents")
+            if precision() == "float32" and extents.outgrow_float32(self.steps):
+                raise NeedsFloat64
+            require_resolved(batch["health"])
             if first_faults[at := first_faults.argmin()] < self.steps:
                 check_rounds(cell.loop, cell.env_name)
                 raise fault(repr(cell.label), cell.loop, self.seeds[start + at], first_faults[at])
             if index not in audited:
                 cell.prepared.audit_after(fitted)
                 audited.add(index)
-            if folder:
-                folder.write(index, start, batch)
-            if cluster:
-                cluster.publish(number, batch)
             yield number, batch
-        if cluster:
-            yield from cluster.collect(len(jobs))
 
     def _programs(self) -> list[batches.Batches]:
         """Trace each loop, having refused a request that cannot fit in memory."""
