@@ -358,21 +358,41 @@ def test_digits_that_are_needed_late_are_kept_and_a_checkpoint_follows(tmp_path)
         assert np.allclose(runs["regret"][..., -1], 2000)
 
 
+class SomeFarOut(LateLevel):
+    def init(self, key):
+        return jnp.where(jax.random.uniform(key) < 0.1, 1e7, 0.0)
+
+    def step(self, level, t, key):
+        means = level + jnp.array([0, 0.4])
+        return level, pb.Round(x=jnp.zeros(0), rewards=means, means=means)
+
+
 def test_batches_from_before_a_move_to_float64_are_run_again(tmp_path):
-    env = pb.envs.Gaussian([[0, 1e5], [0.3, 1e5]], noise=1e3)
-    policies = {"first": pb.policies.Fixed(0), "p": thompson(pb.models.Linear(2, 2))}
-    assert pb.simulate(env, policies, steps=50, seeds=2).attrs["dtype"] == "float32"
-    env = pb.envs.Gaussian([[0, 1e3], [0.003, 1e3]], noise=0.01)
-    runs = pb.simulate(env, policies, steps=500, seeds=2, checkpoint=tmp_path)
-    assert runs.attrs["dtype"] == "float64" and not runs["rounded_fits"].any()
-    assert pb.load(tmp_path)["regret"].equals(runs["regret"])
+    options = {"steps": 50, "seeds": 100, "batch_size": 1, "checkpoint": tmp_path}
+    runs = pb.simulate(SomeFarOut(), {"first": pb.policies.Fixed(0)}, **options)
+    assert 0 < (runs["reward"][0, :, 0] > 0).sum() < 100
+    for each in (runs, pb.load(tmp_path)):
+        assert np.allclose(each["regret"][..., -1], 20, rtol=1e-8)
+
+
+class Coarse(pb.Laplace):
+    def health(self, state):
+        return {"rounded_fits": jnp.int32(state.anchor.dtype == jnp.float32)}
+
+
+def test_a_posterior_that_rounding_spoils_moves_a_loop_to_float64():
+    policies = {"p": pb.Bayes(pb.models.BetaBernoulli(2), Coarse(), pb.rules.Thompson())}
+    runs = pb.simulate(pb.envs.Bernoulli([0.2, 0.8]), policies, steps=20, seeds=2)
+    log = pb.as_log(arm=[0, 1] * 1000, reward=[0, 1, 1, 1] * 500, prob=0.5, n_arms=2)
+    assert runs.attrs["dtype"] == pb.replay(log, policies, seeds=2).attrs["dtype"] == "float64"
 
 
 @pytest.mark.parametrize(
     ("prior", "won", "conflicts"), [((90, 10), 200, 1), ((90, 10), 850, 0), ((1, 1), 0, 0)]
 )
 def test_a_beta_prior_far_from_the_data_is_a_conflict(prior, won, conflicts):
-    model, log = pb.models.BetaBernoulli(1, *prior), one_arm_log(np.arange(1000) < won)
+    shapes = dict(zip(("alpha", "beta"), prior, strict=True))
+    model, log = pb.models.BetaBernoulli(1, **shapes), one_arm_log(np.arange(1000) < won)
     with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):
         assert pb.fit(model, pb.Conjugate(), log)["diagnostics"]["prior_conflicts"] == conflicts
         policy = pb.Bayes(model, pb.Conjugate(), pb.rules.Thompson())
