@@ -13,7 +13,6 @@ from pp_bandits.core.runtime import on_cpu, precision
 from pp_bandits.core.trees import numbers_digest
 
 T = TypeVar("T")
-MOST_REMEMBERED = 32
 
 
 def contents(value: Any, *unopened: Any) -> Hashable:
@@ -37,15 +36,19 @@ def contents(value: Any, *unopened: Any) -> Hashable:
     return None if None in found else found
 
 
+@functools.lru_cache(maxsize=96)
+def place_for(*key: Hashable) -> list[Any]:
+    """Where the one result for this key is kept, until others crowd it out."""
+    return []
+
+
 def remembered(function: Callable[..., T]) -> Callable[..., T]:
     """Reuse a result for as long as the arguments' contents are known to be the same."""
-    places: Any = functools.lru_cache(MOST_REMEMBERED)(lambda key: [])
 
     @functools.wraps(function)
     def call(*arguments: Any) -> T:
-        place: list[T] = (
-            places((key, precision(), on_cpu())) if (key := contents(arguments)) else []
-        )
+        key = contents(arguments)
+        place: list[T] = place_for(function, key, precision(), on_cpu()) if key else []
         if not place:
             place.append(function(*arguments))
         return place[0]

@@ -12,9 +12,6 @@ from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import factorise, invert_upper, matmul, matvec
 from pp_bandits.kernels.slices import entry
 
-NARROW = 12
-"""Below this width, XLA's products of matrices are slow unless laid out with care."""
-
 
 @pytree("mean", "root")
 @dataclass(frozen=True, eq=False)
@@ -68,8 +65,7 @@ class Gaussian:
     def along(self, x: Array) -> tuple[Array, Array]:
         """The mean and sd of each block's product with `x`, `[width]` or `[blocks, width]`."""
         x = jnp.broadcast_to(x, self.mean.shape)
-        narrow = self.mean.shape[1] < NARROW
-        loadings = matvec(self.root.mT, x) if narrow else matmul(x[:, None], self.root)[:, 0]
+        loadings = matmul(x[:, None], self.root)[:, 0]
         return (self.mean * x).sum(-1), jnp.sqrt((loadings**2).sum(-1))
 
     def project(self, design: Array, members: Array) -> tuple[Array, Array]:
@@ -81,7 +77,7 @@ class Gaussian:
         n_blocks, width = self.mean.shape
         basis = jnp.concatenate([self.root, self.mean[..., None]], -1).reshape(n_blocks * width, -1)
         columns = spread(design.T[:-1], members)
-        projected = matmul(basis.T, columns) if width < NARROW else matmul(columns.T, basis).T
+        projected = matmul(columns.T, basis).T
         return projected[-1] + design[:, -1], projected[:-1]
 
     def fold(self, gradient: Array, hessian: Array) -> "Gaussian":

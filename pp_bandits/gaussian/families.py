@@ -1,9 +1,5 @@
 """Reward families: minus a row's log likelihood, up to a constant, and its two derivatives."""
 
-import functools
-import math
-import operator
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -22,13 +18,3 @@ def logistic(logit: Array, reward: Array) -> tuple[Array, Array, Array]:
     likelier = 1 / (1 + odds)
     loss = jnp.where(wrong, surprise, 0) + jnp.log(1 + odds)
     return loss, sign * jnp.where(wrong, likelier, odds * likelier), odds * likelier**2
-
-
-def logistic_sum(logits: Array, reward: Array, counted: Array) -> Array:
-    """The loss of the counted rows of `[rows, points]`, with one logarithm for eight rows."""
-    surprise = (1 - 2 * reward[:, None]) * logits
-    wrong = jnp.where(counted[:, None], jnp.maximum(surprise, 0), 0)
-    factors = 1 + jnp.where(counted[:, None], jnp.exp(-jnp.abs(surprise)), 0)
-    parts = math.gcd(len(logits), 8)
-    product = functools.reduce(operator.mul, jnp.split(factors, parts))
-    return (sum(jnp.split(wrong, parts)) + jnp.log(product)).sum(0)

@@ -25,9 +25,6 @@ class Grade(NamedTuple):
     nodes: int
     points: int
     tilts: int = 0
-    few_nodes: int = 0
-    """Enough, with `few_tilts`, where the loss is all but quadratic across each predictor's sd."""
-    few_tilts: int = 0
 
 
 @functools.lru_cache(maxsize=32)
@@ -85,24 +82,11 @@ def along_predictors(
     members: Array,
     weight: Array,
     grade: Grade,
-    narrow_below: float = 0.0,
 ) -> tuple[Array, ...]:
     """The averaged expansion of rows whose predictors `Gaussian.project` gave."""
     sd = jnp.sqrt((loadings**2).sum(0))
-    counted = weight > 0
-
-    def on(nodes: int, tilts: int) -> tuple[Array, ...]:
-        at_nodes = losses(mean[None] + sd[None] * hermite(nodes)[0])
-        return sites(jnp.where(counted[None], weight[None] * at_nodes, 0), tilts)
-
-    if grade.few_nodes and narrow_below:
-        loss, slope, bend = lax.cond(
-            jnp.where(counted, sd, 0).max() < narrow_below,
-            lambda: on(grade.few_nodes, grade.few_tilts),
-            lambda: on(grade.nodes, grade.tilts),
-        )
-    else:
-        loss, slope, bend = on(grade.nodes, grade.tilts)
+    at_nodes = weight[None] * losses(mean[None] + sd[None] * hermite(grade.nodes)[0])
+    loss, slope, bend = sites(jnp.where(weight[None] > 0, at_nodes, 0), grade.tilts)
     directions = loadings / jnp.where(sd > 0, sd, 1)[None]
     return sum_rows(directions, members, loss, slope, bend)
 

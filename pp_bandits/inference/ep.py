@@ -14,7 +14,7 @@ from pp_bandits.inference.schedule import Solver
 from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
 from pp_bandits.model.target import Target
 
-GRADES = {False: IN_A_LOOP._replace(tilts=2), True: EXACTLY._replace(tilts=8, few_tilts=2)}
+GRADES = {False: IN_A_LOOP._replace(tilts=2), True: EXACTLY._replace(tilts=8)}
 
 
 def _matched(solver: Solver, *problem: Any) -> Optimum:

@@ -45,8 +45,8 @@ class Laplace(GaussianMethod):
     """The Laplace approximation: a Gaussian at the mode, in unconstrained space.
 
     It suits any smooth model without a learned hierarchy, and finds the mode by damped Newton
-    steps. In a policy, it refits all the rows, or all of an independent arm's, whenever they have
-    grown by a tenth. In between, it updates the Gaussian from the new rows alone, so that the cost
+    steps. In a policy, it refits all the rows whenever they have grown by a tenth, or one arm's by
+    half. In between, it updates the Gaussian from the new rows alone, so that the cost
     is linear in the horizon.
 
     Args:

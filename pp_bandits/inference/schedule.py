@@ -1,8 +1,10 @@
 """The one schedule on which a Gaussian follows its rows, at a cost linear in their number.
 
 Each block is on its own: an arm's weights where arms are independent, else all the weights. New
-rows are folded into a block. It visits all its rows again when they have grown by a tenth, when its
-predictors have moved far, or when a fold fails. If that fails too, it starts anew from the prior.
+rows are folded into a block. It visits all its rows again in a round of full fits, which comes when
+the run's rows have grown by a tenth, and so at once for all the runs in lockstep. It does so sooner
+if an arm's rows have grown by half, its predictors have moved far, or a fold fails. If that fails
+too, it starts anew from the prior.
 """
 
 from collections.abc import Callable
@@ -21,7 +23,7 @@ from pp_bandits.inference import modes
 from pp_bandits.inference.weights import log_densities
 from pp_bandits.kernels.lockstep import largest_of_any_run
 from pp_bandits.kernels.slices import entry, with_entry
-from pp_bandits.model.rows import Rows, fading
+from pp_bandits.model.rows import Rows, fading, rows_at
 from pp_bandits.model.structure import Structure
 
 REST, FOLD, FULL, RESTART = range(4)
@@ -50,7 +52,7 @@ class GaussianState(NamedTuple):
     failed: Array
     pulls: Array
     pulls_at_full_fit: Array
-    rows_at_full_fit: Array
+    rows_at_round: Array
     anchor: Array
     """The mean at each block's last full fit."""
     rows_at_restart: Array
@@ -60,7 +62,7 @@ class GaussianState(NamedTuple):
     @classmethod
     def at(cls, start: Gaussian, n_arms: int) -> "GaussianState":
         none, by_arm, by_block = (jnp.zeros(n, jnp.int32) for n in ((), n_arms, len(start.mean)))
-        return cls(start, start, by_block > 0, by_arm, by_arm, by_block, start.mean, *[none] * 3)
+        return cls(start, start, by_block > 0, by_arm, by_arm, none, start.mean, *[none] * 3)
 
     def health(self) -> dict[str, Array]:
         gaussian = self.gaussian
@@ -77,7 +79,7 @@ class _Work(NamedTuple):
     flat: Array
 
 
-def has_grown(count: Array, at_full_fit: Array, part: int = 10) -> Array:
+def has_grown(count: Array, at_full_fit: Array, part: Any = 10) -> Array:
     return (count > at_full_fit) & (count - at_full_fit >= at_full_fit // part)
 
 
@@ -98,20 +100,16 @@ def advance(
     def pull(row: Array, pulls: Array) -> Array:
         return pulls + jax.nn.one_hot(entry(rows.arm, row), len(pulls), dtype=jnp.int32)
 
-    before = jnp.where(first > 0, state.pulls, 0)
-    if on_cpu():
-        pulls = lax.fori_loop(first, count, pull, before) if len(rows.arm) else before
-    else:  # A GPU waits for the host at each turn of such a loop.
-        arms = jnp.where(jnp.arange(len(rows.arm)) < count, rows.arm, -1)
-        pulls = jax.nn.one_hot(arms, len(before), dtype=jnp.int32).sum(0, jnp.int32)
-    has_rows, is_due = pulls > before, has_grown(pulls, state.pulls_at_full_fit)
+    before, is_round = jnp.where(first > 0, state.pulls, 0), has_grown(count, state.rows_at_round)
+    pulls = lax.fori_loop(first, count, pull, before) if len(rows.arm) else before
+    part = jnp.where(is_round, 20, 2).astype(jnp.int32)
+    has_rows, is_due = pulls > before, has_grown(pulls, state.pulls_at_full_fit, part)
     if n_blocks == 1:
-        # Where arms share weights, one of them can still double its rows while all grow by a tenth.
-        by_arm = has_grown(pulls, state.pulls_at_full_fit, 2).any()
-        has_rows, is_due = has_rows.any()[None], by_arm | has_grown(count, state.rows_at_full_fit)
+        has_rows, is_due = has_rows.any()[None], is_due.any()[None]
     if discount is not None:
         rows, oldest, start = _faded(structure, start, rows, first, discount, room)
-        is_due |= fading(discount, count - state.rows_at_full_fit) < FADED_AT_FULL_FIT
+        is_round |= fading(discount, count - state.rows_at_round) < FADED_AT_FULL_FIT
+        is_due |= is_round
     is_due |= state.failed | (first == 0) | solver.exact
     to_do = jnp.where(is_due, FULL, has_rows.astype(jnp.int32))
     if solver.restarts and not structure.convex:
@@ -127,10 +125,11 @@ def advance(
         anew = lax.cond(wanted, lambda: _restart(solver, part, at, rows, key), lambda: at)
         fold, own_rows = level <= FOLD, rows
         first_rows = jnp.where(level == FOLD, first, jnp.where(fold, count, oldest))
-        if len(level) > 1:
-            counted = jnp.arange(len(rows.arm), dtype=jnp.int32) >= first_rows[rows.arm]
-            weight = 1.0 if rows.weight is None else rows.weight
-            own_rows = replace(rows, weight=jnp.where(counted, weight, 0.0).astype(float))
+        if len(level) > 1:  # Only the rows that some block needs, moved to the front.
+            index, first_rows = jnp.arange(len(rows.arm), dtype=jnp.int32), first_rows[rows.arm]
+            needed, first_rows = (index >= first_rows) & (index < count), jnp.zeros(1, jnp.int32)
+            own_rows = rows_at(rows, jnp.flatnonzero(needed, size=len(needed)))
+            own_rows = replace(own_rows, count=needed.sum(dtype=jnp.int32))
         folds = None if solver.exact else fold if len(level) > 1 else fold[0]
         begin = _by_block(level == RESTART, anew, at)
         found = solver.fit(solver, part, own_rows, begin, first_rows.min(), folds)
@@ -167,7 +166,7 @@ def advance(
         failed=work.failed,
         pulls=pulls,
         pulls_at_full_fit=jnp.where(full, pulls, state.pulls_at_full_fit),
-        rows_at_full_fit=jnp.where(full, count, state.rows_at_full_fit),
+        rows_at_round=jnp.where(is_round | (first == 0), count, state.rows_at_round),
         anchor=jnp.where(full[:, None], work.gaussian.mean, state.anchor),
         rows_at_restart=jnp.where(restarted, count + 1, state.rows_at_restart),
         failed_fits=state.failed_fits + work.failed.any().astype(jnp.int32),

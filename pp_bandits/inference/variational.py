@@ -20,8 +20,8 @@ from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import FEW_ROWS, Structure
 
 LOOP_TOLERANCE, ONE_STEP_TOLERANCE, EXACT_TOLERANCE = 0.1, 0.3, 0.005
-IN_A_LOOP = Grade(nodes=12, points=48, few_nodes=4)
-EXACTLY = Grade(nodes=48, points=256, few_nodes=10)
+IN_A_LOOP = Grade(nodes=12, points=48)
+EXACTLY = Grade(nodes=48, points=256)
 
 
 def fit_averages(

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax, nn
 
 from pp_bandits.core.programs import kernel
-from pp_bandits.model.density import WIDE_ROWS
 from pp_bandits.model.rows import Rows, normalised, sum_chunks
-from pp_bandits.model.structure import Structure
+from pp_bandits.model.structure import MANY_ROWS, Structure
 
 BATCH = 400
 MOST_NATS, NATS_A_PARAMETER = 1.5, 0.02
@@ -23,7 +22,7 @@ def log_densities(structure: Structure, rows: Rows, thetas: Array) -> Array:
 
     def likelihoods(batch: Array) -> Array:
         term = functools.partial(structure.log_likelihoods, batch)
-        return sum_chunks(term, normalised(rows), 0, WIDE_ROWS)
+        return sum_chunks(term, normalised(rows), 0, MANY_ROWS)
 
     n_batches = -(-len(thetas) // BATCH)
     batches = jnp.resize(thetas, (n_batches, -(-len(thetas) // n_batches), thetas.shape[1]))

@@ -10,7 +10,6 @@ from jax.custom_batching import sequential_vmap
 
 # Up to this size, calling LAPACK for each matrix costs more than the arithmetic.
 SMALL = 24
-JACOBI_SWEEPS = 8
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -35,11 +34,8 @@ def invert_upper(matrices: Array) -> Array:
         return jnp.broadcast_to(jnp.eye(size), like.shape)
 
     if size > SMALL:
-        return _one_at_a_time(
-            lambda each: lax.linalg.triangular_solve(each, identity(each), left_side=True),
-            matrices,
-            "(n,n)->(n,n)",
-        )
+        solve = functools.partial(lax.linalg.triangular_solve, left_side=True)
+        return _one_at_a_time(lambda each: solve(each, identity(each)), matrices, "(n,n)->(n,n)")
     rows = jnp.arange(size).reshape(*[1] * (matrices.ndim - 2), size, 1)
 
     def substitute(done: Array, inverse: Array) -> Array:
@@ -76,30 +72,5 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
 
 
 def eigen(matrices: Array) -> tuple[Array, Array]:
-    """The eigenvalues of symmetric matrices, in any order, and the eigenvectors as columns.
-
-    Small ones take Jacobi's rotations, many at a time as in Brent and Luk (1985).
-    """
-    size = matrices.shape[-1]
-    if size > SMALL:
-        return _one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m)), matrices, "(n,n)->(n),(n,n)")
-    index, identity = jnp.arange(size, dtype=jnp.int32), jnp.eye(size)
-
-    def rotate(turn: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
-        # In `size` turns, each index meets every other once.
-        matrix, partner = both[0], (turn - index) % size
-        pairs = ((index[None] == partner[:, None]) & (index != partner)[:, None]).astype(float)
-        diagonal = (matrix * identity).sum(1)
-        link = ((matrix + matrix.T) * pairs).sum(1)
-        gap = matvec(pairs, diagonal) - diagonal
-        side = jnp.where(gap == 0, (partner - index).astype(float), gap)
-        tangent = jnp.where(link == 0, 0, jnp.sign(side) * link / (abs(gap) + jnp.hypot(gap, link)))
-        rotation = (identity + tangent[:, None] * pairs) * lax.rsqrt(1 + tangent**2)[:, None]
-        return matmul(rotation.T, matmul(matrix, rotation)), matmul(both[1], rotation)
-
-    def solve(matrix: Array) -> tuple[Array, Array]:
-        ends = jnp.int32(0), jnp.int32(JACOBI_SWEEPS * size)
-        matrix, vectors = lax.fori_loop(*ends, rotate, (matrix, identity))
-        return jnp.diagonal(matrix), vectors
-
-    return jnp.vectorize(solve, signature="(n,n)->(n),(n,n)")(matrices)
+    """The eigenvalues of symmetric matrices, and the eigenvectors as columns."""
+    return _one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m)), matrices, "(n,n)->(n),(n,n)")

@@ -22,20 +22,15 @@ from pp_bandits.kernels.random import key_shape
 from pp_bandits.model import sites
 from pp_bandits.model.sites import Outline
 
-PROBE_ROWS, WIDE_ROWS = 12, 64
+PROBE_ROWS = 12
 
 
-@pytree("program", "wide")
+@pytree("program")
 @dataclass(frozen=True, eq=False)
 class Density:
-    """`program(free, x, arm, reward)` gives what `_read` lists, for one row.
-
-    `wide` gives the reward's part for 64 rows at once, which XLA runs twice as fast as 64 single
-    rows under vmap.
-    """
+    """`program(free, x, arm, reward)` gives what `_read` lists, for one row."""
 
     program: Program
-    wide: Program
     outline: Outline
     n_arms: int
     n_features: int
@@ -58,12 +53,8 @@ class Density:
 
     def terms(self, of_rows: bool) -> list[tuple[str, str]]:
         """The factors and other observed sites that belong to the likelihood, or to the prior."""
-        return [
-            ("terms", name)
-            for name in self.program.results["terms"]
-            if of_rows
-            == (name in self.outline.per_row or any(self.entry(("terms", name)).reads[1:]))
-        ]
+        paths, per_row = [("terms", n) for n in self.program.results["terms"]], self.outline.per_row
+        return [p for p in paths if of_rows == (p[1] in per_row or any(self.entry(p).reads[1:]))]
 
     def log_prior(self, theta: Array) -> Array:
         extra = (self.read(term, theta) for term in self.terms(of_rows=False))
@@ -73,13 +64,7 @@ class Density:
         """Of each of these rows."""
         rows = jnp.asarray(x, float), jnp.asarray(arm, jnp.int32), jnp.asarray(reward, float)
         extra = (self.each_row(term, theta, *rows) for term in self.terms(of_rows=True))
-        if len(arm) % WIDE_ROWS or not len(arm):
-            return sum(extra, self.each_row("reward", theta, *rows))
-        wide = functools.partial(self.wide, self.outline.split(jnp.asarray(theta, float)))
-        if len(arm) == WIDE_ROWS:
-            return sum(extra, wide(*rows))
-        groups = (part.reshape(len(arm) // WIDE_ROWS, WIDE_ROWS, *part.shape[1:]) for part in rows)
-        return sum(extra, jax.vmap(wide)(*groups).ravel())
+        return sum(extra, self.each_row("reward", theta, *rows))
 
     def row_likelihood(self, theta: Array, *row: Array) -> Array:
         """Of one row, from one run of the program, so that its terms share their variables."""
@@ -103,12 +88,8 @@ def probe(outline: Outline, n_arms: int, n_features: int, dtype: str) -> tuple[A
     theta = generator.uniform(-1, 1, outline.size) / np.sqrt(max(1, n_features))
     x = generator.uniform(0.1, 1, (n_rows, n_features))
     arm = np.arange(n_rows, dtype=np.int32) % n_arms
-    return (
-        theta.astype(dtype),
-        x.astype(dtype),
-        arm,
-        np.resize(outline.rewards, n_rows).astype(dtype),
-    )
+    reward = np.resize(outline.rewards, n_rows)
+    return theta.astype(dtype), x.astype(dtype), arm, reward.astype(dtype)
 
 
 def density_of(model: Model, n_arms: int, n_features: int) -> tuple[Density, Program]:
@@ -117,18 +98,12 @@ def density_of(model: Model, n_arms: int, n_features: int) -> tuple[Density, Pro
     theta, *rows = probe(outline, n_arms, n_features, precision())
     row = [column[0] for column in rows]
 
-    def read_wide(free: dict[str, Array], *data: Array) -> Array:
-        return sites.log_prob(sites.run_at(model, free, data)[0]["reward"]).reshape(WIDE_ROWS)
-
     def draw(key: Array) -> Array:
         return draw_forward(model, outline, key, [jnp.asarray(part)[None] for part in row])
 
     one = _trace_row(model, outline, theta, row)
-    with explained(f"the model, given {WIDE_ROWS} rows,"), sites.as_numpyro_expects():
-        many = (np.repeat(part[None], WIDE_ROWS, 0) for part in row)
-        wide = traced(read_wide, outline.split(theta), *many)
     with explained("drawing from the model's prior"), sites.as_numpyro_expects():
-        return Density(one, wide, outline, n_arms, n_features), traced(draw, key_shape())
+        return Density(one, outline, n_arms, n_features), traced(draw, key_shape())
 
 
 def _trace_row(model: Model, outline: Outline, theta: Any, row: Any) -> Program:
@@ -178,9 +153,8 @@ def _read(model: Model, outline: Outline, free: dict[str, Array], data: Any) -> 
         },
     }
     # The families that have a fast path, where nothing scales, masks or replaces the reward.
-    family: Any = (
-        sites.base(reward["fn"]) if reward["scale"] is None and reward["value"] is data[2] else None
-    )
+    is_plain = reward["scale"] is None and reward["value"] is data[2]
+    family: Any = sites.base(reward["fn"]) if is_plain else None
     if type(family) is dist.Normal:
         results["residual"] = ((family.loc - data[2]) / family.scale).reshape(())
     elif type(family) is dist.BernoulliLogits:
@@ -188,10 +162,8 @@ def _read(model: Model, outline: Outline, free: dict[str, Array], data: Any) -> 
     elif type(family) is dist.BernoulliProbs and len(outline.sites) == 1:
         latent = trace[outline.sites[0].name]
         if type(prior := sites.base(latent["fn"])) is dist.Beta and latent["scale"] is None:
-            shapes = prior.concentration1, prior.concentration0
-            results["beta"] = [
-                jnp.broadcast_to(jnp.asarray(each, float), latent["value"].shape) for each in shapes
-            ]
+            shapes, size = (prior.concentration1, prior.concentration0), latent["value"].shape
+            results["beta"] = [jnp.broadcast_to(jnp.asarray(each, float), size) for each in shapes]
     return results
 
 

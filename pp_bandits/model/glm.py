@@ -19,12 +19,10 @@ from pp_bandits.gaussian.sequential import fold_row
 from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.slices import entry
-from pp_bandits.model.grouping import rows_at, sum_of_arm
-from pp_bandits.model.rows import Rows
-from pp_bandits.model.structure import FEW_ROWS, Structure, quadratic
+from pp_bandits.model.rows import Rows, by_column, rows_at, sum_of_arm
+from pp_bandits.model.structure import FEW_ROWS, Structure, Term, quadratic
 
 PAGE, WIDE_BLOCK = 128, 16
-NARROW_LOGIT = 0.9
 
 
 @pytree("density", "prior", "starts", "prior_factor", "gains")
@@ -89,9 +87,7 @@ class GLM(Structure):
         slopes = self.design(rows_at(rows, sample))[None, :, :-1]
         return lambda at, anchor: jnp.sqrt((matvec(slopes, at.mean - anchor) ** 2).mean(-1))
 
-    def total(
-        self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
-    ) -> Any:
+    def total(self, term: Term, at: Gaussian, rows: Rows, first: Any, size: int) -> Any:
         if self._arm is None or not len(rows.arm):
             return super().total(term, at, rows, first, size)
         size *= 1 + (at.mean.shape[1] > SMALL)
@@ -114,8 +110,6 @@ class GLM(Structure):
         slopes = self.members(chunk, self.prior).T[..., None] * design[:, None, :-1]
         weights = jax.vmap(self.prior.blocks, out_axes=-1)(thetas).reshape(-1, len(thetas))
         predictors = matmul(slopes.reshape(len(slopes), -1), weights) + design[:, -1:]
-        if self.family is families.logistic and chunk.weight is None:
-            return -families.logistic_sum(predictors, chunk.reward, weight > 0)
         return -matmul(weight, self.family(predictors, chunk.reward[:, None])[0])
 
     def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
@@ -129,12 +123,11 @@ class GLM(Structure):
             return jnp.moveaxis(padded.reshape(-1, size, *column.shape[1:]), 1, -1)
 
         is_data = jnp.arange(len(rows.arm), dtype=jnp.int32) < rows.count
-        weight = jnp.where(is_data, 1.0 if rows.weight is None else rows.weight, 0.0).astype(float)
+        weight = jnp.where(is_data, rows.weights, 0.0).astype(float)
         design = jnp.where(is_data[:, None], self.design(rows), 0)
         reward = jnp.where(is_data, rows.reward, 0)
-        pages = jax.tree.map(
-            paged, changed(rows, x=design, reward=reward, count=None, weight=weight)
-        )
+        columns = changed(rows, x=design, reward=reward, count=None, weight=weight)
+        pages = jax.tree.map(paged, columns)
 
         def likelihood(theta: Array) -> tuple[Array, Array]:
             def add(number: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -142,9 +135,8 @@ class GLM(Structure):
                 slopes = spread(page.x[:-1], self.members(page, self.prior))
                 predictor = matmul(self.prior.blocks(theta).ravel(), slopes) + page.x[-1]
                 loss, slope, _ = self.family(predictor, page.reward)
-                return totals[0] - loss * page.weight, totals[1] - matmul(
-                    slopes, slope * page.weight
-                )
+                gradient = matmul(slopes, slope * page.weight)
+                return totals[0] - loss * page.weight, totals[1] - gradient
 
             zeros = jnp.zeros(size), jnp.zeros_like(theta)
             each, gradient = lax.fori_loop(jnp.int32(0), -(-rows.count // size), add, zeros)
@@ -162,12 +154,11 @@ class GLM(Structure):
             return None
 
         def fold(number: Array, so_far: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
-            one = jax.tree.map(lambda c: entry(c, number)[None] if c.ndim else c, rows)
-            row = jax.tree.map(lambda c: c[0] if c.ndim else c, one)
-            weight = 1.0 if row.weight is None else row.weight
+            one = by_column(lambda column: entry(column, number)[None], rows)
+            row = by_column(lambda column: column[0], one)
 
             def derivatives(predictor: Array) -> list[Array]:
-                return [weight * each for each in self.family(predictor, row.reward)[1:]]
+                return [row.weights * each for each in self.family(predictor, row.reward)[1:]]
 
             def take(before: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
                 block = jnp.minimum(row.arm, len(at.mean) - 1)
@@ -196,14 +187,12 @@ class GLM(Structure):
         if self.is_quadratic:
             return quadrature.of_quadratic(lambda own: self.expansion(own, chunk, weight))(at)
         members = self.members(chunk, at)
-        return quadrature.along_predictors(
-            lambda predictors: self.family(predictors, chunk.reward[None])[0],
-            *at.project(self.design(chunk), members),
-            members,
-            weight,
-            grade,
-            narrow_below=NARROW_LOGIT,
-        )
+
+        def losses(predictors: Array) -> Array:
+            return self.family(predictors, chunk.reward[None])[0]
+
+        projection = at.project(self.design(chunk), members)
+        return quadrature.along_predictors(losses, *projection, members, weight, grade)
 
     def prior_averages(self, instead: Gaussian | None, chosen: Any, grade: Grade) -> Expansion:
         return quadrature.of_quadratic(self.prior_expansion(instead, chosen))

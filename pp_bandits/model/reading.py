@@ -1,11 +1,9 @@
 """From a NumPyro function to a Target, which follows any edit to it."""
 
-from collections import OrderedDict
 from dataclasses import replace
-from typing import Any
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.core.memo import contents
+from pp_bandits.core.memo import contents, place_for
 from pp_bandits.core.programs import one_tracer
 from pp_bandits.core.runtime import precision
 from pp_bandits.model.audit import audit_made_up_rows
@@ -15,25 +13,19 @@ from pp_bandits.model.hierarchy import learned_scales
 from pp_bandits.model.proof import find_structure
 from pp_bandits.model.target import Target
 
-MOST_REMEMBERED = 32
-_FOUND: OrderedDict[Any, Target] = OrderedDict()
-
 
 def target_for(model: Model, n_arms: int, n_features: int) -> Target:
     """The structure is found again whenever the program, or any number in it, has changed."""
     known = contents(model)
-    key = known or id(model), n_arms, n_features, precision()
+    place = place_for(known or id(model), n_arms, n_features, precision())
     with one_tracer:
-        target = _FOUND.pop(key, None)
-        if target is None or not (known or is_unedited(model, target.density)):
+        if not (place and (known or is_unedited(model, place[0].density))):
             density, forward = density_of(model, n_arms, n_features)
             structure = find_structure(model, density, forward)
             target = Target(structure, forward, learned_scales(model, structure), not known, model)
             audit_made_up_rows(target)
-        _FOUND[key] = target
-        if len(_FOUND) > MOST_REMEMBERED:
-            _FOUND.popitem(last=False)
-    return target
+            place[:] = [target]
+        return place[0]
 
 
 def target_to_fit(model: Model, n_arms: int, n_features: int, n_arm_features: int) -> Target:

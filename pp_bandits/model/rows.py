@@ -1,7 +1,7 @@
 """The observations so far, in buffers of fixed size, so that nothing recompiles as they fill."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.kernels.lockstep import largest_of_any_run
+from pp_bandits.kernels.slices import entry, with_entry
 
 LARGEST_CHUNK = 512
 
@@ -32,17 +33,31 @@ class Rows:
     count: Array
     weight: Any = None
 
+    @property
+    def weights(self) -> Array:
+        """`weight`, or ones, `[capacity]`."""
+        return jnp.ones(jnp.shape(self.arm)) if self.weight is None else self.weight
+
+
+def by_column(function: Callable[[Array], Array], rows: Rows) -> Rows:
+    return jax.tree.map(lambda column: function(column) if column.ndim else column, rows)
+
+
+def rows_at(rows: Rows, index: Array) -> Rows:
+    return by_column(lambda column: column.at[index].get(mode="clip"), rows)
+
+
+def padded_with_first(rows: Rows, is_data: Array) -> Rows:
+    """A model may be NaN on other padding, and even a masked NaN spoils a gradient."""
+    return by_column(lambda c: jnp.where(is_data.reshape(-1, *[1] * (c.ndim - 1)), c, c[:1]), rows)
+
 
 def normalised(rows: Rows) -> Rows:
     """Rows that someone else built, in our types."""
-    return replace(
-        rows,
-        x=jnp.asarray(rows.x, float),
-        arm=jnp.asarray(rows.arm, jnp.int32),
-        reward=jnp.asarray(rows.reward, float),
-        count=jnp.minimum(jnp.asarray(rows.count, jnp.int32), len(rows.arm)),
-        weight=None if rows.weight is None else jnp.asarray(rows.weight, float),
-    )
+    x, reward = jnp.asarray(rows.x, float), jnp.asarray(rows.reward, float)
+    arm, count = jnp.asarray(rows.arm, jnp.int32), jnp.asarray(rows.count, jnp.int32)
+    weight = None if rows.weight is None else jnp.asarray(rows.weight, float)
+    return Rows(x=x, arm=arm, reward=reward, count=jnp.minimum(count, len(arm)), weight=weight)
 
 
 def fading(discount: Array | float, age: Array) -> Array:
@@ -57,39 +72,45 @@ def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size:
     rounded alike however far back the runs in lockstep with it must go.
     """
     if not len(rows.arm):
-        rows = jax.tree.map(lambda c: jnp.zeros((1, *c.shape[1:]), c.dtype) if c.ndim else c, rows)
+        rows = by_column(lambda column: jnp.zeros((1, *column.shape[1:]), column.dtype), rows)
     term, size = jax.jit(term), min(size, len(rows.arm))
 
     def chunk_before(end: Array) -> Any:
         start = jnp.maximum(end - size, 0)
         index = start + jnp.arange(size, dtype=jnp.int32)
-
-        def cut(column: Array) -> Array:
-            return lax.dynamic_slice_in_dim(column, start, size) if column.ndim else column
-
-        def real(column: Array) -> Array:
-            # A model may be NaN on padding, and even a masked NaN spoils a gradient.
-            filled = (index < end).reshape(-1, *[1] * (column.ndim - 1))
-            return jnp.where(filled, column, column[:1]) if column.ndim else column
-
-        chunk = jax.tree.map(real, jax.tree.map(cut, rows))
-        inside = (index >= first) & (index < end)
-        return term(
-            chunk,
-            jnp.where(inside, 1.0 if rows.weight is None else chunk.weight, 0.0).astype(float),
-        )
+        chunk = by_column(lambda column: lax.dynamic_slice_in_dim(column, start, size), rows)
+        chunk, inside = padded_with_first(chunk, index < end), (index >= first) & (index < end)
+        return term(chunk, jnp.where(inside, chunk.weights, 0.0).astype(float))
 
     def add(done: Array, total: Any) -> Any:
         return jax.tree.map(jnp.add, total, chunk_before(rows.count - done * size))
 
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_before, rows.count))
-    span = (
-        rows.count
-        if isinstance(first, int) and not first
-        else largest_of_any_run(rows.count - first)
-    )
+    is_whole = isinstance(first, int) and not first
+    span = rows.count if is_whole else largest_of_any_run(rows.count - first)
     return lax.fori_loop(jnp.int32(0), (span + size - 1) // size, add, zero)
 
 
-def weighted_sum(each_row: Array, weight: Array) -> Array:
-    return jnp.where(weight > 0, weight * each_row, 0).sum()
+def sum_of_arm(term: Callable[..., Any], rows: Rows, arm: Array, first: Any, size: int) -> Any:
+    """As `sum_chunks` over one arm's rows, at a cost that does not grow with the other arms."""
+    term, first = jax.jit(term), jnp.asarray(first, jnp.int32)
+
+    def pick(so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # Every row is written, and the next overwrites it if it is another arm's.
+        row, length, index = so_far
+        own = (entry(rows.arm, row) == arm).astype(jnp.int32)
+        return row + 1, length + own, with_entry(index, row, length)
+
+    def chunk_from(row: Array) -> tuple[Array, Any]:
+        empty = row, jnp.int32(0), jnp.full(size, row)
+        row, n, index = lax.while_loop(lambda s: (s[0] < rows.count) & (s[1] < size), pick, empty)
+        picked = jnp.arange(size, dtype=jnp.int32) < n
+        chunk = rows_at(rows, jnp.where(picked, index, 0))  # Padding may hold anything.
+        return row, term(chunk, jnp.where(picked, chunk.weights, 0.0).astype(float))
+
+    def add(both: tuple[Array, Any]) -> tuple[Array, Any]:
+        row, own = chunk_from(both[0])
+        return row, jax.tree.map(jnp.add, both[1], own)
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_from, first)[1])
+    return lax.while_loop(lambda both: both[0] < rows.count, add, (first, zero))[1]

@@ -17,11 +17,12 @@ from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
-from pp_bandits.model.density import WIDE_ROWS, Density
+from pp_bandits.model.density import Density
 from pp_bandits.model.predictor import one_predictor
-from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks, weighted_sum
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks
 
-FEW_ROWS = 32
+FEW_ROWS, MANY_ROWS = 32, 64
+Term = Callable[..., Any]
 
 
 @pytree("density", "prior", "starts")
@@ -38,7 +39,7 @@ class Structure:
     name: ClassVar[str] = "generic"
     convex: ClassVar[bool] = False
     """Whether the energy has one minimum, which Newton's method finds from anywhere."""
-    chunk: ClassVar[int] = WIDE_ROWS
+    chunk: ClassVar[int] = MANY_ROWS
     """The rows in one `expansion`."""
 
     @property
@@ -68,13 +69,9 @@ class Structure:
         beside its sd.
         """
         unit = jnp.minimum(jnp.asarray(self.prior.sd), 1)
-        return lambda at, anchor: (abs(at.mean - anchor) / jnp.maximum(unit, at.sd / 2)[None]).max(
-            -1
-        )
+        return lambda at, old: (abs(at.mean - old) / jnp.maximum(unit, at.sd / 2)[None]).max(-1)
 
-    def total(
-        self, term: Callable[..., Any], at: Gaussian, rows: Rows, first: Any, size: int
-    ) -> Any:
+    def total(self, term: Term, at: Gaussian, rows: Rows, first: Any, size: int) -> Any:
         """The sum of `term`, which is `expansion` or `averages`, over the rows from `first` on."""
         # A GPU waits for the host after each chunk.
         size = size if on_cpu() else LARGEST_CHUNK
@@ -86,15 +83,15 @@ class Structure:
 
     def log_likelihoods(self, thetas: Array, chunk: Rows, weight: Array) -> Array:
         """Of the whole chunk, at each of many points."""
-        return random.each(lambda at: weighted_sum(self.log_likelihood(at, chunk), weight), thetas)
+        return random.each(lambda at: self._weighted(at, chunk, weight), thetas)
 
     def total_likelihood(self, theta: Array, rows: Rows, transform: Any = lambda f: f) -> Any:
         """Of all the rows; or with `jax.value_and_grad` as the transform, its gradient too."""
+        term = functools.partial(transform(self._weighted), theta)
+        return sum_chunks(term, rows, 0, LARGEST_CHUNK)
 
-        def term(point: Array, chunk: Rows, weight: Array) -> Array:
-            return weighted_sum(self.log_likelihood(point, chunk), weight)
-
-        return sum_chunks(functools.partial(transform(term), theta), rows, 0, LARGEST_CHUNK)
+    def _weighted(self, theta: Array, chunk: Rows, weight: Array) -> Array:
+        return jnp.where(weight > 0, weight * self.log_likelihood(theta, chunk), 0).sum()
 
     def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
         """`total_likelihood` with its gradient, to be taken at point after point."""
@@ -103,9 +100,7 @@ class Structure:
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
         """The chunk's energy, and its gradient and Hessian in `z`, at `at.mean + at.root @ z`."""
 
-        def total(theta: Array) -> Array:
-            return weighted_sum(self.log_likelihood(theta, chunk), weight)
-
+        total = functools.partial(self._weighted, chunk=chunk, weight=weight)
         return _differentiate(total, at, always=chunk.count > 0)
 
     def fold_singly(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array] | None:
@@ -121,7 +116,7 @@ class Structure:
         density, rows = self.density, (chunk.x, chunk.arm, chunk.reward)
         if (cut := one_predictor(density)) is None:
             return quadrature.at_points(
-                lambda theta: weighted_sum(self.log_likelihood(theta, chunk), weight), at, grade
+                lambda theta: self._weighted(theta, chunk, weight), at, grade
             )
 
         def losses(predictors: Array) -> Array:

@@ -18,20 +18,23 @@ from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.model.density import Density
 from pp_bandits.model.hierarchy import LearnedScale
-from pp_bandits.model.rows import LARGEST_CHUNK, Rows, fading, normalised
+from pp_bandits.model.rows import (
+    LARGEST_CHUNK,
+    Rows,
+    by_column,
+    fading,
+    normalised,
+    padded_with_first,
+)
 from pp_bandits.model.sites import Site
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.units import Units
 
 NEGLIGIBLE_WEIGHT = 1e-4
+_SHAPING = ("scales", "is_users", "discount", "window", "draws_asked")
 
 
-@pytree(
-    "structure",
-    "forward",
-    "units",
-    static=("scales", "is_users", "discount", "window", "draws_asked"),
-)
+@pytree("structure", "forward", "units", static=_SHAPING)
 @dataclass(frozen=True, eq=False)
 class Target:
     """A model as an inference method sees it: a density over one unconstrained vector `theta`.
@@ -130,9 +133,8 @@ class Target:
         if not (room := min(self.memory, len(rows.arm))):
             return rows
         first = jnp.maximum(rows.count - room, 0)
-        latest = jax.tree.map(
-            lambda c: jax.lax.dynamic_slice_in_dim(c, first, room) if c.ndim else c - first, rows
-        )
+        latest = by_column(lambda column: jax.lax.dynamic_slice_in_dim(column, first, room), rows)
+        latest = replace(latest, count=rows.count - first)
         ages = latest.count - 1 - jnp.arange(room, dtype=jnp.int32)
         return replace(latest, weight=fading(self.discount, ages)) if self.discount else latest
 
@@ -146,9 +148,7 @@ class Target:
         reward = self.density.outline.rewards[0]
         arms = jnp.arange(self.n_arms, dtype=jnp.int32)
         contexts = jnp.broadcast_to(jnp.asarray(x, float), (self.n_arms, self.n_features))
-        return jax.vmap(lambda *row: self.density.read("value", theta, *row, reward))(
-            contexts, arms
-        )
+        return self.density.each_row("value", theta, contexts, arms, jnp.full(self.n_arms, reward))
 
     def constrain(self, theta: Array) -> dict[str, Array]:
         """Return the model's latent sites by name, each with its own shape and support.
@@ -177,11 +177,9 @@ class Target:
     def accepts(self, reward: Any) -> Array:
         """Which rewards lie in the model's support."""
         theta, x, arm, _ = self.density.probe
-        inside = jnp.vectorize(
-            lambda each: self.density.read("accepted", theta, x[0], arm[0], each)
-        )
+        inside = functools.partial(self.density.read, "accepted", theta, x[0], arm[0])
         reward = jnp.asarray(reward, float)
-        return jnp.isfinite(reward) & inside(reward)
+        return jnp.isfinite(reward) & jnp.vectorize(inside)(reward)
 
     def empty_rows(self, capacity: int) -> Rows:
         """Room for `capacity` rows; with 0, rows are only counted.
@@ -190,23 +188,13 @@ class Target:
         """
         capacity += LARGEST_CHUNK * bool(capacity)
         x, _, reward = (column[0] for column in self.density.probe[1:])
-        return Rows(
-            x=jnp.broadcast_to(x, (capacity, self.n_features)),
-            arm=jnp.zeros(capacity, jnp.int32),
-            reward=jnp.full(capacity, reward),
-            count=jnp.zeros((), jnp.int32),
-        )
+        x, arm = jnp.broadcast_to(x, (capacity, self.n_features)), jnp.zeros(capacity, jnp.int32)
+        return Rows(x=x, arm=arm, reward=jnp.full(capacity, reward), count=jnp.zeros((), jnp.int32))
 
     def rows_from(self, x: Array, arm: Array, reward: Array, count: Array) -> Rows:
         """The first `count` of these rows. The rest repeat the first, which is a real one."""
         rows = normalised(Rows(x=x, arm=arm, reward=reward, count=count))
-        is_data = jnp.arange(len(arm), dtype=jnp.int32) < rows.count
-
-        def padded(column: Array) -> Array:
-            shape = (-1, *[1] * (column.ndim - 1))
-            return jnp.where(is_data.reshape(shape), column, column[:1]) if column.ndim else column
-
-        return jax.tree.map(padded, rows)
+        return padded_with_first(rows, jnp.arange(len(arm), dtype=jnp.int32) < rows.count)
 
     def append(self, rows: Rows, observation: Observation) -> Rows:
         if not len(rows.arm):
@@ -226,9 +214,8 @@ class Target:
 def _derivative(order: int, theta: Array, structure: Structure, rows: Rows) -> Array:
     """Of the total log likelihood: its value, its gradient, its Hessian and so on."""
     transforms = [jax.grad, *[jax.jacfwd] * order][:order]
-    return structure.total_likelihood(
-        theta, rows, lambda f: functools.reduce(lambda g, t: t(g), transforms, f)
-    )
+    differentiated = functools.partial(functools.reduce, lambda f, how: how(f), transforms)
+    return structure.total_likelihood(theta, rows, differentiated)
 
 
 @_derivative.defjvp
