@@ -7,6 +7,7 @@ differ only in their numbers are the same pytree structure, and so share compile
 import functools
 import hashlib
 import itertools
+import operator
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,12 +52,8 @@ class Code:
     def part(self, path: tuple[Any, ...]) -> tuple[Any, list[bool], Any]:
         """The jaxpr of one entry of the results, the inputs that it reads, and its structure."""
         if path not in self._parts:
-            numbered = jax.tree.unflatten(
-                jax.tree.structure(self.results), range(len(self.jaxpr.outvars))
-            )
-            wanted, structure = jax.tree.flatten(
-                functools.reduce(lambda tree, key: tree[key], path, numbered)
-            )
+            numbered = jax.tree.structure(self.results).unflatten(range(len(self.jaxpr.outvars)))
+            wanted, structure = jax.tree.flatten(functools.reduce(operator.getitem, path, numbered))
             kept = [at in wanted for at in range(len(self.jaxpr.outvars))]
             self._parts[path] = (*dce_jaxpr(self.jaxpr, kept), structure)
         return self._parts[path]
@@ -86,15 +83,13 @@ class Program:
     @property
     def results(self) -> Any:
         """The shape and type of each result."""
-        return functools.reduce(lambda tree, key: tree[key], self.path, self.code.results)
+        return functools.reduce(operator.getitem, self.path, self.code.results)
 
     @property
     def reads(self) -> Any:
         """The arguments' structure, with True for each that the results depend on."""
-        used = self.code.part(self.path)[1]
-        return jax.tree.unflatten(
-            self.code.arguments, used[len(used) - self.code.arguments.num_leaves :]
-        )
+        used, arguments = self.code.part(self.path)[1], self.code.arguments
+        return arguments.unflatten(used[len(used) - arguments.num_leaves :])
 
 
 def _evaluate(program: Program, arguments: list[Any]) -> Any:
@@ -138,11 +133,8 @@ def traced(function: Callable[..., Any], *arguments: Any) -> Program:
     outputs = list(map(lifted, jaxpr.outvars))
     inputs = [*scalars, *jaxpr.constvars, *jaxpr.invars]
     about = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-    code = Code(
-        core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, about),
-        jax.tree.structure(arguments),
-        results,
-    )
+    with_inputs = core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, about)
+    code = Code(with_inputs, jax.tree.structure(arguments), results)
     return Program(np.array(list(scalars.values()), working), snapshot(list(closed.consts)), code)
 
 

@@ -5,6 +5,7 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -32,39 +33,23 @@ def map_in_parallel(function: Callable[[Any], T], items: Iterable[Any]) -> list[
 
 
 def interruptibly(job: Callable[[], T]) -> T:
-    (result,) = _on_threads([lambda _: job()], [None])
-    return result
+    return next(_on_threads([lambda _: job()], [None]))
 
 
 def _on_threads(jobs: Sequence[Callable[[Any], T]], workers: Sequence[Any]) -> Iterator[T]:
-    """A compiled program cannot be stopped, so on any exit those that are running are left to end.
-
-    A pool from `concurrent.futures` would wait for them.
-    """
-    waiting, stopped = iter(list(jobs)), threading.Event()
-    finished: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-
-    def work(device: Any) -> None:
-        while not stopped.is_set() and (job := next(waiting, None)):
-            try:
-                finished.put((job(device), None))
-            except BaseException as error:
-                finished.put((None, error))
-
-    threads = [threading.Thread(target=work, args=(each,)) for each in workers[: len(jobs)]]
+    """A compiled program cannot be stopped, so on any exit those running are left to end."""
+    free, own, finished = list(workers), threading.local(), queue.SimpleQueue[Future[T]]()
+    pool = ThreadPoolExecutor(len(free), initializer=lambda: setattr(own, "device", free.pop(0)))
     try:
-        for thread in threads:
-            thread.start()
+        for job in jobs:
+            pool.submit(lambda each: each(own.device), job).add_done_callback(finished.put)
         for _ in jobs:
-            result, error = _next(finished)
-            if error:
-                raise error
-            yield result
+            yield _next(finished).result()
     finally:
-        stopped.set()
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _next(finished: "queue.SimpleQueue[T]") -> T:
+def _next(finished: queue.SimpleQueue[T]) -> T:
     """Wakes now and then, since a signal that reaches another thread does not end a wait."""
     while True:
         with contextlib.suppress(queue.Empty):

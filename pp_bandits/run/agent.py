@@ -128,10 +128,8 @@ class Agent:
         """
         contexts, single = self._form.contexts(x, available, arm_x)
         with self._lock:
-            masked, number = (
-                self._masked or available is not None,
-                self._n_history + self._n_choices,
-            )
+            masked = self._masked or available is not None
+            number = self._n_history + self._n_choices
             turn = Turn(number, self._n_rows, self._n_pending, self._is_seeded)
             arms, probs = self._current(masked).choose(contexts, self._draws, turn)
             self._n_choices, self._masked = self._n_choices + len(arms), masked
@@ -171,14 +169,10 @@ class Agent:
     @property
     def log(self) -> xr.Dataset:
         """The history and every update so far, for `pb.fit`, `pb.estimate` or `pb.replay`."""
-        form = self._form
         with self._lock:
-            log = as_log(
-                **self._rows(),
-                n_arms=len(form.arm_names),
-                arm_names=form.arm_names,
-                feature_names=form.feature_names,
-            )
+            form = self._form
+            names = {"arm_names": form.arm_names, "feature_names": form.feature_names}
+            log = as_log(**self._rows(), n_arms=len(form.arm_names), **names)
             marks = {"n_arm_features": form.n_arm_features, "masked": self._masked}
             marks["saw_no_covariate"] = self._n_rows * self._saw_no_covariate
         return encoded(log, form.encoding).assign_attrs({k: int(n) for k, n in marks.items() if n})
@@ -310,9 +304,7 @@ class Agent:
                 return self._steps
             history = self._rows(0, self._n_history) if self._n_history else None
             masked |= self._masked
-            prepared = prepare(
-                self._policy, self._problem, masked=masked, delayed=True, history=history
-            )
+            prepared = prepare(self._policy, self._problem, masked, late=True, history=history)
             if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
                 self._prepared = prepared
                 return self._steps
@@ -370,7 +362,6 @@ class Agent:
             counts = counts | steps.closing_checks()
         self._steps, before, self._health = steps, self._health, self._health | counts
         worse = [kind for kind, count in counts.items() if count > before.get(kind, 0)]
-        health.warn(
-            "the agent", [f"has new {', '.join(worse)}; see agent.health"] * bool(worse), worse
-        )
+        news = [f"has new {', '.join(worse)}; see agent.health"] if worse else []
+        health.warn("the agent", news, worse)
         return steps

@@ -57,6 +57,9 @@ class Learning(NamedTuple):
     """How many more rows may arrive before the next refit."""
 
 
+Step = Callable[[Learning, Any], tuple[Learning, Any]]
+
+
 @pytree("policy", "refit_every", "history")
 @dataclass(frozen=True, eq=False)
 class Learner:
@@ -80,7 +83,7 @@ class Learner:
     def start(self, keys: Streams) -> Learning:
         """A first refit is due, so that `run` makes it before any choice."""
         none = jnp.zeros((), jnp.int32)
-        state = Learning(self.policy.init(self.problem, keys.policy_init), none, none)
+        state = Learning(self.policy.init(keys.policy_init), none, none)
         if self.history is None:
             return state
         rows, count = jax.tree.map(jnp.asarray, self.history)
@@ -105,10 +108,8 @@ class Learner:
 
         The arm is one of those repeats, so its share of them is its true chance given the set.
         """
-
-        def choose(key: Array) -> Choice:
-            return self.policy.choose_in(state.policy, context, key)
-
+        program: Any = self.policy.choose if context.available is None else self.policy.masked
+        choose = functools.partial(program, state.policy, context)
         choice = choose(key)
         if choice.probs is not None or not draws:
             return choice
@@ -121,17 +122,21 @@ class Learner:
         after = self.policy.update(state.policy, observation)
         return Learning(after, state.n_rows + 1, state.until_refit - 1)
 
+    def accepts(self, state: Learning, reward: Array) -> Array:
+        return jnp.vectorize(lambda each: self.policy.accepts(state.policy, each))(reward)
+
+    def winner(self, state: Learning) -> Array:
+        found = self.policy.winner(state.policy)
+        return jnp.full((), -1, jnp.int32) if found is None else found
+
     def closing_checks(self, state: Learning, keys: Streams) -> dict[str, Array]:
         return self.policy.final_health(state.policy, fork(keys.refits, 2**31 - 1))
-
-    def closing_health(self, state: Learning, keys: Streams) -> dict[str, Array]:
-        return self.policy.health(state.policy) | self.closing_checks(state, keys)
 
     def run(
         self,
         state: Learning,
         carry: Any,
-        turn: Callable[[Learning, Any], tuple[Learning, Any]],
+        turn: Step,
         unfinished: Callable[[Any], Array],
         keys: Streams,
         *,
@@ -141,8 +146,7 @@ class Learner:
 
         A run that `ends` here digests its last rows too; one that will go on keeps the schedule.
         """
-
-        refit = functools.partial(self._refit, keys=keys)
+        refit = functools.partial(self.refit, keys=keys)
 
         def block(both: tuple[Learning, Any]) -> tuple[Learning, Any]:
             now, carried = lax.while_loop(
@@ -155,12 +159,7 @@ class Learner:
         )
 
     def run_counted(
-        self,
-        state: Learning,
-        carry: Any,
-        turn: Callable[[Learning, Any], tuple[Learning, Any]],
-        turns: int,
-        keys: Streams,
+        self, state: Learning, carry: Any, turn: Step, turns: int, keys: Streams
     ) -> tuple[Learning, Any]:
         """`run` for turns that each observe a row, in loops whose lengths are all fixed.
 
@@ -169,16 +168,16 @@ class Learner:
 
         def block(length: int, both: tuple[Learning, Any]) -> tuple[Learning, Any]:
             now, carried = lax.scan(lambda b, _: (turn(*b), None), both, length=length)[0]
-            return self._refit(now, keys), carried
+            return self.refit(now, keys), carried
 
-        every, both = self.block or 1, (self._refit(state, keys), carry)
+        every, both = self.block or 1, (self.refit(state, keys), carry)
         lead = min(turns, (turns - self.problem.capacity) % every)
         whole, tail = divmod(turns - lead, every)
         both = block(lead, both) if lead else both
         both = lax.scan(lambda b, _: (block(every, b), None), both, length=whole)[0]
         return block(tail, both) if tail else both
 
-    def _refit(self, now: Learning, keys: Streams) -> Learning:
+    def refit(self, now: Learning, keys: Streams) -> Learning:
         fitted = self.policy.refit(now.policy, fork(keys.refits, now.n_rows))
         return Learning(fitted, now.n_rows, self.refit_every - now.n_rows % self.refit_every)
 
@@ -209,17 +208,12 @@ class Prepared:
 
 
 def prepare(
-    policy: Policy,
-    problem: Problem,
-    *,
-    masked: bool = False,
-    delayed: bool = False,
-    history: dict[str, Any] | None = None,
+    policy: Policy, problem: Problem, masked: bool = False, late: bool = False, history: Any = None
 ) -> Prepared:
     """The policy as it is at this moment. Raises ValueError if it does not suit the problem."""
     validate.instance("a policy", policy, Policy)
     every = validate.whole(f"{type(policy).__name__}.refit_every", policy.refit_every)
-    data, targets = traced_policy(policy, problem, masked, delayed)
+    data, targets = traced_policy(policy, problem, masked, late)
     learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
     skips_refits = needs_only_last_refit(policy, problem)
     learner = replace(learner, skips_refits=skips_refits, block=None if on_cpu() else every)
@@ -241,4 +235,4 @@ def _settings(policy: Policy) -> Any:
 @run_now
 def accepted(learner: Learner, rewards: Array) -> Array:
     """Which of these rewards the policy can learn from."""
-    return learner.policy.accepts(learner.start(Streams.of(0)).policy, rewards.astype(float))
+    return learner.accepts(learner.start(Streams.of(0)), rewards.astype(float))

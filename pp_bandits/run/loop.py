@@ -18,6 +18,8 @@ from pp_bandits.kernels.sums import Sum
 from pp_bandits.run.learner import Learner, Learning, Streams
 from pp_bandits.run.tracing import FittedRows, TracedEnvironment, traced_environment
 
+_TOTALS = "regret", "realised_regret", "total_reward"
+
 
 def prepare_environment(env: Environment, steps: int) -> tuple[TracedEnvironment, Problem]:
     """The environment as it is at this moment, as data, and the problem that it sets."""
@@ -31,10 +33,8 @@ def prepare_environment(env: Environment, steps: int) -> tuple[TracedEnvironment
     validate.row_names(f"{name}.feature_names", env.feature_names, n_features, of_arms)
     if env.max_steps is not None and steps > env.max_steps:
         raise ValueError(f"steps is {steps:,}, but the environment has {env.max_steps:,} rows")
-    problem = Problem(
-        n_arms=n_arms, n_features=n_features + of_arms, capacity=steps, n_arm_features=of_arms
-    )
-    return data, problem
+    width = n_features + of_arms
+    return data, Problem(n_arms=n_arms, n_features=width, capacity=steps, n_arm_features=of_arms)
 
 
 class _Trial(NamedTuple):
@@ -76,7 +76,7 @@ class Loop:
         """The records of the policy and of the rounds, how it ended, and its first bad step."""
         keys, learner, zero = Streams.of(seed), self.learner, jnp.zeros((), jnp.int32)
         n_arms, delay = learner.problem.n_arms, min(self.delay, self.steps)
-        totals = {name: Sum.zeros() for name in ("regret", "realised_regret", "total_reward")}
+        totals = {name: Sum.zeros() for name in _TOTALS}
         trial = _Trial(jnp.zeros(n_arms, jnp.int32), Sum.zeros((n_arms,)))
         unmet = jnp.full(learner.problem.n_features, -jnp.inf, float)
         extents = Extents(unmet, unmet, *jnp.zeros(3))
@@ -112,7 +112,7 @@ class Loop:
             state, last = learner.run(state, start, turn, lambda c: c[0] < turns, keys)
         end, records, _ = last[1]
         ending = {
-            "health": learner.closing_health(state, keys),
+            "health": learner.policy.health(state.policy) | learner.closing_checks(state, keys),
             "outcome": self._outcome(state, end.trial) if end.trial else {},
             "fault": end.first_fault,
             "extents": end.extents,
@@ -138,21 +138,17 @@ class Loop:
         gap = top - offered[arm]
         row = Observation(x=context.row(arm), arm=arm, reward=reward, prob=prob)
         # An arm that is not on offer leaves a gap that is not finite.
-        valid = (arm >= 0) & (arm < len(means)) & policy.accepts(state.policy, reward)
+        valid = (arm >= 0) & (arm < len(means)) & learner.accepts(state, reward)
         valid &= jnp.isfinite(row.x).all() & jnp.isfinite(gap)
         first_fault = jnp.minimum(carry.first_fault, jnp.where(valid, self.steps, t))
         met = Extents(row.x, -row.x, abs(top), top - means.min(), abs(reward - offered[arm]))
         extents = jax.tree.map(jnp.maximum, carry.extents, met)
 
-        terms = {
-            "regret": gap,
-            "realised_regret": rewards[best_arm] - reward,
-            "total_reward": reward,
-        }
+        terms = dict(zip(_TOTALS, (gap, rewards[best_arm] - reward, reward), strict=True))
         own, was_best, trial = {"arm": arm, "reward": reward, "prob": prob}, gap == 0, carry.trial
         if trial:
             # Runs in lockstep all go on, so one that has stopped is only left out of the record.
-            played = self._winner(state) < 0
+            played = learner.winner(state) < 0
             terms = {name: jnp.where(played, term, 0) for name, term in terms.items()}
             own = {n: jnp.where(played, v, -1 if n == "arm" else jnp.nan) for n, v in own.items()}
             pulled = jnp.arange(len(means), dtype=jnp.int32) == own["arm"]
@@ -165,26 +161,15 @@ class Loop:
         (shared if now.arm_x is None else own)["x"] = row.x
         if now.available is not None:
             shared["available"] = now.available
-        record = {
-            "policy": _joined(own, policy.quantities(state.policy)),
-            "round": _joined(shared, now.info),
-        }
+        own = _joined(own, policy.quantities(state.policy))
+        record = {"policy": own, "round": _joined(shared, now.info)}
         return _Carry(env_state, totals, best_pulls, first_fault, extents, trial), row, record
 
-    def _winner(self, state: Learning) -> Array:
-        winner = self.learner.policy.winner(state.policy)
-        return jnp.full((), -1, jnp.int32) if winner is None else winner
-
     def _outcome(self, state: Learning, trial: _Trial) -> dict[str, Array]:
-        winner, means = self._winner(state), trial.means.value
+        winner, means = self.learner.winner(state), trial.means.value
         right = (winner >= 0) & ((means >= means[winner]).sum() == 1)
-        size = trial.pulls.sum(dtype=jnp.int32)
-        return {
-            "size": size,
-            "winner": winner,
-            "right_winner": right.astype(jnp.int32),
-            "pulls": trial.pulls,
-        }
+        size, is_right = trial.pulls.sum(dtype=jnp.int32), right.astype(jnp.int32)
+        return {"size": size, "winner": winner, "right_winner": is_right, "pulls": trial.pulls}
 
 
 def _put(series: Any, values: Any, slot: Array) -> Any:

@@ -24,10 +24,8 @@ class Form(Terms):
         cls, n_arms: int, n_features: int, of_arms: int, arms: Any, features: Any, source: Any
     ) -> "Form":
         """What was not named takes the names in a log or a table, along with its encoding."""
-        n_arms, of_arms = (
-            validate.whole("n_arms", n_arms),
-            validate.whole("n_arm_features", of_arms, low=0),
-        )
+        n_arms = validate.whole("n_arms", n_arms)
+        of_arms = validate.whole("n_arm_features", of_arms, low=0)
         n_features, encoding = validate.whole("n_features", n_features, low=0), None
         if source is not None:
             known, numbers = Terms.of(source), validate.names("", None, n_arms, "")

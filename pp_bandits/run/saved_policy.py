@@ -28,14 +28,12 @@ def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
     if bayes := bayes_within(policy):
         sizes = problem.n_arms, problem.n_features, problem.n_arm_features
         model = signature(target_to_fit(bayes.model, *sizes))
-    program = (
-        "" if contents(policy) else hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
-    )
+    digest = hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
     return provenance() | {
         "agent_policy": describe(policy),
         "policy_class": type(policy).__name__,
         "model_signature": model,
-        "policy_program": program,
+        "policy_program": "" if contents(policy) else digest,
     }
 
 
@@ -49,12 +47,10 @@ def with_fixed_units(policy: Any) -> Policy:
 
 def compare_records(path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, Any]) -> None:
     """Refuse another model or prior. Other changes may be meant, so they get a warning."""
-    if saved["policy_class"] != now["policy_class"] or not same_signature(
-        np.atleast_1d(saved["model_signature"]), now["model_signature"]
-    ):
-        raise ValueError(
-            f"{path} was saved under another policy, model or prior: {saved['agent_policy']}"
-        )
+    same_model = same_signature(np.atleast_1d(saved["model_signature"]), now["model_signature"])
+    if saved["policy_class"] != now["policy_class"] or not same_model:
+        was = saved["agent_policy"]
+        raise ValueError(f"{path} was saved under another policy, model or prior: {was}")
     program = saved.get("policy_program", "")
     # A built-in's description is complete. A user's code is known only by its program.
     if program and program == now["policy_program"]:

@@ -57,14 +57,5 @@ def simulate(
         >>> pb.metrics.regret(runs)["mean"].sel(policy="first").item()
         50.0
     """
-    study = Study(
-        {},
-        steps=steps,
-        seeds=seeds,
-        record_every=record_every,
-        propensity_draws=propensity_draws,
-        batch_size=batch_size,
-        delay=delay,
-        history=history,
-    )
+    study = Study({}, steps, seeds, record_every, propensity_draws, batch_size, delay, history)
     return study.run(lambda: study.add(env, policies), checkpoint, progress)

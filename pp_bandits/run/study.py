@@ -57,7 +57,6 @@ class Study:
     def __init__(
         self,
         grid: dict[str, list[Any]],
-        *,
         steps: int,
         seeds: int | Iterable[int],
         record_every: int,
@@ -106,12 +105,9 @@ class Study:
                 raise ValueError(f"{kind} may grow from point to point, but not change")
         self.environments.append(describe(env))
         for name in self.policies:
-            prepared = prepare(
-                policies[name], problem, masked=masked, delayed=self.delay > 0, history=history
-            )
-            loop = Loop(
-                data, prepared.learner, self.steps, self.record_every, self.draws, self.delay
-            )
+            prepared = prepare(policies[name], problem, masked, self.delay > 0, history)
+            shape = self.steps, self.record_every, self.draws, self.delay
+            loop = Loop(data, prepared.learner, *shape)
             prepared.audit_before(self.steps)
             about = policies[name].lanes(problem), policies[name].path(problem)
             label, settings = f"{name}{where}", describe(policies[name])
@@ -128,7 +124,7 @@ class Study:
         return precisely(attempt)
 
     def _run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
-        if any(cell.loop.learner.policy.is_trial for cell in self.cells):
+        if any(cell.loop.learner.policy.winner.results is not None for cell in self.cells):
             self.cells = [replace(c, loop=replace(c.loop, as_trial=True)) for c in self.cells]
         programs, results = self._programs(), Results(self._layout())
         check_names(self.grid, [program.results for program in programs])
@@ -140,11 +136,10 @@ class Study:
             for stored in folder.batches():
                 results.add(*stored)
 
-        jobs = [
-            (cell, *span)
-            for cell, program in enumerate(programs)
-            for span in batches.spans(~results.done[cell], self.batch_size or program.lanes)
-        ]
+        jobs = []
+        for cell, program in enumerate(programs):
+            spans = batches.spans(~results.done[cell], self.batch_size or program.lanes)
+            jobs += [(cell, *span) for span in spans]
         # Interleaved, so that threads compile different policies at the same time.
         jobs.sort(key=lambda job: job[1])
         cluster.agree(repr((settings, jobs)))
@@ -266,8 +261,4 @@ def _states(loop: Loop) -> Any:
     """All that a run carries."""
     keys, problem = Streams.of(0), loop.learner.problem
     pending = jnp.zeros((min(loop.delay, loop.steps), problem.n_features + 3))
-    return (
-        loop.env.init(keys.env_init),
-        loop.learner.policy.init(problem, keys.policy_init),
-        pending,
-    )
+    return loop.env.init(keys.env_init), loop.learner.policy.init(keys.policy_init), pending

@@ -63,16 +63,8 @@ def sweep(
     if not callable(study):
         raise ValueError("study must be a function that returns (environment, policies)")
     values = _checked_grid(grid)
-    whole = Study(
-        {name: _labels(name, each) for name, each in values.items()},
-        steps=steps,
-        seeds=seeds,
-        record_every=record_every,
-        propensity_draws=propensity_draws,
-        batch_size=batch_size,
-        delay=delay,
-        history=history,
-    )
+    labels = {name: _labels(name, each) for name, each in values.items()}
+    whole = Study(labels, steps, seeds, record_every, propensity_draws, batch_size, delay, history)
 
     def add_points() -> None:
         for combination in itertools.product(*values.values()):
@@ -98,9 +90,7 @@ def _checked_grid(grid: Any) -> dict[str, list[Any]]:
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise ValueError(f"grid[{name!r}] must be a list of values, not {given!r}")
         listed = itertools.islice(given, MOST_POINTS + 1)
-        values[name] = [
-            each.item() if getattr(each, "shape", None) == () else each for each in listed
-        ]
+        values[name] = [v.item() if getattr(v, "shape", None) == () else v for v in listed]
         n_points *= validate.whole(f"the number of values of {name!r}", len(values[name]))
     validate.whole("the number of points", n_points, high=MOST_POINTS)
     return values

@@ -1,7 +1,7 @@
 """A policy or an environment as data: each method checked, and traced to a program."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,7 @@ from pp_bandits.core.contracts import Environment, Policy, State
 from pp_bandits.core.errors import explained
 from pp_bandits.core.memo import remembered
 from pp_bandits.core.programs import Program, traced
-from pp_bandits.core.records import Choice, Context, Observation, Problem, Round, blank_rows
-from pp_bandits.core.trees import pytree
+from pp_bandits.core.records import Choice, Context, Problem, Round, blank_rows
 from pp_bandits.decide.bayes import bayes_states
 from pp_bandits.kernels.random import key_shape
 from pp_bandits.model.rows import Rows
@@ -25,9 +24,7 @@ from pp_bandits.model.target import Target
 class _States:
     """Traces methods between flat states, whose types are those that a loop would settle on."""
 
-    def __init__(
-        self, name: str, init: Callable[[Array], State], changes: dict[str, tuple[Any, ...]]
-    ) -> None:
+    def __init__(self, name: str, init: Callable[[Array], State], changes: dict[str, Any]) -> None:
         self.name, self.types = name, list[Any]()
         self.layout: Any = None
 
@@ -42,12 +39,7 @@ class _States:
                     with explained(f"{name}.{method}"):
                         after = jax.eval_shape(lambda *a, f=change: f(*a), state, *arguments)
                     same_structure(f"{name}.{method}", state, after)
-                    leaves = [
-                        old
-                        if old.dtype == new.dtype
-                        else old.astype(jnp.result_type(old, new.dtype))
-                        for old, new in zip(leaves, jax.tree.leaves(after), strict=True)
-                    ]
+                    leaves = list(map(_promoted, leaves, jax.tree.leaves(after)))
             self.types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
             return self.flat(leaves)
 
@@ -63,12 +55,13 @@ class _States:
         return self.flat(after)
 
     def trace(self, method: str, function: Callable[..., Any], *arguments: Any) -> Program:
+        unflatten = self.layout.unflatten
         with explained(f"{self.name}.{method}"):
-            return traced(
-                lambda leaves, *rest: function(self.layout.unflatten(leaves), *rest),
-                self.types,
-                *arguments,
-            )
+            return traced(lambda s, *rest: function(unflatten(s), *rest), self.types, *arguments)
+
+
+def _promoted(old: Array, new: Array) -> Array:
+    return old if old.dtype == new.dtype else old.astype(jnp.result_type(old, new.dtype))
 
 
 class FittedRows(NamedTuple):
@@ -78,45 +71,20 @@ class FittedRows(NamedTuple):
     theta: Array
 
 
-@pytree("programs")
-@dataclass(frozen=True)
-class TracedPolicy(Policy):
-    programs: dict[str, Program]
+class TracedPolicy(NamedTuple):
+    """The methods of `Policy`. `masked` is `choose` under a mask, where one is expected."""
 
-    def init(self, problem: Problem, key: Array) -> State:
-        return self.programs["init"](key)
-
-    def choose_in(self, state: State, context: Context, key: Array) -> Choice:
-        name = "choose" if context.available is None else "masked"
-        return self.programs[name](state, context, key)
-
-    def quantities(self, state: State) -> dict[str, Array]:
-        return self.programs["quantities"](state)
-
-    @property
-    def is_trial(self) -> bool:
-        return self.programs["winner"].results is not None
-
-    def winner(self, state: State) -> Array | None:
-        return self.programs["winner"](state)
-
-    def update(self, state: State, observation: Observation) -> State:
-        return self.programs["update"](state, observation)
-
-    def refit(self, state: State, key: Array) -> State:
-        return self.programs["refit"](state, key)
-
-    def accepts(self, state: State, reward: Array) -> Array:
-        return jnp.vectorize(lambda each: self.programs["accepts"](state, each))(reward)
-
-    def health(self, state: State) -> dict[str, Array]:
-        return self.programs["health"](state)
-
-    def final_health(self, state: State, key: Array) -> dict[str, Array]:
-        return self.programs["final_health"](state, key)
-
-    def fitted_rows(self, state: State) -> list[FittedRows]:
-        return self.programs["fitted_rows"](state)
+    init: Program
+    choose: Program
+    masked: Program | None
+    update: Program
+    refit: Program
+    accepts: Program
+    health: Program
+    final_health: Program
+    quantities: Program
+    winner: Program
+    fitted_rows: Program
 
 
 def _fitted_rows(state: State) -> list[FittedRows]:
@@ -156,44 +124,33 @@ def traced_policy(
 
     of_arms, zeros = problem.n_arm_features, np.zeros(problem.n_arms, row.x.dtype)
     shown = Context(x=row.x[of_arms:], arm_x=np.outer(zeros, row.x[:of_arms]) if of_arms else None)
-    shown = replace(
-        Context(x=zeros) if policy.sees_means else shown, pending=np.int32(0) if delayed else None
+    shown = Context(x=zeros) if policy.sees_means else shown
+    shown = replace(shown, pending=np.int32(0) if delayed else None)
+    with_mask = replace(shown, available=zeros == 0)
+    data = TracedPolicy(
+        init=states.init,
+        choose=states.trace("choose", choose, shown, key),
+        update=changing("update"),
+        refit=changing("refit"),
+        accepts=states.trace("accepts", policy.accepts, row.reward),
+        health=states.trace("health", health),
+        final_health=states.trace("final_health", policy.final_health, key),
+        quantities=states.trace("quantities", quantities),
+        winner=states.trace("winner", policy.winner),
+        fitted_rows=states.trace("init", _fitted_rows),
+        masked=states.trace("choose", choose, with_mask, key) if masked else None,
     )
-    programs = {
-        "init": states.init,
-        "choose": states.trace("choose", choose, shown, key),
-        "update": changing("update"),
-        "refit": changing("refit"),
-        "accepts": states.trace("accepts", policy.accepts, row.reward),
-        "health": states.trace("health", health),
-        "final_health": states.trace("final_health", policy.final_health, key),
-        "quantities": states.trace("quantities", quantities),
-        "winner": states.trace("winner", policy.winner),
-        "fitted_rows": states.trace("init", _fitted_rows),
-    }
-    if masked:
-        programs["masked"] = states.trace(
-            "choose", choose, replace(shown, available=zeros == 0), key
-        )
-    return TracedPolicy(programs), [each.target for each in bayes_states(states.first)]
+    return data, [each.target for each in bayes_states(states.first)]
 
 
-@pytree("start", "advance")
-@dataclass(frozen=True)
-class TracedEnvironment(Environment):
-    start: Program
-    advance: Program
-
-    def init(self, key: Array) -> State:
-        return self.start(key)
-
-    def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
-        return self.advance(state, t, key)
+class TracedEnvironment(NamedTuple):
+    init: Program
+    step: Program
 
     @property
     def round(self) -> Round:
         """The shapes and types of a round."""
-        return self.advance.results[1]
+        return self.step.results[1]
 
 
 @remembered
