@@ -74,7 +74,7 @@ def test_no_built_in_leans_on_a_silent_promotion(name):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         data, problem = prepare_environment(env, 64)
         loop = Loop(
-            data, prepare(policy, problem, delayed=True).learner, 64, 1, 4, delay=3, as_trial=True
+            data, prepare(policy, problem, late=True).learner, 64, 1, 4, delay=3, as_trial=True
         )
         runs, _ = jax.eval_shape(loop, np.arange(2, dtype=np.uint32))
     assert runs["policy"]["regret"].dtype == np.float32

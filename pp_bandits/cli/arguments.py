@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+from argparse import ArgumentTypeError
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -19,9 +20,7 @@ class _Parser(argparse.ArgumentParser):
 def _whole(least: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
         if not text.strip().isdecimal() or not least <= int(text) < 2**32:
-            raise argparse.ArgumentTypeError(
-                f"needs a whole number of at least {least}, not {text!r}"
-            )
+            raise ArgumentTypeError(f"needs a whole number of at least {least}, not {text!r}")
         return int(text)
 
     return convert
@@ -34,7 +33,7 @@ def _list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
                 return items
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"needs values with commas between them, not {text!r}")
+        raise ArgumentTypeError(f"needs values with commas between them, not {text!r}")
 
     return split
 
@@ -44,85 +43,67 @@ def _looks(text: str) -> list[int]:
         return _list_of(_whole(1))(text)
     first, last, every = map(_whole(1), text.split(":"))
     if not 0 <= last - first <= 10**5 * every:
-        raise argparse.ArgumentTypeError(f"needs from 1 to 100,000 looks, not {text!r}")
+        raise ArgumentTypeError(f"needs from 1 to 100,000 looks, not {text!r}")
     return list(range(first, last + 1, every))
 
 
 def _flag(help: str, metavar: str | None = None, **options: Any) -> dict[str, Any]:
-    return {"help": help, **({"metavar": metavar} if metavar else {}), **options}
+    """The value's placeholder gives its type, and the help ends with any default."""
+    if metavar:
+        options = {"metavar": metavar, "type": _TYPES.get(metavar, str)} | options
+    return {"help": help + " (default: %(default)s)" * ("default" in options), **options}
 
 
-_NAMES = _list_of(str)
+_TYPES = {"FILE": Path, "DIR": Path, "LIST": _list_of(str), "N": _whole(1), "P": float}
+_NUMBERS = _list_of(float)
+_METHODS = "laplace", "ep", "variational", "nested", "svi", "auto", "nuts"
 _FLAGS = {
-    "file": _flag("a CSV, TSV, Parquet or xlsx file", "FILE", type=Path),
-    "--means": _flag("the arms' means, such as 0.6,0.2,0.9", "LIST", type=_list_of(float)),
-    "--data": _flag("the IWPC file, for real patients", "FILE", type=Path),
+    "file": _flag("a CSV, TSV, Parquet or xlsx file", "FILE"),
+    "--means": _flag("the arms' means, such as 0.6,0.2,0.9", "LIST", type=_NUMBERS),
+    "--data": _flag("the IWPC file, for real patients", "FILE"),
     "--boundary": _flag(
         "inclusive: exactly 21 mg is low, and 49 high",
         choices=("exclusive", "inclusive"),
         default="exclusive",
     ),
-    "--log": _flag("your own log of decisions", "FILE", type=Path),
+    "--log": _flag("your own log of decisions", "FILE"),
     "--at": _flag("numbers of rows at which to compare", "LIST", type=_list_of(_whole(0))),
     "--label": _flag("the label's column: a name, or a position from 1 (-1 is the last)", "COL"),
-    "--rewards": _flag(
-        "in place of --label: a reward column for each arm, or all", "LIST", type=_NAMES
-    ),
+    "--rewards": _flag("in place of --label: a reward column for each arm, or all", "LIST"),
     "--looks": _flag(
         "outcomes known at each look: 300,600,900 or FIRST:LAST:EVERY (default: ten even looks)",
         "LIST",
         type=_looks,
     ),
-    "--delay": _flag(
-        "patients enrolled before an outcome is known", "N", type=_whole(0), default=0
-    ),
-    "--floor": _flag("each open arm's least share (default: 0)", "P", type=float, default=0.0),
-    "--superiority": _flag(
-        "an arm wins above this chance of being best (default: 0.99)", "P", type=float, default=0.99
-    ),
-    "--inferiority": _flag(
-        "an arm is dropped below this chance (default: 0.01)", "P", type=float, default=0.01
-    ),
-    "--bounds": _flag(
-        "the least and greatest possible reward (default: 0,1)",
-        "LIST",
-        type=_list_of(float),
-        default=[0, 1],
-    ),
+    "--delay": _flag("patients enrolled before an outcome comes", "N", type=_whole(0), default=0),
+    "--floor": _flag("each open arm's least share", "P", default=0.0),
+    "--superiority": _flag("an arm wins above this chance of being best", "P", default=0.99),
+    "--inferiority": _flag("an arm is dropped below this chance", "P", default=0.01),
+    "--bounds": _flag("the rewards' least and greatest", "LIST", type=_NUMBERS, default="0,1"),
     "--by": _flag("also report by the groups in this column", "COL"),
     "--arm": _flag("the column of the arm chosen", "COL"),
     "--reward": _flag("the column of the reward", "COL"),
     "--propensity": _flag("the column of the chosen arm's probability", "COL"),
     "--uniform": _flag("declare that arms were chosen uniformly", action="store_true"),
     "--features": _flag(
-        "the columns to learn from (default: all others; for replay and estimate, none)",
-        "LIST",
-        type=_NAMES,
+        "the columns to learn from (default: all others; for replay and estimate, none)", "LIST"
     ),
-    "--drop": _flag("learn from all other columns but these", "LIST", type=_NAMES),
-    "--categorical": _flag(
-        "columns in which each spelling or number is a category", "LIST", type=_NAMES
-    ),
-    "--arms": _flag("all the labels or arms, in order", "LIST", type=_NAMES),
-    "--encoding": _flag("the file's text encoding (default: utf-8)", "NAME", default="utf-8"),
+    "--drop": _flag("learn from all other columns but these", "LIST"),
+    "--categorical": _flag("columns in which each spelling or number is a category", "LIST"),
+    "--arms": _flag("all the labels or arms, in order", "LIST"),
+    "--encoding": _flag("the file's text encoding", "NAME", default="utf-8"),
     "--separator": _flag("the character between cells (default: worked out)", "CHAR"),
     "--decimal": _flag("the decimal mark, . or , (default: worked out)", "MARK"),
     "--header": _flag("whether a row names the columns", action=argparse.BooleanOptionalAction),
     "--sheet": _flag("the workbook's sheet", "NAME"),
     "--model": _flag("logistic, ordinal, linear, hierarchical, beta or file.py:function", "M"),
-    "--inference": _flag(
-        "how posteriors are fitted (default: laplace)",
-        choices=("laplace", "ep", "variational", "nested", "svi", "auto", "nuts"),
-        type=str.lower,
-    ),
-    "--policies": _flag("the policies to run, such as ucb,thompson", "LIST", type=_NAMES),
-    "--steps": _flag("steps in each run", "N", type=_whole(1)),
-    "--seeds": _flag("the number of runs", "N", type=_whole(1)),
-    "--first-seed": _flag("the first run's seed (default: 0)", "N", type=_whole(0), default=0),
-    "--checkpoint": _flag("keep finished batches here, and resume from them", "DIR", type=Path),
-    "--out": _flag(
-        "where tables and figures go (default: results)", "DIR", type=Path, default=Path("results")
-    ),
+    "--inference": _flag("how to fit (default: laplace)", choices=_METHODS, type=str.lower),
+    "--policies": _flag("the policies to run, such as ucb,thompson", "LIST"),
+    "--steps": _flag("steps in each run", "N"),
+    "--seeds": _flag("the number of runs", "N"),
+    "--first-seed": _flag("the first run's seed", "N", type=_whole(0), default=0),
+    "--checkpoint": _flag("keep finished batches here, and resume from them", "DIR"),
+    "--out": _flag("where tables and figures go", "DIR", default=Path("results")),
     "--device": _flag("default: a GPU if JAX finds one", choices=("cpu", "gpu"), type=str.lower),
     "--x64": _flag("compute in float64", action="store_true"),
     "--json": _flag("print one JSON object in place of the tables", action="store_true"),
@@ -171,9 +152,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     """Every flag has an attribute, whether or not the command takes it."""
     parser = _Parser(prog="pp-bandits", description="Bayesian bandit studies.")
     parser.add_argument("--version", action="version", version=metadata.version("pp-bandits"))
-    parser.set_defaults(
-        **{flag.lstrip("-").replace("-", "_"): spec.get("default") for flag, spec in _FLAGS.items()}
-    )
+    for flag, spec in _FLAGS.items():
+        parser.set_defaults(**{flag.lstrip("-").replace("-", "_"): spec.get("default")})
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (purpose, flags) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
@@ -183,19 +163,16 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.log and (args.data or args.steps or not (args.arm and args.reward)):
         raise ValueError("--log needs --arm and --reward, and does not go with --data or --steps")
-    about_a_log = (
-        args.arm or args.reward or args.features or args.drop or args.categorical or args.arms
-    )
-    if args.command == "compare" and about_a_log and not args.log:
+    columns = args.arm, args.reward, args.features, args.drop, args.categorical, args.arms
+    if args.command == "compare" and any(columns) and not args.log:
         raise ValueError("the options that name columns need --log")
     if args.command == "replay" and bool(args.propensity) == args.uniform:
         raise ValueError(
             "replay needs either --propensity COL, the probability of each logged arm, or "
             "--uniform if the arms were chosen uniformly at random"
         )
-    if args.command == "table" and (
-        bool(args.label) == bool(args.rewards) or (args.rewards and args.arms)
-    ):
+    is_muddled = bool(args.label) == bool(args.rewards) or (args.rewards and args.arms)
+    if args.command == "table" and is_muddled:
         raise ValueError(
             "table needs either --label COL, with any --arms, or --rewards with a column for each "
             "arm (--rewards all takes every column)"

@@ -34,12 +34,8 @@ def study(options: Options, means: Sequence[float] = MEANS) -> Report:
 
     edges = recorded(runs, [steps - 100])[-2:]
     last = edges[1] - edges[0]
-    table = regret_table(runs).join(
-        [
-            columns(pb.metrics.best_arm_share(runs, edges=edges).squeeze("window"), "best arm"),
-            columns(pb.metrics.stuck(runs, last=last), "stuck"),
-        ]
-    )
+    best = columns(pb.metrics.best_arm_share(runs, edges=edges).squeeze("window"), "best arm")
+    table = regret_table(runs).join([best, columns(pb.metrics.stuck(runs, last=last), "stuck")])
     report = Report(
         f"{env.n_arms} Bernoulli arms with means {', '.join(map(given, means))}: "
         f"{counted(runs.sizes['seed'], 'run')} of {counted(steps, 'step')}. "
@@ -47,11 +43,8 @@ def study(options: Options, means: Sequence[float] = MEANS) -> Report:
         findings=ranking(runs, learners),
         data=policy_data(runs),
     )
-    report.tables["bernoulli_regret"] = (
-        f"Regret; the best arm's share of the last {counted(last, 'step')}; the share of runs in "
-        "which that is under half",
-        table,
-    )
+    title = f"Regret; the best arm's share of the last {counted(last, 'step')}; the share of runs"
+    report.table("bernoulli_regret", f"{title} in which that is under half", table)
     for name in learners:
         if (stuck := table.at[name, "stuck"]) >= 0.01:
             mean, se, median = table.loc[name, ["expected", "expected se", "median"]]
@@ -65,7 +58,7 @@ def study(options: Options, means: Sequence[float] = MEANS) -> Report:
     report.figures["fig1_regret_comparison"] = pb.plots.regret(shown)
     report.figures["fig2_optimal_arm_selection"] = pb.plots.best_arm_share(shown)
     if isinstance(thompson := chosen.get("thompson"), pb.Bayes):
-        log = options.first_run(env, thompson, runs, "thompson")
+        log = options.first_run(env, thompson, steps)
         fit = pb.fit(thompson.model, thompson.inference, log, at=checkpoints(steps, (50, 500)))
         # The runner-up, a poor arm and the best.
         by_mean = np.argsort(means, kind="stable")

@@ -58,7 +58,8 @@ def run(argv: list[str] | None) -> int:
 
 def _run(args: argparse.Namespace) -> None:
     _configure(args)
-    studies = _studies(args)
+    names = ["bernoulli", "dose", "compare"] if args.command == "demo" else [args.command]
+    studies = {name: _study(name, args) for name in names}
     folder, data = writable_folder(args.out), {}
     for name, study in studies.items():
         report, written = study(), False
@@ -75,11 +76,8 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _json(command: str, studies: dict[str, Any]) -> str:
-    every = {
-        f"{study}/{name}": found
-        for study, data in studies.items()
-        for name, found in data.get("policies", {}).items()
-    }
+    policies = {study: data.get("policies", {}) for study, data in studies.items()}
+    every = {f"{study}/{name}": own[name] for study, own in policies.items() for name in own}
     found = {"policies": every, "studies": studies} if command == "demo" else studies[command]
     return json.dumps(plain_json(found), allow_nan=False)
 
@@ -101,57 +99,35 @@ def _configure(args: argparse.Namespace) -> None:
         )
 
 
-def _studies(args: argparse.Namespace) -> dict[str, Callable[[], Report]]:
-    """Read the command's input, and return the work left to do."""
+def _study(name: str, args: argparse.Namespace) -> Callable[[], Report]:
+    """Read the study's input, and return the work left to do."""
     shared = (field.name for field in dataclasses.fields(Options) if field.name != "progress")
     options = Options(progress=not args.quiet, **{name: getattr(args, name) for name in shared})
+    stated = {each: getattr(args, each) for each in ("encoding", "decimal", "header", "sheet")}
     separator = "\t" if args.separator in ("\\t", "tab") else args.separator
-    format = pb.tables.Format(
-        encoding=args.encoding,
-        separator=separator,
-        decimal=args.decimal,
-        header=args.header,
-        sheet=args.sheet,
-    )
-    reading = {
-        "features": args.features,
-        "drop": args.drop or (),
-        "categorical": args.categorical or (),
-        "arms": args.arms,
-        "format": format,
-    }
-
-    if args.command == "table":
-        return {
-            "table": lambda: own_data.table(
-                options, args.file, args.label, args.rewards, args.by, reading
-            )
-        }
-    if args.command == "trial":
-        return {"trial": lambda: trials.design(options, args)}
-    if args.command in ("replay", "estimate"):
-        if not (args.features or args.drop):
-            reading["features"] = ()
-        log = pb.tables.read_log(
-            args.file, arm=args.arm, reward=args.reward, propensity=args.propensity, **reading
-        )
-        if args.command == "estimate":
-            return {"estimate": lambda: trials.estimates(log, args.file.name, args.bounds)}
-        return {
-            "replay": lambda: own_data.replay(
-                options, log, args.file.name, uniform=args.uniform, order=args.arms
-            )
-        }
-    if args.log:
-        log = pb.tables.read_log(args.log, arm=args.arm, reward=args.reward, **reading)
-        # With a fixed noise, a linear model would leave Laplace nothing to approximate.
-        model = own_data.model_for_log(options, log, args.arms, noise=None)
-        announce(f"features: {', '.join(log['feature'].values)}")
-        return {"compare": lambda: trust.on_log(model, log, args.at, "compare_log", args.log.name)}
-    people = dose.patients(args.data, args.boundary, format)
-    studies: dict[str, Callable[[], Report]] = {
-        "bernoulli": lambda: bernoulli.study(options, args.means or bernoulli.MEANS),
-        "dose": lambda: dose.study(options, people),
-        "compare": lambda: trust.on_patients(options, people, args.at),
-    }
-    return studies if args.command == "demo" else {args.command: studies[args.command]}
+    format = pb.tables.Format(separator=separator, **stated)
+    reading = {"features": args.features, "arms": args.arms, "format": format}
+    reading |= {"drop": args.drop or (), "categorical": args.categorical or ()}
+    if name == "bernoulli":
+        return lambda: bernoulli.study(options, args.means or bernoulli.MEANS)
+    if name == "table":
+        return lambda: own_data.table(options, args, reading)
+    if name == "trial":
+        return lambda: trials.design(options, args)
+    if name in ("dose", "compare") and not args.log:
+        people = dose.patients(args.data, args.boundary, format)
+        if name == "dose":
+            return lambda: dose.study(options, people)
+        return lambda: trust.on_patients(options, people, args.at)
+    if not (args.log or args.features or args.drop):
+        reading["features"] = ()
+    reading |= {"arm": args.arm, "reward": args.reward, "propensity": args.propensity}
+    log = pb.tables.read_log(args.log or args.file, **reading)
+    if name == "estimate":
+        return lambda: trials.estimates(log, args.file.name, args.bounds)
+    if name == "replay":
+        return lambda: own_data.replay(options, log, args)
+    # With a fixed noise, a linear model would leave Laplace nothing to approximate.
+    model = own_data.model_for_log(options, log, args.arms, noise=None)
+    announce(f"features: {', '.join(log['feature'].values)}")
+    return lambda: trust.on_log(model, log, args.at, "compare_log", args.log.name)

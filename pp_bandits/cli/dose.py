@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import xarray as xr
 
 import pp_bandits as pb
 from pp_bandits.cli.options import Options, checkpoints, recorded
-from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
+from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table, reward_table
 from pp_bandits.core.contracts import Model
 from pp_bandits.model import sites
 from pp_bandits.plots.digits import counted
@@ -34,11 +34,7 @@ class Patients:
         return options.named_model(3, self.env.n_features, ordinal=self.ordinal_prior)
 
 
-def patients(
-    data: Path | None,
-    boundary: Literal["exclusive", "inclusive"] = "exclusive",
-    format: pb.tables.Format | None = None,
-) -> Patients:
+def patients(data: Path | None, boundary: Any = "exclusive", format: Any = None) -> Patients:
     if data is None:
         about = "The patients are simulated, and nothing here is dosing advice."
         return Patients(pb.envs.Dose(), "dose", "simulated patients", about, 5000, {})
@@ -56,10 +52,7 @@ def patients(
 def policies(options: Options, people: Patients) -> dict[str, pb.Policy]:
     known: dict[str, pb.Policy] = {"fixed": pb.policies.Fixed(MEDIUM)}
     if isinstance(env := people.env, pb.envs.IWPC):
-        known |= {
-            "clinical": env.formula("clinical"),
-            "pharmacogenetic": env.formula("pharmacogenetic"),
-        }
+        known |= {name: env.formula(name) for name in ("clinical", "pharmacogenetic")}
     known |= options.learners(people.model(options))
     # The ordinal model has neither one linear predictor nor a learned scale.
     inference = "variational" if options.inference in ("ep", "nested") else options.inference
@@ -72,33 +65,24 @@ def study(options: Options, people: Patients) -> Report:
     env, stem, known = people.env, people.stem, policies(options, people)
     default = [name for name in known if name != "ordinal" or options.model is None]
     chosen = options.chosen(known, default) | {"oracle": known["oracle"]}
-    runs = options.simulate(
-        env,
-        chosen,
-        people.steps,
-        NUTS_SEEDS if options.inference in ("nested", "svi", "nuts") else SEEDS,
-    )
+    seeds = NUTS_SEEDS if options.inference in ("nested", "svi", "nuts") else SEEDS
+    runs = options.simulate(env, chosen, people.steps, seeds)
     steps = runs.attrs["steps"]
     edges = recorded(runs, (200, 1000, 3000))
     minority = (runs["best_arm"] == HIGH) & (runs["step"] > edges[-2])
     whom = f"patients {edges[-2] + 1}-{steps} whom the oracle gives the high dose"
 
-    right = columns(pb.metrics.reward(runs, edges=edges), "").join(
-        columns(pb.metrics.reward(runs), "all")
-    )
     regret = regret_table(runs).join(columns(pb.metrics.regret(runs, realised=True), "realised"))
-    doses = columns(pb.metrics.arm_shares(runs, where=minority), "")
+    doses = columns(pb.metrics.arm_shares(runs, where=minority))
     report = Report(
         f"Warfarin dose: {counted(runs.sizes['seed'], 'run')} of {counted(steps, 'patient')}. "
         f"{people.about} ± is a standard error.",
-        tables={
-            f"{stem}_share_right": ("Share right, by patients seen", right),
-            f"{stem}_regret": ("Regret", regret),
-            f"{stem}_minority": (f"Doses given to {whom}", doses),
-        },
         findings=ranking(runs, [name for name in chosen if name != "oracle"]),
         data=policy_data(runs),
     )
+    report.table(f"{stem}_share_right", "Share right, by patients seen", reward_table(runs, edges))
+    report.table(f"{stem}_regret", "Regret", regret)
+    report.table(f"{stem}_minority", f"Doses given to {whom}", doses)
     learners = {name: policy for name, policy in chosen.items() if isinstance(policy, pb.Bayes)}
     if len(served := doses.loc[list(learners), "high"].dropna().sort_values()) > 1:
         report.findings.append(
@@ -109,42 +93,29 @@ def study(options: Options, people: Patients) -> Report:
     on = f"on {people.label}"
     # On real patients the oracle is always right, which would flatten every other curve.
     curves = runs.drop_sel(policy="oracle") if stem == "iwpc" and len(chosen) > 1 else runs
+    title = f"Doses for {people.label}{whom.removeprefix('patients')}"
     report.figures = {
         f"{stem}_learning_curves": pb.plots.reward(curves, title=f"Share of right doses {on}"),
         f"{stem}_regret": pb.plots.regret(runs, title=f"Cumulative regret {on}"),
-        f"{stem}_minority": pb.plots.arm_shares(
-            runs,
-            where=minority,
-            title=f"Doses for {people.label}{whom.removeprefix('patients')}",
-        ),
+        f"{stem}_minority": pb.plots.arm_shares(runs, where=minority, title=title),
     }
     shown = [name for name in ("thompson", "ordinal") if name in learners] or list(learners)[:1]
-    logs = {name: options.first_run(env, learners[name], runs, name) for name in shown}
-    fits = {
-        name: pb.fit(
-            learners[name].model, learners[name].inference, log, at=checkpoints(steps), draws=500
-        )
-        for name, log in logs.items()
-    }
+    logs, fits = {}, {}
+    for name in shown:
+        policy, at = learners[name], checkpoints(steps)
+        logs[name] = options.first_run(env, policy, steps)
+        fits[name] = pb.fit(policy.model, policy.inference, logs[name], at=at, draws=500)
     if shown:
         title = f"The posterior in one {words(shown[0])} run of {steps:,} {people.label}"
         report.figures[f"{stem}_posterior"] = pb.plots.evolution(fits[shown[0]], title=title)
-    if len({_name(learners[name].model) for name in shown}) == 2 and steps >= 200:
-        log = logs["thompson"]
-        chances = {
-            _name(learners[name].model): _chances(learners[name].model, fits[name], log["x"].values)
-            for name in shown
-        }
-        truth = pb.simulate(
-            env,
-            {str(arm): pb.policies.Fixed(arm) for arm in range(3)},
-            steps=steps,
-            seeds=[options.first_seed],
-        )
+    models = {name: learners[name].model for name in shown}
+    if len(set(map(_name, models.values()))) == 2 and steps >= 200:
+        x = logs["thompson"]["x"].values
+        chances = {_name(model): _chances(model, fits[name], x) for name, model in models.items()}
+        always = [options.first_run(env, pb.policies.Fixed(arm), steps) for arm in range(3)]
+        right = np.array([run["reward"] for run in always])
         title = f"What each model believes, after one Thompson run of {steps:,} {people.label}"
-        report.figures[f"{stem}_calibration"] = calibration(
-            log["x"].values, truth["reward"].values[:, 0], chances, title
-        )
+        report.figures[f"{stem}_calibration"] = calibration(x, right, chances, title)
     return report
 
 

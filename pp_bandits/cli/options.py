@@ -17,6 +17,7 @@ from pp_bandits.core.errors import explained
 from pp_bandits.io.files import existing_file
 
 announce = logging.getLogger("pp_bandits").info
+Policies = Mapping[str, pb.Policy]
 REFIT_EVERY = 10
 MOST_RECORDS = 2_000_000
 RULES = {
@@ -52,50 +53,33 @@ class Options:
     def seed_range(self, default: int) -> range:
         return range(self.first_seed, self.first_seed + (self.seeds or default))
 
-    def chosen(
-        self, known: Mapping[str, pb.Policy], default: Iterable[str] | None = None
-    ) -> dict[str, pb.Policy]:
+    def chosen(self, known: Policies, default: Iterable[str] = ()) -> dict[str, pb.Policy]:
         by_key = {name.casefold(): name for name in known}
         names = self.policies or list(default or known)
         if unknown := [name for name in names if name.casefold() not in by_key]:
-            raise ValueError(
-                f"unknown policy {unknown[0]!r}; choose from {validate.listing(list(known))}"
-            )
+            choices = validate.listing(list(known))
+            raise ValueError(f"unknown policy {unknown[0]!r}; choose from {choices}")
         return {by_key[name.casefold()]: known[by_key[name.casefold()]] for name in names}
 
     def learners(self, model: Model) -> dict[str, pb.Policy]:
         """The model under each rule."""
-        method = METHODS[self.inference or "laplace"]
-        return {
-            name: pb.Bayes(model, method, rule, refit_every=REFIT_EVERY)
-            for name, rule in RULES.items()
-        }
+        method, every = METHODS[self.inference or "laplace"], REFIT_EVERY
+        return {name: pb.Bayes(model, method, RULES[name], refit_every=every) for name in RULES}
 
     def simulate(
-        self, env: pb.Environment, policies: Mapping[str, pb.Policy], steps: int, seeds: int
+        self, env: pb.Environment, policies: Policies, steps: int, seeds: int, **more: Any
     ) -> xr.Dataset:
         """Run with the given defaults."""
         steps, seed_range = self.steps or steps, self.seed_range(seeds)
         announce(f"simulating {', '.join(policies)}")
-        return pb.simulate(
-            env,
-            policies,
-            steps=steps,
-            seeds=seed_range,
-            record_every=spacing(env, steps, len(seed_range)),
-            checkpoint=self.checkpoint,
-            progress=self.progress,
-        )
+        more = {"record_every": spacing(env, steps, len(seed_range))} | more
+        more |= {"checkpoint": self.checkpoint, "progress": self.progress}
+        return pb.simulate(env, policies, steps=steps, seeds=seed_range, **more)
 
-    def first_run(
-        self, env: pb.Environment, policy: pb.Policy, runs: xr.Dataset, name: str
-    ) -> xr.Dataset:
-        """Every step of one policy's first run."""
-        if runs.attrs["record_every"] > 1:
-            runs = pb.simulate(
-                env, {name: policy}, steps=runs.attrs["steps"], seeds=[self.first_seed]
-            )
-        return runs.sel(policy=name, seed=self.first_seed)
+    def first_run(self, env: pb.Environment, policy: pb.Policy, steps: int) -> xr.Dataset:
+        """Every step of a policy's first run."""
+        runs = pb.simulate(env, {"first": policy}, steps=steps, seeds=[self.first_seed])
+        return runs.squeeze(["policy", "seed"])
 
     def named_model(
         self, n_arms: int, n_features: int, default: str = "logistic", **settings: dict[str, Any]
@@ -132,9 +116,8 @@ def spacing(env: pb.Environment, steps: int, n_seeds: int) -> int:
 def recorded(runs: xr.Dataset, wanted: Iterable[int]) -> list[int]:
     """Window edges: 0, the recorded step at or before each one wanted, and the last step."""
     steps = runs["step"].values
-    return sorted(
-        {0, int(steps[-1]), *(int(steps[steps <= edge].max(initial=0)) for edge in wanted)}
-    )
+    edges = (int(steps[steps <= edge].max(initial=0)) for edge in wanted)
+    return sorted({0, int(steps[-1]), *edges})
 
 
 def checkpoints(n_rows: int, wanted: Iterable[int] = (50, 200, 1000)) -> list[int]:

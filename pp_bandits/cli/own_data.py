@@ -1,7 +1,7 @@
 """Studies of a user's labelled table or log."""
 
 import warnings
-from pathlib import Path
+from argparse import Namespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import pp_bandits as pb
 from pp_bandits.analyse import estimators
 from pp_bandits.analyse.evidence import Evidence
 from pp_bandits.cli.options import RULES, Options, announce, recorded
-from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
+from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table, reward_table
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Model
 from pp_bandits.envs.readers import labelled_from, rewards_from
@@ -26,20 +26,11 @@ from pp_bandits.run.replay import propensities
 MOST_STEPS, TABLE_SEEDS, REPLAY_SEEDS = 50_000, 16, 20
 
 
-def table(
-    options: Options,
-    file: Path,
-    label: str | None,
-    rewards: list[str] | None,
-    by: str | None,
-    reading: dict[str, Any],
-) -> Report:
-    """With a `label`, the reward is 1 for naming it. Else each arm has a column of `rewards`."""
-    rewards = None if [name.casefold() for name in rewards or ()] == ["all"] else rewards
-    source, order = (
-        Table(file, [label] if label else rewards or [], reading.pop("format")),
-        reading["arms"],
-    )
+def table(options: Options, args: Namespace, reading: dict[str, Any]) -> Report:
+    """With a label, the reward is 1 for naming it. Else each arm has a column of rewards."""
+    file, label, by, order = args.file, args.label, args.by, args.arms
+    rewards = None if [name.casefold() for name in args.rewards or ()] == ["all"] else args.rewards
+    source = Table(file, [label] if label else rewards or [], reading.pop("format"))
     env: Any
     if label:
         env = labelled_from(source, label, **reading)
@@ -47,74 +38,51 @@ def table(
         about, earned = f"the label in {source.find(label)!r}", "Share right"
         lost = "Wrong choices"
         _require_order(options, env.arm_names, order)
-        model = options.named_model(env.n_arms, env.n_features)
+        learners = options.learners(options.named_model(env.n_arms, env.n_features))
     else:
-        env = rewards_from(
-            source, rewards, *(reading[n] for n in ("features", "drop", "categorical"))
-        )
+        columns_to_use = (reading[name] for name in ("features", "drop", "categorical"))
+        env = rewards_from(source, rewards, *columns_to_use)
         payouts, best = env.rewards.sum(0), "the arm with the highest total"
         about, earned = "a reward column for each arm", "Mean reward"
         lost = "Reward short of each row's best"
         model = _model_for(options, env.rewards, env.n_arms, env.n_features)
+        learners = _learners(options, model, env.rewards, env.n_arms, env.n_features)
     if by is not None:
-        codes, groups = source.labels(
-            source.find(by), MAX_CATEGORIES, "--by needs a column of categories"
-        )
-    learners = (
-        options.learners(model)
-        if label
-        else _learners(options, model, env.rewards, env.n_arms, env.n_features)
-    )
+        advice = "--by needs a column of categories"
+        codes, groups = source.labels(source.find(by), MAX_CATEGORIES, advice)
     chosen = options.chosen({"fixed": pb.policies.Fixed(int(payouts.argmax()))} | learners)
     runs = options.simulate(env, chosen, min(len(env.x), MOST_STEPS), TABLE_SEEDS)
     steps = runs.attrs["steps"]
 
-    edges = recorded(runs, (steps // 10, steps // 2))
-    right = columns(pb.metrics.reward(runs, edges=edges), "").join(
-        columns(pb.metrics.reward(runs), "all")
-    )
     report = Report(
         f"{file.name}: {len(env.x):,} rows, with {about}. Arms: "
         f"{validate.listing(runs['arm_name'].values.tolist())}. Features: "
         f"{validate.listing(runs['feature'].values.tolist())}. {runs.sizes['seed']:,} shuffles of "
         f"{steps:,} rows; fixed always chooses {best}. ± is a standard error.",
-        tables={
-            "table_share_right": (f"{earned}, by rows seen", right),
-            "table_regret": (f"Regret: {lost.lower()}", regret_table(runs)),
-            "table_arms": (
-                "Share of choices, by arm",
-                _long(pb.metrics.arm_shares(runs).rename(arm_name="arm")),
-            ),
-        },
-        figures={
-            "table_learning_curves": pb.plots.reward(
-                runs, window=max(20, steps // 25), title=f"{earned} on {file.name}"
-            ),
-            "table_regret": pb.plots.regret(runs, title=f"{lost} on {file.name}"),
-            "table_arms": pb.plots.arm_shares(runs, title=f"Arms chosen on {file.name}"),
-        },
         findings=ranking(runs, list(chosen)),
-        data=policy_data(runs)
-        | {"rows": len(env.x), "arms": env.arm_names, "features": env.feature_names},
+        data=policy_data(runs),
     )
+    report.data |= {"rows": len(env.x), "arms": env.arm_names, "features": env.feature_names}
+    right = reward_table(runs, recorded(runs, (steps // 10, steps // 2)))
+    report.table("table_share_right", f"{earned}, by rows seen", right)
+    report.table("table_regret", f"Regret: {lost.lower()}", regret_table(runs))
+    by_arm = pb.metrics.arm_shares(runs).rename(arm_name="arm")
+    report.table("table_arms", "Share of choices, by arm", columns(by_arm, rows="arm"))
+    window, on = max(20, steps // 25), f"on {file.name}"
+    report.figures = {
+        "table_learning_curves": pb.plots.reward(runs, window=window, title=f"{earned} {on}"),
+        "table_regret": pb.plots.regret(runs, title=f"{lost} {on}"),
+        "table_arms": pb.plots.arm_shares(runs, title=f"Arms chosen {on}"),
+    }
     if by is not None:
         group_of = runs["row"].copy(data=codes[runs["row"].values])
         named = dict(enumerate(groups)) | ({-1: "(missing)"} if (codes < 0).any() else {})
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             shares = [runs["reward"].where(group_of == code).mean("step") for code in named]
         by_group = pb.metrics.over_seeds(xr.concat(shares, pd.Index(named.values(), name="group")))
-        report.tables["table_groups"] = f"{earned}, by {source.find(by)}", _long(by_group)
+        title = f"{earned}, by {source.find(by)}"
+        report.table("table_groups", title, columns(by_group, rows="group"))
     return report
-
-
-def _long(summary: xr.Dataset) -> pd.DataFrame:
-    """A row for each arm or group, and a column for each policy."""
-    parts = {
-        f"{name}{suffix}": summary[statistic].sel(policy=name).to_pandas()
-        for name in summary["policy"].values
-        for statistic, suffix in (("mean", ""), ("se", " se"))
-    }
-    return pd.DataFrame(parts)
 
 
 def _require_order(options: Options, names: Any, order: list[str] | None) -> None:
@@ -125,13 +93,10 @@ def _require_order(options: Options, names: Any, order: list[str] | None) -> Non
         )
 
 
-def model_for_log(
-    options: Options, log: xr.Dataset, order: list[str] | None, **linear: Any
-) -> Model:
+def model_for_log(options: Options, log: xr.Dataset, order: Any, **linear: Any) -> Model:
     _require_order(options, log["arm_name"].values.tolist(), order)
-    return _model_for(
-        options, log["reward"].values, log.sizes["arm_name"], log.sizes["feature"], **linear
-    )
+    sizes = log.sizes["arm_name"], log.sizes["feature"]
+    return _model_for(options, log["reward"].values, *sizes, **linear)
 
 
 def _model_for(options: Options, reward: Any, n_arms: int, n_features: int, **linear: Any) -> Model:
@@ -143,39 +108,29 @@ def _learners(
     options: Options, model: Model, reward: Any, n_arms: int, n_features: int
 ) -> dict[str, pb.Policy]:
     """With 0/1 rewards and only an intercept, the exact Beta posterior is the default."""
-    if (
-        np.isin(reward, (0, 1)).all()
-        and n_features == 1
-        and not (options.model or options.inference)
-    ):
+    is_plain = n_features == 1 and not (options.model or options.inference)
+    if is_plain and np.isin(reward, (0, 1)).all():
         beta = pb.models.BetaBernoulli(n_arms)
         return {name: pb.Bayes(beta, pb.Conjugate(), rule) for name, rule in RULES.items()}
     return options.learners(model)
 
 
-def replay(
-    options: Options, log: xr.Dataset, source: str, *, uniform: bool, order: list[str] | None
-) -> Report:
+def replay(options: Options, log: xr.Dataset, args: Namespace) -> Report:
+    source, uniform = args.file.name, args.uniform
     arms, reward = log["arm_name"].values.tolist(), log["reward"].values
-    model = model_for_log(options, log, order)
+    model = model_for_log(options, log, args.arms)
     known = _learners(options, model, reward, len(arms), log.sizes["feature"])
     known["uniform"] = pb.policies.Uniform()
-    chosen = options.chosen(
-        known | {f"fixed:{name}": pb.policies.Fixed(at) for at, name in enumerate(arms)}, known
-    )
+    fixed = {f"fixed:{name}": pb.policies.Fixed(at) for at, name in enumerate(arms)}
+    chosen = options.chosen(known | fixed, known)
     announce(f"replaying {', '.join(chosen)}")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "this log is too small")  # The report says it.
         found = pb.replay(log, chosen, seeds=options.seed_range(REPLAY_SEEDS), uniform=uniform)
 
-    rows = (
-        found[["value", "se", "lower", "upper", "ess", "accepted"]]
-        .drop_vars("settings")
-        .to_dataframe()
-    )
-    rows = rows.dropna(subset="ess").rename(
-        columns={"se": "value se", "lower": "95% from", "upper": "to"}
-    )
+    shown = found[["value", "se", "lower", "upper", "ess", "accepted"]].drop_vars("settings")
+    plain = shown.to_dataframe().dropna(subset="ess")
+    rows = plain.rename(columns={"se": "value se", "lower": "95% from", "upper": "to"})
     rows.loc[rows.index.get_level_values("estimator") != "replay", "accepted"] = np.nan
     alone, prob = [], propensities(log, uniform)
     evidence = Evidence(log["arm"].values, prob, reward, len(arms))
@@ -191,36 +146,18 @@ def replay(
         f"{measured(reward.mean(), error)}. "
         f"Features: {validate.listing(features) or 'none (see --features)'}. "
         "± is a standard error.",
-        tables={
-            "replay_policies": ("Mean reward a step", rows),
-            "replay_arms": (
-                "Always choosing one arm, by the self-normalised estimate",
-                pd.DataFrame(alone, pd.Index(arms, name="arm"), [*rows.columns[:5], "reliable"]),
-            ),
-        },
-        figures={
-            "replay_policies": estimates(
-                found, f"Policies valued on {source}, {len(reward):,} rows"
-            )
-        },
         findings=[f"{kind}: {text}." for kind, text in remarks.items() if text],
         data={"policies": {}, "rows": len(reward), "warning": found.attrs["warning"]},
     )
+    report.table("replay_policies", "Mean reward a step", rows)
+    by_arm = pd.DataFrame(alone, pd.Index(arms, name="arm"), [*rows.columns[:5], "reliable"])
+    report.table("replay_arms", "Always choosing one arm, by the self-normalised estimate", by_arm)
+    title = f"Policies valued on {source}, {len(reward):,} rows"
+    report.figures["replay_policies"] = estimates(found, title)
+    plain = plain.drop(columns="accepted").rename(columns={"value": "mean"})
     for name, policy in chosen.items():
-        own = {
-            estimator: {
-                "mean": row["value"],
-                "se": row["value se"],
-                "lower": row["95% from"],
-                "upper": row["to"],
-                "ess": row["ess"],
-            }
-            for estimator, row in rows.loc[name].iterrows()
-        }
+        own = plain.loc[name].to_dict("index")
         facts = {key: found[key].sel(policy=name).values for key in ("accepted", "reliable")}
-        report.data["policies"][name] = {
-            "reward": own["replay" if policy.learns else "snips"],
-            "estimates": own,
-            **facts,
-        }
+        first = own["replay" if policy.learns else "snips"]
+        report.data["policies"][name] = {"reward": first, "estimates": own, **facts}
     return report

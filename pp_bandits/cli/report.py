@@ -32,6 +32,9 @@ class Report:
     findings: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
 
+    def table(self, name: str, title: str, rows: pd.DataFrame) -> None:
+        self.tables[name] = title, rows
+
     def write(self, folder: Path) -> None:
         for name, (_, table) in self.tables.items():
             safe = table.reset_index().apply(_as_texts).rename(columns=_as_text)
@@ -44,25 +47,23 @@ class Report:
 
     def text(self) -> str:
         tables = [f"{title}\n{_readable(table)}" for title, table in self.tables.values()]
-        findings = [
-            textwrap.fill(f"- {line}", 100, subsequent_indent="  ") for line in self.findings
-        ]
+        findings = [textwrap.fill(f"- {f}", 100, subsequent_indent="  ") for f in self.findings]
         return "\n\n".join([textwrap.fill(self.heading, 100), *tables, "\n".join(findings)]).strip()
 
 
-def columns(summary: xr.Dataset, name: str) -> pd.DataFrame:
-    """A metric as a row a policy: one column, or one for each entry of its other dimension."""
-    other = [dim for dim in summary["mean"].dims if dim != "policy"]
-    parts = (
-        {str(at): summary.sel({other[0]: at}) for at in summary[other[0]].values}
-        if other
-        else {"": summary}
-    )
-    found = {}
+def columns(summary: xr.Dataset, name: str = "", rows: str = "policy") -> pd.DataFrame:
+    """A metric as a table: one column, or one for each entry of its other dimension."""
+    parts, found = {"": summary}, {}
+    for other in set(summary["mean"].dims) - {rows}:
+        parts = {str(at): summary.sel({other: at}) for at in summary[other].values}
     for label, part in parts.items():
         title = f"{name} {label}".strip()
         found[title], found[f"{title} se"] = part["mean"].to_pandas(), part["se"].to_pandas()
     return pd.DataFrame(found)
+
+
+def reward_table(runs: xr.Dataset, edges: list[int]) -> pd.DataFrame:
+    return columns(metrics.reward(runs, edges=edges)).join(columns(metrics.reward(runs), "all"))
 
 
 def regret_table(runs: xr.Dataset) -> pd.DataFrame:
@@ -73,22 +74,14 @@ def regret_table(runs: xr.Dataset) -> pd.DataFrame:
 
 def policy_data(runs: xr.Dataset) -> dict[str, Any]:
     summaries = {"regret": metrics.regret(runs), "reward": metrics.reward(runs)}
-    health = [
-        name
-        for name, values in runs.data_vars.items()
-        if values.dims == ("policy", "seed") and name not in ("size", "winner", "right_winner")
-    ]
-    policies = {}
+    counts = [name for name in runs.data_vars if runs[name].dims == ("policy", "seed")]
+    health = [name for name in counts if name not in ("size", "winner", "right_winner")]
+    policies: dict[str, Any] = {}
     for name in runs["policy"].values.tolist():
-        run = runs.sel(policy=name)
-        policies[name] = {
-            **{
-                kind: {k: float(v) for k, v in found.sel(policy=name).items()}
-                for kind, found in summaries.items()
-            },
-            "path": str(run["path"].values),
-            "health": {kind: int(run[kind].sum()) for kind in health},
-        }
+        run, own = runs.sel(policy=name), policies.setdefault(name, {})
+        for kind, found in summaries.items():
+            own[kind] = {k: float(v) for k, v in found.sel(policy=name).items()}
+        own |= {"path": str(run["path"].values), "health": {k: int(run[k].sum()) for k in health}}
     return {"policies": policies, "seeds": runs.sizes["seed"], **runs.attrs}
 
 
@@ -97,16 +90,15 @@ def ranking(runs: xr.Dataset, contenders: list[str]) -> list[str]:
     order = metrics.regret(runs)["mean"].to_pandas()[contenders].sort_values().index.tolist()
     if runs.sizes["seed"] < 2:
         return ["One run cannot rank policies; use more seeds."]
-    sentences = []
-    for better, worse in pairwise(order):
+
+    def sentence(better: str, worse: str) -> str:
         gap = metrics.paired_regret(runs, baseline=better).sel(policy=worse)
         amount = measured(float(gap["mean"]), float(gap["se"]))
-        sentences.append(
-            f"{better} has less regret than {worse}, by {amount}."
-            if gap["lower"] > 0
-            else f"These runs do not separate {better} from {worse} (difference {amount})."
-        )
-    return sentences
+        if gap["lower"] > 0:
+            return f"{better} has less regret than {worse}, by {amount}."
+        return f"These runs do not separate {better} from {worse} (difference {amount})."
+
+    return [sentence(*pair) for pair in pairwise(order)]
 
 
 def plain_json(value: Any) -> Any:

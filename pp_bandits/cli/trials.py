@@ -6,7 +6,7 @@ import pandas as pd
 import xarray as xr
 
 import pp_bandits as pb
-from pp_bandits.cli.options import Options, announce
+from pp_bandits.cli.options import Options
 from pp_bandits.cli.report import Report, policy_data
 from pp_bandits.core import validate
 from pp_bandits.plots.digits import counted, given
@@ -21,20 +21,9 @@ def design(options: Options, args: argparse.Namespace) -> Report:
     looks = args.looks or sorted({-(-steps * look // LOOKS) for look in range(1, LOOKS + 1)})
     rule = pb.rules.Floored(pb.rules.Thompson(), floor=args.floor)
     policy = pb.Bayes(pb.models.BetaBernoulli(env.n_arms), pb.Conjugate(), rule)
-    trial = pb.Trial(
-        policy, looks=looks, superiority=args.superiority, inferiority=args.inferiority
-    )
-    announce("simulating trials")
-    runs = pb.simulate(
-        env,
-        {"trial": trial},
-        steps=steps,
-        seeds=options.seed_range(SEEDS),
-        record_every=steps,
-        delay=args.delay,
-        checkpoint=options.checkpoint,
-        progress=options.progress,
-    )
+    thresholds = {"superiority": args.superiority, "inferiority": args.inferiority}
+    trial = {"trial": pb.Trial(policy, looks=looks, **thresholds)}
+    runs = options.simulate(env, trial, steps, SEEDS, record_every=steps, delay=args.delay)
     found = pb.metrics.trial(runs).sel(policy="trial", drop=True).reset_coords(drop=True)
     names = {"se": "mean se", "lower": "95% from", "upper": "to"}
     table = found.to_dataframe().rename(columns=names)
@@ -64,12 +53,8 @@ def estimates(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
     arms = found[["pulls", "value", "lower", "upper"]].to_dataframe()
     leader = str(arms["value"].idxmax())
     lead = found.sel(arm=leader, drop=True).drop_sel(versus=leader)
-    leads = pd.DataFrame(
-        {
-            name: lead[f"difference{end}"].to_pandas()
-            for name, end in (("difference", ""), ("lower", "_lower"), ("upper", "_upper"))
-        }
-    )
+    ends = {"difference": "", "lower": "_lower", "upper": "_upper"}
+    leads = pd.DataFrame({name: lead[f"difference{end}"].to_pandas() for name, end in ends.items()})
     beaten = leads["lower"] > 0
     sentences = {
         f"Arm {leader!r} is clearly ahead of": leads.index[beaten].tolist(),
@@ -80,22 +65,17 @@ def estimates(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
         for start, others in sentences.items()
         if others
     ]
-    return Report(
+    findings += ["Each interval is at 95% by itself, with no allowance for the number of them."]
+    report = Report(
         f"{source}: {counted(found.attrs['rows'], 'decision')}. Each interval holds under adaptive "
         f"allocation and at any stopping time, provided that {found.attrs['assumes']}.",
-        tables={
-            "estimate_arms": ("Mean reward", arms.rename(columns=interval)),
-            "estimate_differences": (
-                f"The lead of arm {leader!r} over each other arm",
-                leads.rename(columns=interval),
-            ),
-        },
         figures={"estimate_arms": arm_values(found, f"Arms valued on {source}")},
         results={"estimate": found},
-        findings=[
-            *findings,
-            "Each interval is at 95% by itself, with no allowance for the number of them.",
-        ],
-        data={"arms": arms.to_dict("index"), "leader": leader, "leads": leads.to_dict("index")}
-        | {"assumes": found.attrs["assumes"]},
+        findings=findings,
+        data={"arms": arms.to_dict("index"), "leader": leader, "leads": leads.to_dict("index")},
     )
+    report.data["assumes"] = found.attrs["assumes"]
+    report.table("estimate_arms", "Mean reward", arms.rename(columns=interval))
+    title = f"The lead of arm {leader!r} over each other arm"
+    report.table("estimate_differences", title, leads.rename(columns=interval))
+    return report

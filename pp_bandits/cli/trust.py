@@ -30,14 +30,9 @@ def on_patients(options: Options, people: Patients, at: Sequence[int] | None) ->
     target = target_for(model, env.n_arms, env.n_features)
     names = ["laplace"] * (not target.scales) + _between(target)[:1] + ["nuts"]
     racers = {name: replace(options, inference=name).learners(model)["thompson"] for name in names}
-    first = next(iter(racers))
     announce("simulating a log")
-    log = pb.simulate(env, {first: racers[first]}, steps=steps, seeds=[options.first_seed]).squeeze(
-        ["policy", "seed"]
-    )
-    groups = np.array([f"oracle: {name}" for name in log["arm_name"].values])[
-        log["best_arm"].values
-    ]
+    log = options.first_run(env, racers[names[0]], steps)
+    groups = np.char.add("oracle: ", log["arm_name"].values.astype(str))[log["best_arm"].values]
     stem = "compare" if people.stem == "dose" else f"compare_{people.stem}"
     report = on_log(model, log, at, stem, f"one Thompson run of {steps:,} {people.label}", groups)
     report.heading += f" {people.about}"
@@ -55,25 +50,17 @@ def on_patients(options: Options, people: Patients, at: Sequence[int] | None) ->
         seconds[name] = time.perf_counter() - started
         each.append(runs)
     both = xr.merge(each, join="outer", compat="no_conflicts")
-    report.tables[f"{stem}_race"] = (
-        f"Regret of Thompson with each method: {counted(both.sizes['seed'], 'paired run')}",
-        regret_table(both).assign(seconds=pd.Series(seconds)),
-    )
-    report.figures[f"{stem}_race"] = race(
-        both, seconds, f"Thompson with each method, on {people.label}"
-    )
+    title = f"Regret of Thompson with each method: {counted(both.sizes['seed'], 'paired run')}"
+    report.table(f"{stem}_race", title, regret_table(both).assign(seconds=pd.Series(seconds)))
+    title = f"Thompson with each method, on {people.label}"
+    report.figures[f"{stem}_race"] = race(both, seconds, title)
     report.findings += ranking(both, list(racers))
     report.data |= policy_data(both) | {"race_seconds": seconds}
     return report
 
 
 def on_log(
-    model: Model,
-    log: xr.Dataset,
-    at: Sequence[int] | None,
-    stem: str,
-    source: str,
-    groups: Any = None,
+    model: Model, log: xr.Dataset, at: Any, stem: str, source: str, groups: Any = None
 ) -> Report:
     at = checked_checkpoints(at or checkpoints(log.sizes["step"]), log.sizes["step"])
     others = _between(target_for(model, log.sizes["arm_name"], log.sizes["feature"]))
@@ -87,14 +74,12 @@ def on_log(
     shift = abs(found["mean_shift"])
     by_arm: Any = shift.groupby("parameter_arm").max().to_pandas()
     pulls = found["pulls"].to_pandas()
-    arms = pd.DataFrame(
-        {
-            "pulls": pulls.stack(),
-            "worst shift": by_arm.reindex(columns=pulls.columns).rename_axis(columns="arm").stack(),
-            "P(best) Laplace": found["p_best"][0].to_pandas().stack(),
-            "P(best) NUTS": found["p_best"][1].to_pandas().stack(),
-        }
-    ).dropna(axis=1, how="all")
+    arms = {
+        "pulls": pulls.stack(),
+        "worst shift": by_arm.reindex(columns=pulls.columns).rename_axis(columns="arm").stack(),
+        "P(best) Laplace": found["p_best"][0].to_pandas().stack(),
+        "P(best) NUTS": found["p_best"][1].to_pandas().stack(),
+    }
     summary = {
         "worst shift": shift.max("parameter"),
         "sd ratio from": found["sd_ratio"].min("parameter"),
@@ -112,50 +97,33 @@ def on_log(
     }
     differs = found["disagreement_by_group"].transpose("checkpoint", ...).to_pandas()
     differs.insert(0, "all rows", found["disagreement"].values)
-    report = Report(
-        f"Laplace against NUTS on {source}. A shift is an error of the mean, in NUTS's sds.",
-        tables={
-            f"{stem}_summary": ("Laplace's error after each number of rows", _frame(summary)),
-            f"{stem}_arms": ("By arm", arms),
-            f"{stem}_decisions": ("How often Thompson would choose differently", differs),
-            f"{stem}_health": (
-                f"NUTS's health, and each fit's time (compiling took {compiling})",
-                _frame(health),
-            ),
-        },
-        results={f"{stem}_{name.lower()}": fit for name, fit in every.items()}
-        | {f"{stem}_report": found},
-        findings=[
-            f"At {counted(count, 'row')}, {verdict}: {reason}."
-            for count, verdict, reason in zip(
-                at, found["verdict"].values, found["reason"].values, strict=True
-            )
-        ],
-    )
-    facts = {"worst_mean_shift": summary["worst shift"]} | {
-        name: found[name]
-        for name in ("checkpoint", "trusted", "verdict", "reason", "pareto_k", "disagreement")
-    }
+    meaning = "A shift is an error of the mean, in NUTS's sds."
+    report = Report(f"Laplace against NUTS on {source}. {meaning}")
+    report.table(f"{stem}_summary", "Laplace's error after each number of rows", _frame(summary))
+    report.table(f"{stem}_arms", "By arm", pd.DataFrame(arms).dropna(axis=1, how="all"))
+    report.table(f"{stem}_decisions", "How often Thompson would choose differently", differs)
+    title = f"NUTS's health, and each fit's time (compiling took {compiling})"
+    report.table(f"{stem}_health", title, _frame(health))
+    report.results = {f"{stem}_{name.lower()}": fit for name, fit in every.items()}
+    report.results[f"{stem}_report"] = found
+    verdicts = zip(at, found["verdict"].values, found["reason"].values, strict=True)
+    report.findings = [f"At {counted(n, 'row')}, {verdict}: {why}." for n, verdict, why in verdicts]
+    kept = "checkpoint", "trusted", "verdict", "reason", "pareto_k", "disagreement"
+    facts = {"worst_mean_shift": summary["worst shift"]} | {name: found[name] for name in kept}
     report.data = {"comparison": {name: values.values for name, values in facts.items()}}
 
     worst_at = at[int(summary["worst shift"].fillna(0).values.argmax())]
     names = found["parameter"].values
     ranked = np.argsort(-shift.sel(checkpoint=worst_at).values, kind="stable")
     title = f"Both posteriors, on {source}"
-    report.figures = {
-        f"{stem}_evolution": pb.plots.evolution(fits, title=title),
-        f"{stem}_forest": pb.plots.forest(fits, checkpoint=worst_at, title=title),
-        f"{stem}_errors": pb.plots.errors(
-            found, title=f"Laplace's error against NUTS, on {source}"
-        ),
-    }
+    report.figures[f"{stem}_evolution"] = pb.plots.evolution(fits, title=title)
+    report.figures[f"{stem}_forest"] = pb.plots.forest(fits, checkpoint=worst_at, title=title)
+    title = f"Laplace's error against NUTS, on {source}"
+    report.figures[f"{stem}_errors"] = pb.plots.errors(found, title=title)
     if len(names) > 1:
-        report.figures[f"{stem}_pair"] = pb.plots.pair(
-            fits,
-            checkpoint=worst_at,
-            parameters=names[ranked[:2]].tolist(),
-            title=f"The two of {len(names):,} parameters that Laplace shifts most\non {source}",
-        )
+        title = f"The two of {len(names):,} parameters that Laplace shifts most\non {source}"
+        pair = {"checkpoint": worst_at, "parameters": names[ranked[:2]].tolist()}
+        report.figures[f"{stem}_pair"] = pb.plots.pair(fits, title=title, **pair)
     if others:
         _add_methods(report, every, stem, source)
     return report
@@ -179,24 +147,21 @@ def _add_methods(report: Report, fits: dict[str, xr.DataTree], stem: str, source
         "verdict": found["verdict"],
         "same choices": found["trusted_for_decisions"],
     }
-    table = pd.DataFrame({name: values.to_series() for name, values in columns.items()})
-    report.tables[f"{stem}_methods"] = "Every method that suits the model, against NUTS", table
+    title = "Every method that suits the model, against NUTS"
+    report.table(f"{stem}_methods", title, _frame(columns))
     report.results[f"{stem}_methods_report"] = found
     report.figures[f"{stem}_cost"] = cost(found, f"Error against time, on {source}")
-    facts = {"worst_mean_shift": columns["worst shift"]} | {
-        name: found[name] for name in ("trusted", "trusted_for_decisions", "verdict", "seconds")
-    }
+    kept = "trusted", "trusted_for_decisions", "verdict", "seconds"
+    facts = {"worst_mean_shift": columns["worst shift"]} | {name: found[name] for name in kept}
     report.data["methods"] = {
         name.lower(): {fact: values.values[row] for fact, values in facts.items()}
         for row, name in enumerate(approximations)
     }
     trusted = found["method"].values[found["trusted"].all("checkpoint").values]
-    report.findings.append(
-        f"Trusted at every checkpoint: {', '.join(trusted)}."
-        if len(trusted)
-        else "No method short of NUTS is trusted at every checkpoint."
-    )
+    none = "No method short of NUTS is trusted at every checkpoint."
+    some = f"Trusted at every checkpoint: {', '.join(trusted)}."
+    report.findings.append(some if len(trusted) else none)
 
 
 def _frame(columns: dict[str, xr.DataArray]) -> pd.DataFrame:
-    return pd.DataFrame({name: values.to_pandas() for name, values in columns.items()})
+    return pd.DataFrame({name: values.to_series() for name, values in columns.items()})

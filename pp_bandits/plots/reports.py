@@ -70,9 +70,8 @@ def _by_arm(report: xr.Dataset) -> tuple[list[tuple[str, xr.Dataset, Look]], lis
     groups = [(f"Arm: {arm}", report.isel(parameter=owners == arm), shown[arm]) for arm in shown]
     if (rest := ~np.isin(owners, list(shown))).any():
         name = "Other parameters" if shown else "All arms"
-        groups.append(
-            (name, report.isel(parameter=rest), WHOLE | {"marker": "x"} if shown else WHOLE)
-        )
+        look = WHOLE | {"marker": "x"} if shown else WHOLE
+        groups.append((name, report.isel(parameter=rest), look))
     extra = len(ranked) - len(shown)
     pooled = f"{extra:,} of {len(ranked):,} arms, those with the least error"
     return groups, [f"Pooled in “Other parameters”: {pooled}"] if extra else []
@@ -130,9 +129,8 @@ def errors(
             beside = places + 0.4 * (at - (len(groups) - 1) / 2) / len(groups)
             value = _on_scale(axes, beside, value, look, keys)
             interval = 1.96 * se if bands else None
-            legend[name] = axes.errorbar(
-                beside, value, interval, linewidth=1.1, elinewidth=0.7, **look
-            )[0]
+            drawn = axes.errorbar(beside, value, interval, linewidth=1.1, elinewidth=0.7, **look)
+            legend[name] = drawn[0]
         _draw_limits(axes, error.limits)
         for place, verdict in enumerate(verdicts):
             if verdict in VERDICTS:
@@ -145,13 +143,8 @@ def errors(
     sheet.label(x="Rows seen")
     legend |= keys | {"Limit of trust": Line2D([], [], **LIMIT)}
     legend |= {v.capitalize(): Patch(**look) for v, look in VERDICTS.items() if v in verdicts}
-    return sheet.finish(
-        title,
-        setting="with 95% Monte Carlo intervals" * bands,
-        omitted=omitted,
-        names=[error.name for error in ERRORS.values()],
-        legend=list(legend.items()),
-    )
+    about, names = "with 95% Monte Carlo intervals" * bands, [e.name for e in ERRORS.values()]
+    return sheet.finish(title, setting=about, omitted=omitted, names=names, legend=legend.items())
 
 
 def _percent(share: float, _: Any) -> str:
@@ -200,9 +193,6 @@ def cost(report: xr.Dataset, title: str) -> Figure:
         _draw_limits(axes, (limit,))
     sheet.panels[1].yaxis.set_major_formatter(_percent)
     sheet.label(x="Seconds for a fit, once compiled")
-    return sheet.finish(
-        title,
-        setting="one mark a checkpoint, larger for more rows",
-        names=[ERRORS[kind].name for kind in panels],
-        legend=[*legend.items(), *keys.items(), ("Limit of trust", Line2D([], [], **LIMIT))],
-    )
+    legend |= keys | {"Limit of trust": Line2D([], [], **LIMIT)}
+    about, names = "one mark a checkpoint, larger for more rows", [ERRORS[k].name for k in panels]
+    return sheet.finish(title, setting=about, names=names, legend=legend.items())

@@ -34,9 +34,8 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
     counts, look = found.checkpoints, unmarked(looks(["thompson"])["thompson"])
     shape = len(arms), len(counts)
     sheet = Sheet(None, math.prod(shape), columns=len(counts), height=0.3 + 1.45 * len(arms))
-    curves = np.array(
-        [[found.of(found.parameters[arm], n).curve() for n in counts] for arm in arms]
-    )
+    each_arm = [found.parameters[arm] for arm in arms]
+    curves = np.array([[found.of(name, n).curve() for n in counts] for name in each_arm])
     draw_densities(sheet.panels, np.concatenate(curves), look, floors=0)
     names = []
     for axes, (row, column) in zip(sheet.panels, np.ndindex(shape), strict=True):
@@ -95,12 +94,9 @@ def race(runs: xr.Dataset, seconds: Mapping[str, float], title: str) -> Figure:
     regret = metrics.over_seeds(runs["regret"].isel(step=shown_steps(runs)))
     legend = draw_curves(left, regret.sel(policy=list(seconds)), bands=True)
     left.set(xlabel="Step", ylabel="Expected regret (95% interval)", ylim=(0, None))
-    bars = right.bar(
-        [literal(words(name), 12) for name in seconds],
-        list(seconds.values()),
-        color=[look["color"] for look in looks(seconds).values()],
-    )
-    right.bar_label(bars, fmt="%.3g s")
+    labels = [literal(words(name), 12) for name in seconds]
+    colours = [look["color"] for look in looks(seconds).values()]
+    right.bar_label(right.bar(labels, list(seconds.values()), color=colours), fmt="%.3g s")
     right.set(ylabel="Seconds for all runs, once compiled")
     right.margins(y=0.12)
     right.grid(axis="x", visible=False)
@@ -139,11 +135,8 @@ def _intervals(rows: Any, labels: Sequence[str], colours: Sequence[str]) -> Shee
     axes.scatter(rows["value"], places, 24, colours, edgecolors="black", linewidths=0.5, zorder=3)
     # Such an interval cannot be drawn, and its dot alone would look certain.
     bounded = np.isfinite(np.asarray(rows["upper"] - rows["lower"]))
-    labels = [
-        f"{text}{'' if ok else ': no finite interval'}"
-        for text, ok in zip(labels, bounded, strict=True)
-    ]
-    axes.set_yticks(places, [literal(label, 45) for label in labels])
+    notes = np.where(bounded, "", ": no finite interval")
+    axes.set_yticks(places, [literal(a + b, 45) for a, b in zip(labels, notes, strict=True)])
     axes.set_ylim(0.4 - max(len(labels), 1), 0.6)
     axes.grid(axis="y", visible=False)
     return sheet

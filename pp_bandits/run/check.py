@@ -17,6 +17,7 @@ from pp_bandits.io.runs import check_names
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.learner import Learner, Streams, accepted, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
+from pp_bandits.run.tracing import TracedEnvironment
 
 TRIAL_STEPS, TRIAL_DRAWS = 64, 4000
 
@@ -62,9 +63,8 @@ def check(policy: Policy, env: Environment) -> None:
     prepared.audit_after(fitted)
     if not policy.sees_means:
         first = jax.tree.map(lambda each: each[0], rounds[0])
-        context = Context(
-            x=first.x.astype(precision()), available=first.available, arm_x=first.arm_x
-        )
+        x = first.x.astype(precision())
+        context = Context(x=x, available=first.available, arm_x=first.arm_x)
         _check_probabilities(name, _first_choices(loop.learner, context))
     warn_of_health(name, run["health"])
 
@@ -89,12 +89,10 @@ def check_rounds(loop: Loop, name: str) -> Round:
 
 def fault(name: str, loop: Loop, seed: int, step: int, arm: Any = None) -> ValueError:
     last = loop.learner.problem.n_arms - 1
-    cause = (
-        f"chose arm {arm}, but the arms are numbered 0 to {last}"
-        if arm is not None and not 0 <= arm <= last
-        else "met a feature or mean that is not finite, a reward outside its model's support, or "
-        f"chose an arm outside 0 to {last}"
-    )
+    cause = "met a feature or mean that is not finite, a reward outside its model's support, or "
+    cause += f"chose an arm outside 0 to {last}"
+    if arm is not None and not 0 <= arm <= last:
+        cause = f"chose arm {arm}, but the arms are numbered 0 to {last}"
     if loop.env.round.available is not None:
         cause += "; or no arm was available, or it chose one that was not"
     return ValueError(f"at step {step + 1} of seed {seed}, {name} {cause}")
@@ -106,7 +104,7 @@ def _run(loop: Loop) -> Any:
 
 
 @run_now
-def _rounds(env: Environment, steps: Array) -> Round:
+def _rounds(env: TracedEnvironment, steps: Array) -> Round:
     keys = Streams.of(0)
     state = env.init(keys.env_init)
     return lax.scan(lambda now, t: env.step(now, t, fork(keys.rounds, t)), state, steps)[1]
@@ -115,8 +113,7 @@ def _rounds(env: Environment, steps: Array) -> Round:
 @run_now
 def _first_choices(learner: Learner, context: Context) -> Choice:
     keys = Streams.of(0)
-    state = learner.start(keys)
-    state = state._replace(policy=learner.policy.refit(state.policy, keys.refits))
+    state = learner.refit(learner.start(keys), keys)
     choose = jax.vmap(lambda i: learner.act(state, context, fork(keys.choices, i)))
     return choose(jnp.arange(TRIAL_DRAWS))
 

@@ -129,6 +129,9 @@ class Learner:
         found = self.policy.winner(state.policy)
         return jnp.full((), -1, jnp.int32) if found is None else found
 
+    def closing_health(self, state: Learning, keys: Streams) -> dict[str, Array]:
+        return self.policy.health(state.policy) | self.closing_checks(state, keys)
+
     def closing_checks(self, state: Learning, keys: Streams) -> dict[str, Array]:
         return self.policy.final_health(state.policy, fork(keys.refits, 2**31 - 1))
 

@@ -112,7 +112,7 @@ class Loop:
             state, last = learner.run(state, start, turn, lambda c: c[0] < turns, keys)
         end, records, _ = last[1]
         ending = {
-            "health": learner.policy.health(state.policy) | learner.closing_checks(state, keys),
+            "health": learner.closing_health(state, keys),
             "outcome": self._outcome(state, end.trial) if end.trial else {},
             "fault": end.first_fault,
             "extents": end.extents,

@@ -34,8 +34,8 @@ def probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) -> 
     """Check the policy; then each arm's chance in each row, or None if the policy learns."""
     if isinstance(policy, Agent):
         return _of_agent(policy, log)
-    learner = prepare(policy, replace(problem, is_open_ended=True), delayed=True).learner
-    if learner.policy.is_trial:
+    learner = prepare(policy, replace(problem, is_open_ended=True), late=True).learner
+    if learner.policy.winner.results is not None:
         raise ValueError("a trial that stops has no mean reward a step to replay; simulate it")
     steps = Stepwise(learner, 0)
     steps.require_support(log["reward"].values)
@@ -58,21 +58,14 @@ def _of_agent(agent: Agent, log: xr.Dataset) -> NDArray[Any]:
 
 
 def replays(
-    name: str,
-    policy: Policy,
-    problem: Problem,
-    log: xr.Dataset,
-    prob: Any,
-    seeds: Any,
-    shuffle: bool | None,
+    name: str, policy: Policy, problem: Problem, log: xr.Dataset, seeds: Any, shuffle: bool | None
 ) -> tuple[list[NDArray[Any]], list[list[NDArray[Any]]]]:
     """The rows that each seed accepted; and for a learner, those of replays of resampled logs."""
-    prepared = prepare(policy, problem)
+    prepared, prob = prepare(policy, problem), log["prob"].values
     prepared.audit_before(len(prob))
     rows = padded_rows(log, problem.capacity)
-    groups = (
-        sorted_groups(log["arm"].values, log["reward"].values, prob) if shuffle is None else None
-    )
+    arm, reward = log["arm"].values, log["reward"].values
+    groups = sorted_groups(arm, reward, prob) if shuffle is None else None
     run = executable(_Replay(prepared.learner, rows), rows.arm, np.int32(0), np.uint32(0))
 
     def once(source: NDArray[Any], seed: np.uint32) -> tuple[NDArray[Any], Any, Any]:
@@ -131,12 +124,6 @@ class _Replay:
             state = when(match, lambda now: learner.observe(now, row), state)
             return state, (after, carry[1].at[after - 1].set(match))
 
-        start = jnp.int32(0), jnp.zeros(len(order), bool)
-        state, (_, matched) = learner.run(
-            learner.start(keys), start, turn, lambda c: c[0] < n, keys
-        )
-        return (
-            matched,
-            learner.closing_health(state, keys),
-            learner.policy.fitted_rows(state.policy),
-        )
+        first, start = learner.start(keys), (jnp.int32(0), jnp.zeros(len(order), bool))
+        end, (_, matched) = learner.run(first, start, turn, lambda c: c[0] < n, keys)
+        return matched, learner.closing_health(end, keys), learner.policy.fitted_rows(end.policy)

@@ -65,18 +65,16 @@ def replay(
     require_fixed_arms(log, "replay")
     policies = validate.named_policies(policies)
     validate.whole("the number of rows", log.sizes["step"])
-    prob = propensities(log, uniform)
-    found = precisely(lambda: _valued(log, prob, dict(policies), seed_list, shuffle))
+    log = log.assign(prob=("step", propensities(log, uniform)))
+    found = precisely(lambda: _valued(log, dict(policies), seed_list, shuffle))
     if found.attrs["warning"]:
         warnings.warn(found.attrs["warning"], HealthWarning, stacklevel=2)
     return found
 
 
-def _valued(
-    log: xr.Dataset, prob: Any, policies: dict[str, Any], seed_list: Any, shuffle: bool | None
-) -> xr.Dataset:
+def _valued(log: xr.Dataset, policies: dict[str, Any], seeds: Any, shuffle: Any) -> xr.Dataset:
     n_rows, n_arms = log.sizes["step"], log.sizes["arm_name"]
-    x, arm, reward = (log[name].values for name in ("x", "arm", "reward"))
+    x, arm, reward, prob = (log[name].values for name in ("x", "arm", "reward", "prob"))
     require_digits(x, reward)
     problem = Problem(n_arms=n_arms, n_features=x.shape[1], capacity=bucket(n_rows))
     frozen = {name: probabilities(policy, problem, log) for name, policy in policies.items()}
@@ -88,7 +86,7 @@ def _valued(
         found: dict[str, Estimate] = {}
         taken: list[NDArray[Any]] = []
         if isinstance(policy, Policy):
-            taken, resampled = replays(name, policy, problem, log, prob, seed_list, shuffle)
+            taken, resampled = replays(name, policy, problem, log, seeds, shuffle)
             found["replay"] = estimators.from_replays(taken, resampled, reward)
         accepted.append(np.mean([len(rows) for rows in taken]) if taken else np.nan)
         if (probs := frozen[name]) is None:
@@ -111,16 +109,13 @@ def _valued(
         causes = "; ".join(f"{name} {fault}" for name, fault in faults.items())
         warning = f"this log is too small to rank policies, or overlaps them too little: {causes}"
     columns = zip(Valued._fields, np.transpose(table, (2, 0, 1)), strict=True)
-    result = xr.Dataset(
-        {name: (("policy", "estimator"), values) for name, values in columns},
-        {"policy": list(policies), "estimator": list(ESTIMATORS)},
-        provenance()
-        | {"rows": n_rows, "seeds": len(seed_list), "warning": warning, "note": evidence.note},
-    )
-    return result.assign(
-        accepted=("policy", accepted),
-        reliable=("policy", [name not in faults for name in policies]),
-    ).assign_coords(settings=("policy", [describe(policy) for policy in policies.values()]))
+    data: dict[str, Any] = {name: (("policy", "estimator"), values) for name, values in columns}
+    data["accepted"] = "policy", accepted
+    data["reliable"] = "policy", [name not in faults for name in policies]
+    settings = "policy", [describe(policy) for policy in policies.values()]
+    coords = {"policy": list(policies), "estimator": list(ESTIMATORS), "settings": settings}
+    attrs = {"rows": n_rows, "seeds": len(seeds), "warning": warning, "note": evidence.note}
+    return xr.Dataset(data, coords, provenance() | attrs)
 
 
 def propensities(log: xr.Dataset, uniform: bool) -> NDArray[Any]:

@@ -87,9 +87,6 @@ def _format_1_seeds(text: str) -> Any:
     for first in range(min(100_001, max(2, FIRST_SEEDS_TRIED_BYTES // (4 * count)))):
         if describe(seeds := np.arange(first, first + count, dtype=np.uint32)) == text:
             return seeds
-    warnings.warn(
-        "this folder does not record its seeds, so `seed` is each run's position among them",
-        HealthWarning,
-        stacklevel=4,
-    )
+    message = "this folder does not record its seeds, so `seed` is each run's position among them"
+    warnings.warn(message, HealthWarning, stacklevel=4)
     return np.arange(count)
