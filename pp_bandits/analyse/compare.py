@@ -8,11 +8,9 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from pp_bandits.analyse.disagreement import disagreement
-from pp_bandits.analyse.draws import TAIL, Summary, flat_draws, latent_sites, summarise
+from pp_bandits.analyse.draws import TAIL, Summary, latent_sites, summarise
 from pp_bandits.analyse.verdict import Verdict, judge
 from pp_bandits.model.target import same_signature
-
-__all__ = ["compare", "flat_draws"]
 
 SHARED = ("r_hat", "ess", "divergences", "reference_failed_fits", "pulls", "group_rows")
 
@@ -62,19 +60,16 @@ def compare(
             raise ValueError(f"{name}: {error}") from None
     sites = latent_sites(reference)
     theirs = summarise(reference, sites)
-    return _by_method(
-        {name: _report(summarise(fit, sites), theirs, by) for name, fit in fits.items()}
-    )
+    reports = {name: _report(summarise(fit, sites), theirs, by) for name, fit in fits.items()}
+    return _by_method(reports)
 
 
 def _report(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Dataset:
     approx, reference = ours.fit, theirs.fit
     errors = _parameter_errors(ours, theirs)
-    report = xr.Dataset(
-        {name: (("checkpoint", "parameter"), values) for name, values in errors.items()},
-        ours.draws.isel(chain=0, draw=0, drop=True).coords,
-    )
-    report = report.merge(_decisions(ours, theirs, by))
+    data = {name: (("checkpoint", "parameter"), values) for name, values in errors.items()}
+    coords = ours.draws.isel(chain=0, draw=0, drop=True).coords
+    report = xr.Dataset(data, coords).merge(_decisions(ours, theirs, by))
     mine, other = (fit.children["diagnostics"].dataset for fit in (approx, reference))
     zero = xr.zeros_like(mine["seconds"], int)
     report["pulls"] = mine["pulls"]
@@ -136,15 +131,14 @@ def _parameter_errors(approx: Summary, reference: Summary) -> dict[str, NDArray[
         below, above = (ours < low).mean(over) - TAIL, (ours > high).mean(over) - TAIL
         tail = np.where(ratio >= 0, np.where(abs(below) > abs(above), below, above), np.nan)
         mass = np.clip(TAIL + tail, TAIL, 1 - TAIL)
+        draws_share = 1 / approx.tail_ess + 1 / reference.tail_ess
         return {
             "mean_shift": (ours.mean(over) - theirs.mean(over)) / sd,
             "mean_shift_se": np.hypot(approx.mean_se, reference.mean_se) / sd,
             "sd_ratio": ratio,
             "sd_ratio_se": np.hypot(approx.sd_se, reference.sd_se * ratio) / sd,
             "tail_error": tail,
-            "tail_error_se": np.sqrt(
-                mass * (1 - mass) * (1 / approx.tail_ess + 1 / reference.tail_ess)
-            ),
+            "tail_error_se": np.sqrt(mass * (1 - mass) * draws_share),
             "r_hat": reference.r_hat,
             "ess": reference.ess,
         }
@@ -152,9 +146,8 @@ def _parameter_errors(approx: Summary, reference: Summary) -> dict[str, NDArray[
 
 def _decisions(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Dataset:
     both = [each.fit["decisions"].to_dataset()["p_best"] for each in (ours, theirs)]
-    p_best = xr.concat(both, "method", join="override").assign_coords(
-        method=["approx", "reference"]
-    )
+    p_best = xr.concat(both, "method", join="override")
+    p_best = p_best.assign_coords(method=["approx", "reference"])
     n_rows = ours.fit.attrs["log_rows"]
     if by is None:
         favourite = both[1].isel(checkpoint=-1).values.argmax(-1)
@@ -169,14 +162,9 @@ def _decisions(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Datas
     shares = np.column_stack([np.ones(len(groups)) / len(groups), member.values.T / sizes])
     ess = np.stack([ours.choice_ess, theirs.choice_ess])
     value, se = disagreement(p_best.values.astype(np.float64), ess, shares)
-    return xr.Dataset(
-        {
-            "p_best": p_best.mean("row"),
-            "p_best_by_group": xr.dot(p_best, member, dim="row") / rows,
-            "disagreement": ("checkpoint", value[:, 0]),
-            "disagreement_se": ("checkpoint", se[:, 0]),
-            "disagreement_by_group": (("checkpoint", "group"), value[:, 1:]),
-            "disagreement_by_group_se": (("checkpoint", "group"), se[:, 1:]),
-            "group_rows": rows,
-        }
-    )
+    found: dict[str, Any] = {"p_best": p_best.mean("row")}
+    found["p_best_by_group"] = xr.dot(p_best, member, dim="row") / rows
+    for suffix, values in (("", value), ("_se", se)):
+        found[f"disagreement{suffix}"] = "checkpoint", values[:, 0]
+        found[f"disagreement_by_group{suffix}"] = ("checkpoint", "group"), values[:, 1:]
+    return xr.Dataset(found | {"group_rows": rows})

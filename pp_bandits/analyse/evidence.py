@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from scipy import special
 
 from pp_bandits.analyse.estimators import Estimate
-from pp_bandits.analyse.intervals import limits
 
 MIN_ROWS, MIN_EVENTS = 100, 10
 TAIL = 0.025
@@ -24,12 +23,13 @@ class Valued(NamedTuple):
     upper: float = np.nan
 
 
+Judged = tuple[dict[str, Valued], str]
+
+
 class Evidence:
     """A log's columns. Both methods return intervals, and why they are unreliable, if they are."""
 
-    def __init__(
-        self, arm: NDArray[Any], prob: NDArray[Any], reward: NDArray[Any], n_arms: int
-    ) -> None:
+    def __init__(self, arm: NDArray[Any], prob: Any, reward: NDArray[Any], n_arms: int) -> None:
         self.arm, self.prob, self.n_arms = arm, prob, n_arms
         binary = bool(np.isin(reward, (0, 1)).all())
         self.low, self.high = (0.0, 1.0) if binary else (float(reward.min()), float(reward.max()))
@@ -47,9 +47,7 @@ class Evidence:
             "that learned from the rewards"
         )
 
-    def of_weights(
-        self, found: dict[str, Estimate], weights: NDArray[Any]
-    ) -> tuple[dict[str, Valued], str]:
+    def of_weights(self, found: dict[str, Estimate], weights: NDArray[Any]) -> Judged:
         """For a policy that does not learn. `found` holds at least its `snips` estimate."""
         rows, matched = found["snips"].ess, float(weights.mean())
         mismatched = _is_not_one(weights, 3)
@@ -61,27 +59,20 @@ class Evidence:
             missing, own = mismatched * max(0.0, 1 - matched), valued["snips"]
             lower = own.lower - missing * (own.lower - self.low)
             upper = own.upper + missing * (self.high - own.upper)
-            valued = {
-                name: each._replace(
-                    lower=float(np.minimum(each.lower, lower)),
-                    upper=float(np.maximum(each.upper, upper)),
-                )
-                for name, each in valued.items()
-            }
+            for name, each in valued.items():
+                low, high = np.minimum(each.lower, lower), np.maximum(each.upper, upper)
+                valued[name] = each._replace(lower=float(low), upper=float(high))
         return valued, self._too_little(rows, matched)
 
-    def of_learner(
-        self, found: dict[str, Estimate], accepted: float
-    ) -> tuple[dict[str, Valued], str]:
+    def of_learner(self, found: dict[str, Estimate], accepted: float) -> Judged:
         """For a policy that learned from `accepted` rows in each replay."""
         fault = self._too_little(accepted, accepted / (len(self.prob) * self.prob.min()))
         # A learner turns from an arm that is seldom on offer, so its own matches hide the gap.
         offers = ((self.arm == arm) / self.prob for arm in range(self.n_arms))
         if not fault and any(_is_not_one(weights, 4) for weights in offers):
             fault = "needs every arm on offer throughout, as often as the propensities imply"
-        return {
-            name: self._valued(each, accepted, self.adaptive) for name, each in found.items()
-        }, fault
+        valued = {name: self._valued(each, accepted, self.adaptive) for name, each in found.items()}
+        return valued, fault
 
     def _valued(self, estimate: Estimate, rows: float, cautious: bool) -> Valued:
         value, se, ess = estimate[:3]
@@ -125,11 +116,35 @@ def changes_over_time(arm: NDArray[Any], prob: NDArray[Any]) -> bool:
         lingers = z[1:] @ z[:-1] / root > -special.ndtri(level)
         return bool(drifts or lingers)
 
-    return shows_order(surprise) or any(
-        shows_order(surprise[codes == c]) for c in range(len(pulls))
-    )
+    by_arm = (surprise[codes == code] for code in range(len(pulls)))
+    return shows_order(surprise) or any(map(shows_order, by_arm))
 
 
 def _is_not_one(weights: NDArray[Any], errors: float) -> bool:
     """Importance weights have mean 1, unless a choice is missing or a propensity is wrong."""
     return bool(abs(weights.mean() - 1) > errors * weights.std() / np.sqrt(len(weights)) + 1e-5)
+
+
+def limits(estimate: Estimate, tails: list[float], unseen_rows: float) -> tuple[float, float]:
+    """Limits for a mean in [0, 1], each wrong with at most about its probability in `tails`.
+
+    A standard error knows nothing of rewards that happen not to be in the log. So each limit
+    supposes `unseen_rows` more rows of the heaviest weight at its own end of the range. With one
+    such row, 0/1 rewards and equal weights, this is Clopper and Pearson's limit.
+    """
+    mirrored = estimate._replace(value=1 - estimate.value)
+    return 1 - _upper(mirrored, tails[0], unseen_rows), _upper(estimate, tails[1], unseen_rows)
+
+
+def _upper(estimate: Estimate, tail: float, unseen_rows: float) -> float:
+    value, se, _, heaviest, dof = estimate
+    z = special.stdtrit(min(dof, 1e6), 1 - tail)
+    kept = 1 / (1 + unseen_rows * heaviest)
+    mean = 1 - kept * (1 - np.clip(value, 0, 1))
+    variance = kept**2 * (se**2 + unseen_rows * (heaviest * (1 - mean)) ** 2)
+    if not 0 < variance < mean * (1 - mean):
+        return 1.0
+    size = mean * (1 - mean) / variance - 1
+    skewed = special.betaincinv(size * mean, size * (1 - mean), special.ndtr(z))
+    # IPS and doubly robust estimates can leave the range, so their error need not skew as a beta's.
+    return float(min(1, max(skewed, value + z * se, value)))

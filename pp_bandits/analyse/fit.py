@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import xarray as xr
-from jax import Array
 
 from pp_bandits.analyse import groups
 from pp_bandits.analyse.draws import effective_draws, latent_sites, mixing, summarise
-from pp_bandits.analyse.pareto import estimated_shift, pareto_k
+from pp_bandits.analyse.pareto import estimated_shift, is_gross, pareto_k
 from pp_bandits.analyse.pointwise import pointwise
-from pp_bandits.analyse.sampling import Sampler, Summariser, Timed
+from pp_bandits.analyse.sampling import Sampler, Summariser
 from pp_bandits.analyse.standard import in_own_units, rows_in_own_units, standardised, stretches
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Model
@@ -41,7 +40,8 @@ from pp_bandits.model.target import Target, signature
 
 DECISION_ROWS = 1000
 FEWEST_FLOATS_IN_AN_SD = 16
-GROSS_PARETO_K, SMALL_SHIFT, GROSS_R_HAT, FEWEST_EFFECTIVE = 2.0, 0.1, 1.1, 100
+GROSS_R_HAT, FEWEST_EFFECTIVE = 1.1, 100
+_accepted = run_now(Target.accepts)
 
 
 def fit(
@@ -139,7 +139,7 @@ def _draw(request: Request, target: Target, rows: Observation, methods: list[Inf
     """By the first method that has no trouble at any checkpoint, or else by the last."""
     seconds, compiling, reasons = np.zeros(len(request.checkpoints)), 0.0, []
     for method in methods:
-        sample = Timed(Sampler(method, target, request.chains, request.draws), rows, request.seed)
+        sample = Sampler(method, target, rows, request.seed, (request.chains, request.draws))
         compiling += sample.compile_seconds
         results, path = [], method.path(target)
         for at, count in enumerate(request.checkpoints):
@@ -197,13 +197,12 @@ def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
         centre = theta.mean((1, 2), keepdims=True)
         theta, formula = centre + stretch * (theta - centre), {}
 
-    def by_chain(values: Any) -> Any:
-        return np.reshape(values, (*theta.shape[:3], *values.shape[2:]))
+    def by_chain(values: Any, lead: int = 2) -> Any:
+        return np.reshape(values, (*theta.shape[:3], *values.shape[lead:]))
 
     shown = np.linspace(0, n_rows - 1, min(n_rows, DECISION_ROWS)).astype(int)
-    contexts = np.resize(
-        rows.x[shown] if n_rows else target.density.probe[1], (DECISION_ROWS, target.n_features)
-    )
+    examples = rows.x[shown] if n_rows else target.density.probe[1]
+    contexts = np.resize(examples, (DECISION_ROWS, target.n_features))
     if of_arms:
         # A log keeps only the chosen arm's features, so each arm offers those of another row.
         offers = [np.roll(contexts, -arm, 0) for arm in range(target.n_arms)]
@@ -237,10 +236,8 @@ def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
     }
     if any(extras.values()) and last:
         found_by_row = pointwise(target, np.vstack(thetas), stretch, used, seed, **extras)
-        each_row = jax.tree.map(
-            lambda values: values.reshape(*theta.shape[:3], *values.shape[1:]),
-            rows_in_own_units(target, log["x"].values[:last], found_by_row),
-        )
+        each_row = rows_in_own_units(target, log["x"].values[:last], found_by_row)
+        each_row = jax.tree.map(lambda values: by_chain(values, 1), each_row)
         parts |= groups.by_row(each_row, last, checkpoints)
     coords = {"chain": np.arange(chains), "draw": np.arange(draws), "checkpoint": checkpoints}
     coords |= {"arm": log["arm_name"].values, "feature": log["feature"].values, "row": shown}
@@ -268,38 +265,26 @@ def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
     return tree, counts
 
 
-@run_now
-def _accepted(target: Target, rewards: Array) -> Array:
-    return target.accepts(rewards)
-
-
 def checked_checkpoints(at: Iterable[int] | None, n_rows: int) -> list[int]:
     wanted = [n_rows] if at is None else list(at) if isinstance(at, Iterable) else [at]
     checkpoints = sorted({validate.whole("a checkpoint", count, low=0) for count in wanted})
     if not checkpoints:
         raise ValueError("at must name a checkpoint, or be None for the whole log")
     if checkpoints[-1] > n_rows:
-        raise ValueError(
-            f"the checkpoint {checkpoints[-1]:,} is past the end of the log, which has "
-            f"{n_rows:,} rows"
-        )
+        last = f"the checkpoint {checkpoints[-1]:,}"
+        raise ValueError(f"{last} is past the end of the log, which has {n_rows:,} rows")
     return checkpoints
 
 
 def _unmixed(tree: xr.DataTree, checkpoints: list[int]) -> str:
     """What is wrong with the chains that `Auto` ended on, if anything is."""
     chains = summarise(tree, latent_sites(tree))
-    faults = [
-        f"{fault} at {count:,} rows"
-        for at, count in enumerate(checkpoints)
-        for fault in chains.unmixed(at) + chains.too_few(at)
-    ]
-    if not faults:
-        return ""
-    return (
-        f"Auto rose to NUTS, which is not trusted either ({'; '.join(faults)}); give NUTS more "
-        "warm-up and draws, or look for a second mode"
-    )
+    faults: list[str] = []
+    for at, count in enumerate(checkpoints):
+        faults += [f"{each} at {count:,} rows" for each in chains.unmixed(at) + chains.too_few(at)]
+    advice = "give NUTS more warm-up and draws, or look for a second mode"
+    rose = f"Auto rose to NUTS, which is not trusted either ({'; '.join(faults)}); {advice}"
+    return rose if faults else ""
 
 
 def _digest(log: xr.Dataset) -> str:
@@ -309,19 +294,13 @@ def _digest(log: xr.Dataset) -> str:
 
 
 def _warn(path: str, checkpoints: list[int], counts: dict[str, Any], found: Any) -> None:
-    troubles = [
-        f"{count} {kind.replace('_', ' ')} at {checkpoint:,} rows"
-        for kind, each in counts.items()
-        for checkpoint, count in zip(checkpoints, each, strict=True)
-        if count
-    ]
-    kinds = [kind for kind, each in counts.items() if each.any()]
-    limits = {"pareto_k": ("Pareto k", GROSS_PARETO_K), "r_hat": ("R-hat", GROSS_R_HAT)}
-    for kind, (name, limit) in limits.items():
-        shifts = found.get("estimated_shift", checkpoints)
-        for checkpoint, value, shift in zip(checkpoints, found.get(kind, ()), shifts, strict=False):
-            # Weights that level off give a wild k, although they move nothing.
-            if value > limit and not (kind == "pareto_k" and shift < SMALL_SHIFT):
-                troubles.append(f"{name} is {float(value):.3g} at {checkpoint:,} rows")
-                kinds.append(kind)
-    health.warn(path, troubles, kinds)
+    troubles = []
+    for at, rows in enumerate(f"at {count:,} rows" for count in checkpoints):
+        own = {kind: each[at] for kind, each in counts.items() if each[at]}
+        troubles += [(kind, f"{n} {kind.replace('_', ' ')} {rows}") for kind, n in own.items()]
+        there = found.isel(checkpoint=at)
+        if "pareto_k" in there and is_gross(k := there["pareto_k"], there["estimated_shift"]):
+            troubles.append(("pareto_k", f"Pareto k is {float(k):.3g} {rows}"))
+        if (r_hat := there.get("r_hat", 1)) > GROSS_R_HAT:
+            troubles.append(("r_hat", f"R-hat is {float(r_hat):.3g} {rows}"))
+    health.warn(path, [text for _, text in troubles], [kind for kind, _ in troubles])

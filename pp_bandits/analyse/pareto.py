@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 DEEPEST_TAIL, FEWEST_EFFECTIVE, EXACT_SHARE = 30, 10, 0.98
+GROSS_K, SMALL_SHIFT = 2.0, 0.1
 
 
 def pareto_k(log_weights: NDArray[Any]) -> float:
@@ -47,6 +48,11 @@ def estimated_shift(log_weights: NDArray[Any], draws: NDArray[Any]) -> float:
         sd = np.sqrt(np.average((centred - shift) ** 2, 0, weights))
         sd = centred.std(0) if too_few else sd  # So few draws say nothing of the width.
         return float(np.nan_to_num(np.abs(shift) / sd, posinf=0).max())
+
+
+def is_gross(k: Any, shift: Any) -> bool:
+    """Weights that level off give a wild k, although they move nothing."""
+    return bool(k > GROSS_K and not shift < SMALL_SHIFT)
 
 
 def pareto_limit(n_draws: int) -> float:

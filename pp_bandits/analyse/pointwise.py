@@ -38,19 +38,16 @@ def pointwise(
         theta, stretch, number = draw
         theta, data, found = theta / stretch, [*data[:2], data[2] / stretch], {}
         if log_likelihood:
-            found["log_likelihood"] = {
-                "reward": target.log_likelihood(theta, *data) - jnp.log(stretch)
-            }
+            each_row = target.log_likelihood(theta, *data) - jnp.log(stretch)
+            found["log_likelihood"] = {"reward": each_row}
         if predictive:
             with explained("drawing rewards from the model"), sites.as_numpyro_expects():
                 trace = sites.run_at(target.model, target.density.outline.split(theta), data)[0]
                 family = trace["reward"]["fn"].expand((len(data[1]),))
                 own = {"reward": stretch * jnp.asarray(family.sample(fork(key, number)), float)}
-            found["posterior_predictive"] = own | {
-                name: trace[name]["value"]
-                for name in target.density.outline.per_row
-                if trace[name]["type"] == "deterministic"
-            }
+            kind = "deterministic"
+            derived = (n for n in target.density.outline.per_row if trace[n]["type"] == kind)
+            found["posterior_predictive"] = own | {name: trace[name]["value"] for name in derived}
         return found
 
     def every(points: Array, noises: Array, data: list[Array], start: Array) -> Any:

@@ -1,6 +1,7 @@
 """The compiled programs of a fit: one that draws from the posterior, one that sums the draws up."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,47 +25,37 @@ from pp_bandits.model.conflict import can_conflict, conflicts
 from pp_bandits.model.target import Target
 
 
-class Timed:
-    """A sampler, compiled for these rows."""
+class Sampler:
+    """A method's `sample`, compiled for these rows."""
 
-    def __init__(self, sampler: "Sampler", rows: Observation, seed: int) -> None:
-        self._rows, self._seed = rows, np.uint32(seed)
-        arguments = rows, np.int32(0), self._seed
-        started = time.perf_counter()
-        self._sample = executable(traced(sampler, *arguments), *arguments)
+    def __init__(
+        self, method: Inference, target: Target, data: Observation, seed: int, shape: Sequence[int]
+    ) -> None:
+        name, (chains, draws) = type(method).__name__, shape
+
+        def sample(data: Observation, count: Array, seed: Array) -> Sample:
+            def note(index: Array, state: Any) -> Any:
+                return method.update(target, state, row_at(data, index))
+
+            key = fork(seed_key(seed), count)
+            with explained(name):
+                state = lax.fori_loop(jnp.int32(0), count, note, method.init(target, fork(key, 0)))
+                rows = target.remembered(target.rows_from(data.x, data.arm, data.reward, count))
+                found = method.sample(target, state, rows, fork(key, 1), chains=chains, draws=draws)
+            has_shape(f"{name}.sample's theta", found.theta, (chains, draws, target.size))
+            return found
+
+        self._data, self._seed, started = data, np.uint32(seed), time.perf_counter()
+        arguments = data, np.int32(0), self._seed
+        self._sample = executable(traced(sample, *arguments), *arguments)
         interruptibly(self._sample.compile)
         self.compile_seconds = time.perf_counter() - started
 
     def __call__(self, count: int) -> tuple[Any, float]:
-        """What the sampler gives for the first `count` rows, and the seconds that it took."""
+        """The sample given the first `count` rows, and the seconds that it took."""
         started = time.perf_counter()
-        result = interruptibly(lambda: self._sample(self._rows, np.int32(count), self._seed))
+        result = interruptibly(lambda: self._sample(self._data, np.int32(count), self._seed))
         return result, time.perf_counter() - started
-
-
-@dataclass(frozen=True)
-class Sampler:
-    method: Inference
-    target: Target
-    chains: int
-    draws: int
-
-    def __call__(self, data: Observation, count: Array, seed: Array) -> Sample:
-        method, target, key = self.method, self.target, fork(seed_key(seed), count)
-        name = type(method).__name__
-
-        def note(index: Array, state: Any) -> Any:
-            return method.update(target, state, row_at(data, index))
-
-        with explained(name):
-            start = method.init(target, fork(key, 0))
-            state = lax.fori_loop(jnp.int32(0), count, note, start)
-            rows = target.remembered(target.rows_from(data.x, data.arm, data.reward, count))
-            result = method.sample(
-                target, state, rows, fork(key, 1), chains=self.chains, draws=self.draws
-            )
-        has_shape(f"{name}.sample's theta", result.theta, (self.chains, self.draws, target.size))
-        return result
 
 
 @pytree("target")

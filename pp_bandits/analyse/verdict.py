@@ -60,19 +60,16 @@ def judge(report: xr.Dataset, at: int, approx: Summary, reference: Summary) -> V
         (k > pareto_limit(approx.n_draws), f"Pareto k is {k:.2f}"),
     ]
     faults = [text for failed, text in tests if failed]
-    remarks = [
-        f"Thompson would choose differently {own['disagreement']:.1%} "
-        f"± {own['disagreement_se']:.1%} of the time"
-    ]
+    differs = f"{own['disagreement']:.1%} ± {own['disagreement_se']:.1%}"
+    remarks = [f"Thompson would choose differently {differs} of the time"]
     failures = len(faults) + choices.fails
     if any(each.close and failures == each.fails for each in findings):
         remarks.append("the verdict is within Monte Carlo error of a limit")
     alike = choices.passes and not ill and not few
 
     if failures:
-        return Verdict(
-            False, alike, "not trusted", "; ".join([*faults, *remarks, _advice(approx, bool(few))])
-        )
+        advice = _advice(approx, bool(few))
+        return Verdict(False, alike, "not trusted", "; ".join([*faults, *remarks, advice]))
     if few or not all(each.passes for each in findings):
         reason = "Monte Carlo error is too large to tell; give both fits more draws"
         return Verdict(False, alike, "no verdict", "; ".join([reason, *few, remarks[0]]))

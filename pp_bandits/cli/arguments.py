@@ -85,9 +85,7 @@ _FLAGS = {
     "--reward": _flag("the column of the reward", "COL"),
     "--propensity": _flag("the column of the chosen arm's probability", "COL"),
     "--uniform": _flag("declare that arms were chosen uniformly", action="store_true"),
-    "--features": _flag(
-        "the columns to learn from (default: all others; for replay and estimate, none)", "LIST"
-    ),
+    "--features": _flag("columns to use (default: all others; replay, estimate: none)", "LIST"),
     "--drop": _flag("learn from all other columns but these", "LIST"),
     "--categorical": _flag("columns in which each spelling or number is a category", "LIST"),
     "--arms": _flag("all the labels or arms, in order", "LIST"),

@@ -21,10 +21,8 @@ def draw_densities(panels: Sequence[Axes], curves: Any, look: Look, floors: Any 
     from arviz_plots import visuals
 
     coords = {"curve": np.arange(len(panels))}
-    density = xr.Dataset(
-        {"theta": (("curve", "plot_axis", "point"), np.asarray(curves))},
-        coords | {"plot_axis": ["x", "y"]},
-    )
+    theta = ("curve", "plot_axis", "point"), np.asarray(curves)
+    density = xr.Dataset({"theta": theta}, coords | {"plot_axis": ["x", "y"]})
     collection = _collection(density, panels, coords)
     collection.map(visuals.line_xy, "dist", **look)
     if floors is not None:
@@ -41,10 +39,9 @@ def draw_intervals(
     import arviz_plots
 
     levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
-    draws = xr.Dataset(
-        {"theta": (("row", "chain", "draw"), [[each.quantiles(levels)] for each in marginals])},
-        {"row": np.arange(len(marginals)), "chain": [0], "draw": np.arange(QUANTILES)},
-    )
+    theta = ("row", "chain", "draw"), [[each.quantiles(levels)] for each in marginals]
+    coords = {"row": np.arange(len(marginals)), "chain": [0], "draw": np.arange(QUANTILES)}
+    draws = xr.Dataset({"theta": theta}, coords)
     # ArviZ wants a second panel to write labels in; ours are ticks, so that one Axes will do.
     panels, columns = [Figure().subplots(), axes], {"column": ["labels", "forest"]}
     collection = _collection(draws, panels, columns, aes={"y": ["row"]}, y=list(heights))
@@ -66,8 +63,6 @@ def draw_intervals(
 def _collection(data: xr.Dataset, panels: Sequence[Axes], coords: Any, **aesthetics: Any) -> Any:
     from arviz_plots import PlotCollection
 
-    figure = np.array(panels[-1].figure, object)
-    grid = xr.Dataset(
-        {"figure": ((), figure), "plot": ([*coords], np.array(panels, object))}, coords
-    )
+    figure, plot = np.array(panels[-1].figure, object), np.array(panels, object)
+    grid = xr.Dataset({"figure": ((), figure), "plot": ([*coords], plot)}, coords)
     return PlotCollection(data, xr.DataTree(grid), backend="matplotlib", **aesthetics)

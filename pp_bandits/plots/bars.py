@@ -1,6 +1,7 @@
 """Bar charts of simulated runs: the arms chosen, and a trial's outcomes."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from pp_bandits.analyse import metrics
 from pp_bandits.plots.curves import one_point, setting
 from pp_bandits.plots.digits import counted, last_place, rounded
-from pp_bandits.plots.palette import Look, arm_looks, looks, words
+from pp_bandits.plots.palette import Looks, arm_looks, looks, words
 from pp_bandits.plots.sheet import LETTERS_AN_INCH, Panels, Sheet, literal
 from pp_bandits.plots.style import styled
 
@@ -20,33 +21,17 @@ HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
 
 
 def _draw_bars(
-    axes: Axes,
-    summary: xr.Dataset,
-    series: str,
-    styles: Mapping[str, Look],
-    groups: Sequence[str],
-    bands: bool,
+    axes: Axes, summary: xr.Dataset, series: str, styles: Looks, groups: Sequence[str], bands: bool
 ) -> list[Any]:
     """A bar for each entry of the dimension `series`, in a group for each entry of the other."""
     places, width, handles = np.arange(len(groups)), 0.8 / len(styles), []
+    whiskers = {"linewidth": 0.8, "capsize": min(2, 20 * width / len(groups)), "capthick": 0.8}
     for at, look in enumerate(styles.values()):
-        own = summary.isel({series: at})
-        bars = axes.bar(
-            places - 0.4 + (at + 0.5) * width,
-            own["mean"],
-            width,
-            yerr=(own["upper"] - own["mean"]).fillna(0) if bands else None,
-            color=look["color"],
-            hatch=look.get("hatch"),
-            edgecolor="white",
-            linewidth=0,
-            error_kw={
-                "linewidth": 0.8,
-                "capsize": min(2, 20 * width / len(groups)),
-                "capthick": 0.8,
-            },
-        )
-        handles.append(bars)
+        own, centres = summary.isel({series: at}), places - 0.4 + (at + 0.5) * width
+        errors = (own["upper"] - own["mean"]).fillna(0) if bands else None
+        fill: Any = {"color": look["color"], "hatch": look.get("hatch"), "edgecolor": "white"}
+        bar = axes.bar(centres, own["mean"], width, yerr=errors, error_kw=whiskers, lw=0, **fill)
+        handles.append(bar)
     _name_groups(axes, groups)
     axes.set_xlim(-0.6, len(groups) - 0.4)
     axes.grid(axis="x", visible=False)
@@ -56,9 +41,7 @@ def _draw_bars(
 def _draw_grid(axes: Axes, shares: Any, policies: Sequence[str], arms: Sequence[str]) -> None:
     # Of very many arms, each share is small, and "nearest" would skip some columns.
     top = np.nanmax(shares, initial=0) or 1
-    image = axes.imshow(
-        shares, cmap="Greys", vmin=0, vmax=top, aspect="auto", interpolation="antialiased"
-    )
+    image = axes.imshow(shares, "Greys", clim=(0, top), aspect="auto", interpolation="antialiased")
     axes.figure.colorbar(image, ax=axes, label="Share of choices")
     for (row, column), share in np.ndenumerate(shares if len(arms) <= MOST_NUMBERED else []):
         ink = "white" if share > 0.55 * top else "black"
@@ -138,10 +121,8 @@ def trial(
     """
     runs = one_point(runs)
     found, arms = metrics.trial(runs), list(map(str, runs["arm_name"].values))
-    designs = {
-        name: look | {"hatch": HATCHES[at % len(HATCHES)]}
-        for at, (name, look) in enumerate(looks(runs["policy"].values).items())
-    }
+    hatched = zip(looks(runs["policy"].values).items(), itertools.cycle(HATCHES))
+    designs = {name: look | {"hatch": hatch} for (name, look), hatch in hatched}
     most = int(runs["step"][-1])
     panels = (
         (["winner", "right winner"], ["Any arm", "Best arm"], "Share of trials", 1),
@@ -154,21 +135,16 @@ def trial(
         handles = _draw_bars(axes, own, "policy", designs, groups, bands)
         axes.set(ylabel=label, ylim=(0, 1.1 * top))
         # An error rate of 2% is a sliver, and the number that a protocol quotes.
-        for at, bars in enumerate(
-            handles if len(designs) * len(arms) <= 8 and len(designs) <= 2 else ()
-        ):
-            pairs = zip(
-                own["mean"].isel(policy=at).values, own["se"].isel(policy=at).values, strict=True
-            )
+        has_room = len(designs) * len(arms) <= 8 and len(designs) <= 2
+        for at, bars in enumerate(handles if has_room else ()):
+            pairs = zip(*(own[name].isel(policy=at).values for name in ("mean", "se")), strict=True)
             texts = [rounded(mean, last_place(mean, se) + int(se > 0)) for mean, se in pairs]
             axes.bar_label(bars, texts, fontsize="x-small", padding=2)
     sheet.panels[0].set_xlabel("Winner")
     sheet.panels[1].set_xticks([])
     sheet.panels[2].set_xlabel("Arm")
     about = f"{len(arms)} arms, {counted(runs.sizes['seed'], 'trial')} of at most {most:,} patients"
-    return sheet.finish(
-        title,
-        setting=about + "; 95% intervals" * bands,
-        names=["Winner declared", "Size", "Allocation"],
-        legend=list(zip(map(words, designs), handles, strict=True)) if len(designs) > 1 else (),
-    )
+    legend = list(zip(map(words, designs), handles, strict=True)) if len(designs) > 1 else []
+    names = ["Winner declared", "Size", "Allocation"]
+    about += "; 95% intervals" * bands
+    return sheet.finish(title, setting=about, names=names, legend=legend)

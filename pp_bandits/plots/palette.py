@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
 Look = dict[str, Any]
+Looks = dict[str, Look]
 
 
 class _Known(NamedTuple):
@@ -53,7 +54,7 @@ _MARKERS = "Dp>X<dP*h"
 _ARM_RAMP = LinearSegmentedColormap.from_list("arms", ["#D6A77A", "#A3617A", "#40263F"])
 
 
-def looks(names: Iterable[Any]) -> dict[str, Look]:
+def looks(names: Iterable[Any]) -> Looks:
     """The colour, line style and marker that the plots give to each name.
 
     The policies of the commands and the inference methods, such as `"thompson"` and `"NUTS"`, look
@@ -73,20 +74,20 @@ def looks(names: Iterable[Any]) -> dict[str, Look]:
     unused, found = dict(_KNOWN), {}
     for name in map(str, names):
         known = unused.pop(_ALIASES.get(name.lower(), name.lower()), None)
-        colour, line, marker = known[1:] if known else next(spare)
-        found[name] = {"color": colour, "linestyle": line, "marker": marker}
+        found[name] = _look(*(known[1:] if known else next(spare)))
     return found
 
 
-def arm_looks(arms: Iterable[Any]) -> dict[str, Look]:
+def arm_looks(arms: Iterable[Any]) -> Looks:
     """Arms run from light to dark in their order, in tones that nothing else has."""
     names = list(map(str, arms))
     shades = _ARM_RAMP(np.linspace(1, 0, len(names))[::-1])
     each = zip(names, shades, itertools.cycle(_LINES), itertools.cycle("os^vPX"))
-    return {
-        name: {"color": to_hex(shade), "linestyle": line, "marker": marker}
-        for name, shade, line, marker in each
-    }
+    return {name: _look(to_hex(shade), line, marker) for name, shade, line, marker in each}
+
+
+def _look(colour: str, line: Any, marker: str) -> Look:
+    return {"color": colour, "linestyle": line, "marker": marker}
 
 
 def unmarked(look: Look) -> Look:

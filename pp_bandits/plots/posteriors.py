@@ -83,9 +83,8 @@ def _importance(quantiles: Any) -> tuple[Any, str]:
     with np.errstate(all="ignore"):
         width = np.ptp(quantiles, axis=-1)
         if fits > 1 or checkpoints > 1:
-            axis, which = (
-                (0, "on which the fits differ least") if fits > 1 else (1, "that change least")
-            )
+            axis = 0 if fits > 1 else 1
+            which = ("on which the fits differ least", "that change least")[axis]
             score = (np.ptp(quantiles, axis=axis).max(-1) / width.min(axis)).max(0)
         else:
             score, which = (abs(quantiles[..., 1]) / width)[0, 0], "least clearly apart from 0"
@@ -106,10 +105,8 @@ def _checkpoint(fits: Mapping[str, Marginals], wanted: int | None) -> int:
 
 def _looks(fits: Mapping[str, Marginals]) -> dict[str, Look]:
     """Dashes only tell fits apart."""
-    return {
-        name: look | {"linestyle": "-"} if len(fits) == 1 else look
-        for name, look in looks(fits).items()
-    }
+    solid = {"linestyle": "-"} if len(fits) == 1 else {}
+    return {name: look | solid for name, look in looks(fits).items()}
 
 
 def _lines(styles: Mapping[str, Look]) -> list[tuple[str, Line2D]]:
@@ -153,15 +150,11 @@ def evolution(
     names, columns = _by_arm(next(iter(found.values())), names) if ax is None else (names, 1)
     rows = -(-len(names) // columns)
     height = 0.3 + max(1.8, rows * (0.5 + 0.2 * len(checkpoints)))
-    sheet, styles = (
-        Sheet(ax, len(names), columns=columns, height=height, sharey=True),
-        _looks(found),
-    )
+    sheet = Sheet(ax, len(names), columns=columns, height=height, sharey=True)
 
     # [fit, parameter, checkpoint, x or y, point]
-    curves = np.array(
-        [[[fit.of(n, c).curve() for c in checkpoints] for n in names] for fit in found.values()]
-    )
+    each, styles = found.values(), _looks(found)
+    curves = np.array([[[f.of(n, c).curve() for c in checkpoints] for n in names] for f in each])
     omitted += _unshared(found, "checkpoint")
     omitted += _undrawn(curves.sum(-2), "constant or not finite")
     levels = np.arange(len(checkpoints))[::-1]
@@ -169,12 +162,8 @@ def evolution(
     curves[..., 1, :] = levels[:, None] + 0.85 * curves[..., 1, :] / peaks
     panels = [axes for axes in sheet.panels for _ in checkpoints]
     for own, look in zip(curves, styles.values(), strict=True):
-        draw_densities(
-            panels,
-            np.concatenate(own),
-            unmarked(look) | {"width": 1.1},
-            np.tile(levels, len(names)),
-        )
+        thin = unmarked(look) | {"width": 1.1}
+        draw_densities(panels, np.concatenate(own), thin, np.tile(levels, len(names)))
     for axes in sheet.panels:
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.set_yticks(levels, [f"{count:,}" for count in checkpoints])
@@ -221,9 +210,8 @@ def forest(
     axes.set_yticks(places, [literal(name, 40) for name in names])
     axes.set(xlabel="Value (mean, 50% and 95% intervals)", ylim=(places[-1] - 0.6, 0.6))
     axes.grid(axis="y", visible=False)
-    return sheet.finish(
-        title, setting=f"after {counted(count, 'row')}", omitted=omitted, legend=legend
-    )
+    about = f"after {counted(count, 'row')}"
+    return sheet.finish(title, setting=about, omitted=omitted, legend=legend)
 
 
 @styled

@@ -3,7 +3,7 @@
 import itertools
 import string
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ class Sheet:
         setting: str = "",
         omitted: Sequence[str] = (),
         names: Sequence[str] = (),
-        legend: Sequence[tuple[Any, Any]] = (),
+        legend: Collection[tuple[Any, Any]] = (),
         legend_title: str | None = None,
     ) -> Figure:
         """`setting` goes under the title, `names` over the panels; `legend` is (text, handle).
@@ -109,7 +109,7 @@ class Sheet:
             self._legend(legend, legend_title)
         return self.figure
 
-    def _legend(self, entries: Sequence[tuple[Any, Any]], title: str | None) -> None:
+    def _legend(self, entries: Collection[tuple[Any, Any]], title: str | None) -> None:
         texts = [literal(text, 28) for text, _ in entries]
         handles = [handle for _, handle in entries]
         lines = [line for text in texts for line in text.split("\n")]

@@ -77,9 +77,8 @@ def sweep(
             legend.append((words(name), drawn[0]))
         axes.set_xscale(scale or "linear")
         if len(values) <= MOST_TICKS or not numeric:
-            axes.set_xticks(
-                places, distinct(values) if numeric else [literal(v, 14) for v in values]
-            )
+            texts = distinct(values) if numeric else [literal(each, 14) for each in values]
+            axes.set_xticks(places, texts)
             axes.minorticks_off()
         names.append(", ".join(f"{dim} = {point[dim].item()}" for dim in others))
     sheet.label(x=literal(along), y=literal(label or "Mean") + " (95% interval)" * bands)
