@@ -74,20 +74,13 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
             "no fixed means fit this log; its propensities are wrong, or the arms drift"
         )
     value, span = value.clip(lower, upper), high - low
-    pairs = ("arm", "versus")
-    return xr.Dataset(
-        {
-            "value": ("arm", low + span * value),
-            "lower": ("arm", low + span * lower),
-            "upper": ("arm", low + span * upper),
-            "pulls": ("arm", chosen.sum(1)),
-            "difference": (pairs, span * (value[:, None] - value).clip(lead, -lead.T)),
-            "difference_lower": (pairs, span * lead),
-            "difference_upper": (pairs, 0 - span * lead.T),
-        },
-        {"arm": names, "versus": names},
-        provenance() | {"rows": len(arm), "assumes": _assumptions(low, high, varies)},
-    )
+    by_arm = {"value": value, "lower": lower, "upper": upper}
+    found: dict[str, Any] = {name: ("arm", low + span * each) for name, each in by_arm.items()}
+    found["pulls"] = "arm", chosen.sum(1)
+    leads = {"": (value[:, None] - value).clip(lead, -lead.T), "_lower": lead, "_upper": 0 - lead.T}
+    found |= {f"difference{end}": (("arm", "versus"), span * each) for end, each in leads.items()}
+    attrs = provenance() | {"rows": len(arm), "assumes": _assumptions(low, high, varies)}
+    return xr.Dataset(found, {"arm": names, "versus": names}, attrs)
 
 
 def _checked_bounds(bounds: Any, reward: Floats) -> tuple[float, float]:
@@ -122,10 +115,7 @@ def _unweighted(chosen: NDArray[np.bool_], _: Floats, reward: Floats) -> tuple[F
     at different rows, so their wealths multiply.
     """
     wins, losses = ([_Gambler(each[own]) for own in chosen] for each in (reward, 1 - reward))
-    lead = [
-        [(a.candidates + b.least(LOG_WEALTH_TO_REJECT - a.log_wealth)).min() - 1 for b in losses]
-        for a in wins
-    ]
+    lead = [[a.least_sum(b) - 1 for b in losses] for a in wins]
     return *(np.array([each.least() for each in side]) for side in (wins, losses)), np.array(lead)
 
 
@@ -164,16 +154,17 @@ class _Gambler:
         """The least mean that betting has not ruled out by reaching this wealth."""
         return np.interp(-log_wealth, -self.log_wealth, self.candidates, left=0, right=np.inf)
 
+    def least_sum(self, other: "_Gambler") -> Any:
+        return (self.candidates + other.least(LOG_WEALTH_TO_REJECT - self.log_wealth)).min()
 
-def _tally(terms: Floats) -> tuple[Floats, Floats]:
+
+def _tally(terms: Floats) -> tuple[Floats, NDArray[Any]]:
     """Distinct values and their counts. Sharing a term between two levels can only lose wealth."""
     levels, counts = np.unique(terms, return_counts=True)
     if len(levels) <= MOST_LEVELS:
-        return levels, counts.astype(float)
+        return levels, counts
     coarse = levels[np.linspace(0, len(levels) - 1, MOST_LEVELS).round().astype(int)]
     place = np.interp(levels, coarse, np.arange(MOST_LEVELS))
     below = np.minimum(place.astype(int), MOST_LEVELS - 2)
     shares = np.concatenate([counts * (below + 1 - place), counts * (place - below)])
-    return coarse, np.bincount(np.concatenate([below, below + 1]), shares, MOST_LEVELS).astype(
-        float
-    )
+    return coarse, np.bincount(np.concatenate([below, below + 1]), shares, MOST_LEVELS)

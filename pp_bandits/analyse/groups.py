@@ -22,10 +22,8 @@ def posterior(target: Target, sites: dict[str, Any]) -> dict[str, Any]:
     """The latent sites in the model's order, then the deterministic ones."""
     dims = {site.name: site.dims for site in target.sites}
     dims |= {name: _axes(name, values) for name, values in sites.items() if name not in dims}
-    return {
-        stored_name(name): by_draw(sites[name], (*map(stored_name, own),))
-        for name, own in dims.items()
-    }
+    stored = {name: tuple(map(stored_name, own)) for name, own in dims.items()}
+    return {stored_name(name): by_draw(sites[name], own) for name, own in stored.items()}
 
 
 def density(
@@ -48,10 +46,8 @@ def density(
     if (root := numbers.pop("root", None)) is not None:
         found["covariance"] = ("checkpoint", "parameter", "other_parameter"), root @ root.mT
     found |= {name: (("checkpoint", "parameter"), values) for name, values in numbers.items()}
-    checkpoints = fit["posterior"]["checkpoint"].values
-    return _group(
-        found, {"checkpoint": checkpoints, "parameter": labels, "other_parameter": labels}
-    )
+    coords = {"checkpoint": fit["posterior"]["checkpoint"].values}
+    return _group(found, coords | {"parameter": labels, "other_parameter": labels})
 
 
 def _family(free: Any, values: Any) -> str | None:
@@ -65,12 +61,10 @@ def _family(free: Any, values: Any) -> str | None:
 
 def by_row(found: Groups, n_rows: int, checkpoints: list[int]) -> Groups:
     """The groups with a `step` dimension, from arrays `[checkpoint, chain, draw, ...]`."""
-    if "log_likelihood" in found:
+    if own := found.get("log_likelihood"):
         # A row that the posterior has not seen must not pass for one that `loo` can leave out.
         seen = np.arange(n_rows) < np.array(checkpoints)[:, None, None, None]
-        found["log_likelihood"]["reward"] = np.where(
-            seen, found["log_likelihood"]["reward"], np.nan
-        )
+        own["reward"] = np.where(seen, own["reward"], np.nan)
 
     def laid_out(name: str, values: Any) -> Any:
         dims = list(_axes(stored_name(name), values))
@@ -88,17 +82,12 @@ def _axes(name: str, values: Any) -> tuple[str, ...]:
 
 
 def as_tree(groups: Groups, coords: dict[str, Any]) -> xr.DataTree:
-    return xr.DataTree.from_dict(
-        {name: _group(group, coords) for name, group in groups.items() if group}
-    )
+    return xr.DataTree.from_dict({name: _group(own, coords) for name, own in groups.items() if own})
 
 
 def _group(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:
     group = xr.Dataset(variables)
-    labels = {str(dim): coords.get(str(dim), ()) for dim in group.dims}
-    return group.assign_coords(
-        {
-            dim: names if len(names) == group.sizes[dim] else np.arange(group.sizes[dim])
-            for dim, names in labels.items()
-        }
-    )
+    for dim, size in group.sizes.items():
+        names = coords.get(str(dim), ())
+        group.coords[dim] = names if len(names) == size else np.arange(size)
+    return group

@@ -68,9 +68,8 @@ def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
         `mean`, `se`, `lower` and `upper`, each `(policy,)`. Below 0 is better than the baseline.
     """
     if baseline not in runs["policy"]:
-        raise ValueError(
-            f"no policy {baseline!r} among {validate.listing(runs['policy'].values.tolist())}"
-        )
+        names = validate.listing(runs["policy"].values.tolist())
+        raise ValueError(f"no policy {baseline!r} among {names}")
     final = runs["regret"].isel(step=-1, drop=True)
     return over_seeds(final - final.sel(policy=baseline, drop=True))
 
@@ -132,9 +131,8 @@ def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dat
     member = xr.ones_like(runs["step"], bool) if where is None else where
     size = (member & (runs["arm"] >= 0)).sum("step")
     pulls = [((runs["arm"] == arm) & member).sum("step") for arm in range(runs.sizes["arm_name"])]
-    return over_seeds(
-        xr.concat(pulls, runs["arm_name"]).transpose(..., "arm_name") / size.where(size > 0)
-    )
+    by_arm = xr.concat(pulls, runs["arm_name"]).transpose(..., "arm_name")
+    return over_seeds(by_arm / size.where(size > 0))
 
 
 def trial(runs: xr.Dataset) -> xr.Dataset:
@@ -151,11 +149,8 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
     """
     if "right_winner" not in runs:
         raise ValueError("these runs have no pb.Trial among their policies")
-    found = {
-        "winner": (runs["winner"] >= 0).where(runs["winner"].notnull()),
-        "right winner": runs["right_winner"],
-        "size": runs["size"],
-    }
+    declared = (runs["winner"] >= 0).where(runs["winner"].notnull())
+    found = {"winner": declared, "right winner": runs["right_winner"], "size": runs["size"]}
     for arm in runs["arm_name"].values:
         found[f"share of {arm}"] = runs["pulls"].sel(arm_name=arm, drop=True) / runs["size"]
     return over_seeds(xr.Dataset(found).to_dataarray("quantity")).transpose(..., "quantity")

@@ -111,7 +111,7 @@ def _study(name: str, args: argparse.Namespace) -> Callable[[], Report]:
     if name == "bernoulli":
         return lambda: bernoulli.study(options, args.means or bernoulli.MEANS)
     if name == "table":
-        return lambda: own_data.table(options, args, reading)
+        return lambda: own_data.table(options, args, format)
     if name == "trial":
         return lambda: trials.design(options, args)
     if name in ("dose", "compare") and not args.log:

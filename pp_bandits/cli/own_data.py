@@ -15,7 +15,7 @@ from pp_bandits.cli.options import RULES, Options, announce, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table, reward_table
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Model
-from pp_bandits.envs.readers import labelled_from, rewards_from
+from pp_bandits.envs.readers import Selection, labelled_from, rewards_from
 from pp_bandits.io.tables.features import MAX_CATEGORIES
 from pp_bandits.io.tables.numbers import looks_numeric
 from pp_bandits.io.tables.table import Table
@@ -26,22 +26,22 @@ from pp_bandits.run.replay import propensities
 MOST_STEPS, TABLE_SEEDS, REPLAY_SEEDS = 50_000, 16, 20
 
 
-def table(options: Options, args: Namespace, reading: dict[str, Any]) -> Report:
+def table(options: Options, args: Namespace, format: pb.tables.Format) -> Report:
     """With a label, the reward is 1 for naming it. Else each arm has a column of rewards."""
     file, label, by, order = args.file, args.label, args.by, args.arms
     rewards = None if [name.casefold() for name in args.rewards or ()] == ["all"] else args.rewards
-    source = Table(file, [label] if label else rewards or [], reading.pop("format"))
+    source = Table(file, [label] if label else rewards or [], format)
+    selection = Selection(args.features, args.drop or (), args.categorical or ())
     env: Any
     if label:
-        env = labelled_from(source, label, **reading)
+        env = labelled_from(source, label, order, selection)
         payouts, best = np.bincount(env.labels), "the commonest label"
         about, earned = f"the label in {source.find(label)!r}", "Share right"
         lost = "Wrong choices"
         _require_order(options, env.arm_names, order)
         learners = options.learners(options.named_model(env.n_arms, env.n_features))
     else:
-        columns_to_use = (reading[name] for name in ("features", "drop", "categorical"))
-        env = rewards_from(source, rewards, *columns_to_use)
+        env = rewards_from(source, rewards, selection)
         payouts, best = env.rewards.sum(0), "the arm with the highest total"
         about, earned = "a reward column for each arm", "Mean reward"
         lost = "Reward short of each row's best"

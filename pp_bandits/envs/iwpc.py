@@ -117,10 +117,8 @@ class _Formula(Policy):
 
     def choose(self, state: State, x: Array, key: Array) -> Choice:
         root_mg = (jnp.array(self.weights) * x).sum()
-        level = (root_mg >= LOW_BELOW_MG**0.5).astype(jnp.int32) + (
-            root_mg > HIGH_ABOVE_MG**0.5
-        ).astype(jnp.int32)
-        return select.certain(level, len(LEVELS))
+        level = jnp.array([root_mg >= LOW_BELOW_MG**0.5, root_mg > HIGH_ABOVE_MG**0.5])
+        return select.certain(level.sum(dtype=jnp.int32), len(LEVELS))
 
 
 def _measured(table: Table, name: str, low: float, high: float) -> pd.Series:
@@ -166,9 +164,8 @@ def _terms(table: Table) -> pd.DataFrame:
 
     vkorc1 = _genotype(table, "VKORC1 -1639 consensus", "[ag]", "A/G")
     for column, in_every_race, genotypes in _PROXIES:
-        implied = _genotype(table, column, "[acgt]", "C/T").map(
-            dict(zip(genotypes, _VKORC1, strict=True))
-        )
+        stands_for = dict(zip(genotypes, _VKORC1, strict=True))
+        implied = _genotype(table, column, "[acgt]", "C/T").map(stands_for)
         usable = implied.notna() & (in_every_race | race.isin(["white", "asian"]))
         vkorc1 = vkorc1.mask((vkorc1 == "") & usable, implied)
     terms |= {f"VKORC1 {g.upper() or 'unknown'}": vkorc1 == g for g in ("a/g", "a/a", "")}

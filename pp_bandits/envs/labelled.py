@@ -1,5 +1,6 @@
-"""A classification table as a bandit problem."""
+"""A table of labels, or of every arm's reward, as a bandit problem."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
@@ -17,7 +18,36 @@ from pp_bandits.io.tables.encoding import Encoding
 MAX_ARMS = 1000
 
 
-class Labelled(Environment):
+class _Shuffled(Environment):
+    """Each run meets the rows in its own order."""
+
+    x: NDArray[np.float64]
+    _encoding: Encoding | None = None
+
+    @abc.abstractmethod
+    def _rewards(self, row: Array) -> Array: ...
+
+    def init(self, key: Array) -> Array:
+        return jax.random.permutation(key, len(self.x)).astype(jnp.int32)
+
+    def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
+        x, rewards = jnp.asarray(self.x, float)[state[t]], self._rewards(state[t])
+        return state, Round(x=x, rewards=rewards, means=rewards, info={"row": state[t]})
+
+
+class RewardTable(_Shuffled):
+    """Regret is against each row's own best reward."""
+
+    def __init__(self, x: Any, rewards: Any, arm_names: Sequence[str], encoding: Encoding) -> None:
+        self.x, self.rewards = validate.numbers("x", x, 2), validate.numbers("rewards", rewards, 2)
+        (self.max_steps, self.n_arms), self.n_features = self.rewards.shape, self.x.shape[1]
+        self.arm_names, self.feature_names, self._encoding = arm_names, encoding.names, encoding
+
+    def _rewards(self, row: Array) -> Array:
+        return jnp.asarray(self.rewards, float)[row]
+
+
+class Labelled(_Shuffled):
     """A classification data set as a bandit problem, with one arm for each label.
 
     The reward is 1 for the row's label and otherwise 0. Each run meets the rows in its own order,
@@ -34,8 +64,6 @@ class Labelled(Environment):
         >>> env.arm_names, env.max_steps
         (['cat', 'dog'], 3)
     """
-
-    _encoding: Encoding | None = None
 
     def __init__(
         self,
@@ -64,15 +92,8 @@ class Labelled(Environment):
         self.arm_names = validate.names("arm_names", arm_names, self.n_arms, "")
         self.feature_names = validate.names("feature_names", feature_names, self.n_features, "x")
 
-    def init(self, key: Array) -> Array:
-        return jax.random.permutation(key, len(self.x)).astype(jnp.int32)
-
-    def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
-        row = state[t]
-        label = jnp.asarray(self.labels, int)[row]
-        rewards = (jnp.arange(self.n_arms) == label).astype(float)
-        x = jnp.asarray(self.x, float)[row]
-        return state, Round(x=x, rewards=rewards, means=rewards, info={"row": row})
+    def _rewards(self, row: Array) -> Array:
+        return (jnp.arange(self.n_arms) == jnp.asarray(self.labels, int)[row]).astype(float)
 
 
 def _number_names(labels: list[Any], order: Sequence[str] | None) -> tuple[list[int], list[str]]:

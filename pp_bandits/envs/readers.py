@@ -1,15 +1,14 @@
 """Read a labelled table as an environment, or a table of decisions as a log."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
-from pp_bandits.envs.labelled import Labelled
-from pp_bandits.envs.rewards import RewardTable
+from pp_bandits.envs.labelled import Labelled, RewardTable
 from pp_bandits.io.logs import as_log, encoded
 from pp_bandits.io.tables import totals
 from pp_bandits.io.tables.encoding import Encoding
@@ -20,6 +19,15 @@ from pp_bandits.io.terms import Terms
 
 MAX_ARMS = 200
 Column = str | int
+
+
+class Selection(NamedTuple):
+    """Which columns become features, and how."""
+
+    features: Sequence[Column] | None
+    drop: Sequence[Column]
+    categorical: Sequence[Column]
+    like: Any = None
 
 
 def read_labelled(
@@ -57,23 +65,15 @@ def read_labelled(
         (['large', 'small'], ['intercept', 'light'])
     """
     table = Table(source, [str(label)], format)
-    return labelled_from(table, label, features, drop, categorical, arms, like)
+    return labelled_from(table, label, arms, Selection(features, drop, categorical, like))
 
 
-def labelled_from(
-    table: Table,
-    label: Column,
-    features: Sequence[Column] | None,
-    drop: Sequence[Column],
-    categorical: Sequence[Column],
-    arms: Sequence[str] | None,
-    like: Any = None,
-) -> Labelled:
+def labelled_from(table: Table, label: Column, arms: Any, selection: Selection) -> Labelled:
     column = table.find(label)
-    table.categorical.update(_find(table, categorical))
-    labels, arm_names = _arms(table, column, "label", arms, like)
-    x, encoding = _features(table, [column], features, drop, like)
-    env = Labelled(encoding.filled(x), labels, arm_names=arm_names, feature_names=encoding.names)
+    table.categorical.update(_find(table, selection.categorical))
+    labels, arm_names = _arms(table, column, "label", arms, selection.like)
+    x, encoding = _features(table, [column], selection)
+    env = Labelled(x, labels, arm_names=arm_names, feature_names=encoding.names)
     env._encoding = encoding
     return env
 
@@ -126,16 +126,10 @@ def read_log(
     values = [_complete(table, column) for column in roles[1:]]
     if propensity is not None and (bad := (values[1] <= 0) | (values[1] > 1)).any():
         raise ValueError(f"{table.where(roles[2], bad)}; a propensity is above 0 and at most 1")
-    x, encoding = _features(table, roles, features, drop, like)
-    log = as_log(
-        x=encoding.filled(x),
-        arm=chosen,
-        reward=values[0],
-        prob=None if propensity is None else values[1],
-        n_arms=len(arm_names),
-        arm_names=arm_names,
-        feature_names=encoding.names,
-    )
+    x, encoding = _features(table, roles, Selection(features, drop, categorical, like))
+    prob = None if propensity is None else values[1]
+    names: Any = {"arm_names": arm_names, "feature_names": encoding.names}
+    log = as_log(x=x, arm=chosen, reward=values[0], prob=prob, n_arms=len(arm_names), **names)
     return encoded(log, encoding)
 
 
@@ -166,26 +160,19 @@ def read_rewards(
     if like is not None and not rewards:
         rewards = Terms.of(like).arm_names
     table = Table(source, [str(column) for column in rewards or ()], format)
-    return rewards_from(table, rewards, features, drop, categorical, like)
+    return rewards_from(table, rewards, Selection(features, drop, categorical, like))
 
 
-def rewards_from(
-    table: Table,
-    rewards: Sequence[Column] | None,
-    features: Sequence[Column] | None,
-    drop: Sequence[Column],
-    categorical: Sequence[Column],
-    like: Any = None,
-) -> RewardTable:
-    table.categorical.update(_find(table, categorical))
-    spoken_for = _find(table, features or ()) + _find(table, drop)
+def rewards_from(table: Table, rewards: Any, selection: Selection) -> RewardTable:
+    table.categorical.update(_find(table, selection.categorical))
+    spoken_for = _find(table, selection.features or ()) + _find(table, selection.drop)
     columns = _find(table, rewards or ()) or [c for c in table.cells if c not in spoken_for]
     if not 2 <= len(set(columns)) == len(columns) <= MAX_ARMS:
         raise ValueError(f"rewards= must name from 2 to {MAX_ARMS} different columns")
     values = np.column_stack([_complete(table, column) for column in columns])
     totals.refuse_among_rewards(table, columns, values, declared=bool(rewards))
-    x, encoding = _features(table, columns, features, drop, like)
-    return RewardTable(encoding.filled(x), values, columns, encoding)
+    x, encoding = _features(table, columns, selection)
+    return RewardTable(x, values, columns, encoding)
 
 
 def _complete(table: Table, column: str) -> Any:
@@ -224,27 +211,21 @@ def _arms(
     return codes, names
 
 
-def _features(
-    table: Table,
-    roles: Sequence[str],
-    features: Sequence[Column] | None,
-    drop: Sequence[Column],
-    like: Any,
-) -> tuple[NDArray[np.float64], Encoding]:
+def _features(table: Table, roles: Sequence[str], selection: Selection) -> tuple[Any, Encoding]:
+    features, drop, _, like = selection
     if like is not None:
         if features or drop:
             raise ValueError("like= settles the features, so leave out features= and drop=")
         terms = Terms.of(like)
         encoding = terms.encoding or Encoding([])
         if encoding.names != terms.feature_names:
-            raise ValueError(
-                "like= must have been read from a table, or it has no columns to go by"
-            )
-        return encoding.of_table(table), encoding
+            raise ValueError("like= must have been read from a table, or it has no columns")
+        return encoding.filled(encoding.of_table(table)), encoding
     others = [column for column in table.cells if column not in roles]
     chosen = others if features is None else _find(table, features)
     if leaked := [column for column in chosen if column in roles]:
         raise ValueError(f"the column {leaked[0]!r} holds the answer, so it cannot be a feature")
     dropped = _find(table, drop)
     kept = [column for column in dict.fromkeys(chosen) if column not in dropped]
-    return encode(table, kept, declared=features is not None)
+    x, encoding = encode(table, kept, declared=features is not None)
+    return encoding.filled(x), encoding

@@ -103,9 +103,7 @@ class Auto(Inference):
         posterior = self.posterior(target, state)
         if posterior.log_prob is None or is_conjugate(target):
             return {}
-        errors = checks.estimate(
-            posterior, target, rows, key, checks.LOOP_DRAWS, checks.LOOP_SEARCHES
-        )
+        errors = checks.estimate(posterior, target, rows, key, *checks.IN_A_LOOP)
         return {"failed_checks": errors.too_large_for_a_loop.astype(jnp.int32)}
 
     def sample(
@@ -114,16 +112,13 @@ class Auto(Inference):
         if isinstance(method := self._chosen(target), Conjugate | NUTS):
             return method.sample(target, state, rows, key, chains=chains, draws=draws)
         state = method.refit(target, state, rows, fork(key, 0))
-        sizes = checks.FIT_DRAWS, checks.FIT_SEARCHES
-        errors = checks.estimate(
-            method.posterior(target, state), target, rows, fork(key, 2), *sizes
-        )
+        posterior = method.posterior(target, state)
+        errors = checks.estimate(posterior, target, rows, fork(key, 2), *checks.IN_A_FIT)
         if self._candidate:  # A sample that fails is thrown away, so it needs no weights.
             rows = replace(rows, count=jnp.where(errors.too_large_for_a_fit, 0, rows.count))
         own = sample_of(method, target, state, rows, fork(key, 1), chains, draws)
-        health = self.health(state) | {
-            "failed_checks": errors.too_large_for_a_fit.astype(jnp.int32)
-        }
+        failed = errors.too_large_for_a_fit.astype(jnp.int32)
+        health = self.health(state) | {"failed_checks": failed}
         return checks.CheckedSample(**vars(replace(own, health=health)), errors=errors)
 
     def _chosen(self, target: Target) -> Inference:

@@ -19,8 +19,9 @@ from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 
-FIT_DRAWS, FIT_SEARCHES, FIT_LIMIT = 2400, 16, 0.15
-LOOP_DRAWS, LOOP_SEARCHES, LOOP_LIMIT = 800, 6, 0.25
+IN_A_FIT, IN_A_LOOP = (2400, 16), (800, 6)
+"""How many draws, and how many searches for another mode."""
+FIT_LIMIT, LOOP_LIMIT = 0.15, 0.25
 FEWEST_EFFECTIVE = 0.02
 APART_SDS, NEGLIGIBLE_VARIANCE = 3.0, 0.1
 

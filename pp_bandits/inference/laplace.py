@@ -18,18 +18,12 @@ CONVEX_TOLERANCE, LOOP_TOLERANCE, EXACT_TOLERANCE = 0.15, 0.2, 0.01
 
 
 def _at_mode(
-    solver: Solver,
-    structure: Structure,
-    rows: Rows,
-    start: Gaussian,
-    first_row: Array,
-    fold: Array | None,
+    solver: Solver, structure: Structure, rows: Rows, start: Gaussian, first_row: Array, fold: Any
 ) -> Optimum:
     def search() -> Optimum:
         tolerance = CONVEX_TOLERANCE if structure.convex else LOOP_TOLERANCE
         tolerance = EXACT_TOLERANCE if solver.exact else tolerance
-        options: dict[str, Any] = {"tolerance": tolerance, "max_steps": solver.max_steps}
-        return modes.find_mode(structure, rows, start, first_row=first_row, fold=fold, **options)
+        return modes.find_mode(structure, rows, start, tolerance, solver.max_steps, first_row, fold)
 
     if fold is None or fold.ndim:
         return search()
@@ -46,8 +40,7 @@ class Laplace(GaussianMethod):
 
     It suits any smooth model without a learned hierarchy, and finds the mode by damped Newton
     steps. In a policy, it refits all the rows whenever they have grown by a tenth, or one arm's by
-    half. In between, it updates the Gaussian from the new rows alone, so that the cost
-    is linear in the horizon.
+    half. In between, it updates the Gaussian from the new rows alone, at a cost linear in them.
 
     Args:
         exact: Whether every refit of a policy visits all the rows, at a quadratic cost. It is a

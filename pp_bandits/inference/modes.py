@@ -21,11 +21,10 @@ def find_mode(
     structure: Structure,
     rows: Rows,
     start: Gaussian,
-    *,
-    first_row: Any = 0,
-    fold: Array | None = None,
     tolerance: float,
     max_steps: Any,
+    first_row: Any = 0,
+    fold: Array | None = None,
 ) -> Optimum:
     """The mode nearest `start`, given the rows from `first_row` on.
 
@@ -39,14 +38,8 @@ def find_mode(
 
     # If new rows barely move the Gaussian, the energy is all but quadratic, and one step will do.
     first = tolerance if fold is None else jnp.where(fold.all(), ONE_STEP_TOLERANCE, tolerance)
-    return minimise(
-        expansion,
-        start,
-        convex=structure.convex,
-        tolerance=tolerance,
-        first_tolerance=first,
-        max_steps=max_steps,
-    )
+    limits: Any = {"tolerance": tolerance, "first_tolerance": first, "max_steps": max_steps}
+    return minimise(expansion, start, convex=structure.convex, **limits)
 
 
 @kernel("n", "tolerance", "max_steps")

@@ -206,11 +206,8 @@ def _advance(
         return _Search(onward, found, jnp.array(False), holds & converged, search.turns + 1)
 
     fold, no = ~is_due & state.up_to_date, jnp.array(False)
-    _, found, _, good, _ = lax.while_loop(
-        lambda search: ~search.good & (search.turns < MOST_GRIDS),
-        turn,
-        _Search(state.mixture, state.mixture, fold, no, jnp.int32(0)),
-    )
+    start = _Search(state.mixture, state.mixture, fold, no, jnp.int32(0))
+    _, found, _, good, _ = lax.while_loop(lambda s: ~s.good & (s.turns < MOST_GRIDS), turn, start)
     return NestedState(
         *_weighed(where(good, found, state.mixture)),
         up_to_date=good,

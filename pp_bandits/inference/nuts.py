@@ -117,10 +117,8 @@ class NUTS(Inference):
             laplace = laplace if target.scales else whiten(target, laplace, *given, fork(key, 0))
             frame, start = laplace.gaussian, state.position
         sizes = SHORT_WARMUP * afresh, SETTLING_DRAWS + len(state.pool), self.max_tree_depth
-        tuning = 0.5 if afresh else state.step_size, self.target_accept
-        theta, stats, position = _chain(
-            target.structure, rows, frame, start, fork(key, 1), tuning, sizes
-        )
+        begin = start, fork(key, 1), 0.5 if afresh else state.step_size, self.target_accept
+        theta, stats, position = _chain(target.structure, rows, frame, begin, sizes)
         stuck = (theta[0] == theta[-1]).all() | ~jnp.isfinite(theta).all()
         # The step size changes only between refits, so each stretch is a valid Markov chain.
         shortfall = self.target_accept - jnp.nan_to_num(stats["acceptance_rate"]).mean()
@@ -149,14 +147,13 @@ class NUTS(Inference):
         self, target: Target, state: NUTSState, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
         rows, sizes = normalised(rows), (self.warmup, draws, self.max_tree_depth)
-        frame, centres = _frame_and_modes(
-            target, state.laplace.gaussian, rows, fork(key, 0), chains
-        )
+        prior = state.laplace.gaussian
+        frame, centres = _frame_and_modes(target, prior, rows, fork(key, 0), chains)
         starts = centres + jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
 
         def chain(arguments: tuple[Array, Array]) -> Any:
-            tuning = 0.5, self.target_accept
-            return _chain(target.structure, rows, frame, *arguments, tuning, sizes)[:2]
+            begin = *arguments, 0.5, self.target_accept
+            return _chain(target.structure, rows, frame, begin, sizes)[:2]
 
         theta, stats = random.each(chain, (starts, jax.random.split(fork(key, 2), chains)))
         stuck = (theta[:, 0] == theta[:, -1]).all(-1).sum()
@@ -167,15 +164,9 @@ class NUTS(Inference):
 @kernel("sizes")
 @jax.numpy_dtype_promotion("standard")  # NumPyro's sampler relies on it.
 def _chain(
-    structure: Structure,
-    rows: Rows,
-    frame: Gaussian,
-    start: Array,
-    key: Array,
-    tuning: Any,
-    sizes: Any,
+    structure: Structure, rows: Rows, frame: Gaussian, setting: Any, sizes: tuple[int, int, int]
 ) -> tuple[Array, dict[str, Array], Array]:
-    (step_size, target_accept), (warmup, draws, max_tree_depth) = tuning, sizes
+    (start, key, step_size, target_accept), (warmup, draws, max_tree_depth) = setting, sizes
     likelihood = structure.likelihood_on(rows)
 
     def energy(z: Array) -> Array:
@@ -201,12 +192,8 @@ def _chain(
 
     def transition(current: Any, _: None) -> tuple[Any, Any]:
         moved = advance(current)
-        stats = {
-            "diverging": moved.diverging,
-            "acceptance_rate": moved.accept_prob,
-            "energy": moved.energy,
-            "n_steps": moved.num_steps,
-        }
+        stats = {"diverging": moved.diverging, "acceptance_rate": moved.accept_prob}
+        stats |= {"energy": moved.energy, "n_steps": moved.num_steps}
         return moved, (frame.at(moved.z), stats)
 
     state, kept = lax.scan(transition, state, length=warmup + draws)

@@ -74,9 +74,8 @@ class SVI(Inference):
         with as_numpyro_expects():
             svi = self._svi(target, None, 1)
             params = svi.get_params(svi.init(key))
-        pool = jnp.tile(
-            target.structure.start(key).centre, (max(FEWEST_DRAWS, target.draws_needed), 1)
-        )
+        draws = max(FEWEST_DRAWS, target.draws_needed)
+        pool = jnp.tile(target.structure.start(key).centre, (draws, 1))
         params = jax.tree.map(lambda each: jnp.asarray(each, jnp.result_type(each)), params)
         return SVIState(params, pool, jnp.zeros((), jnp.int32))
 
@@ -127,9 +126,8 @@ class SVI(Inference):
         guide = self.guide(model)
         if not isinstance(guide, AutoGuide):
             raise ValueError(f"guide must make a NumPyro autoguide, not {type(guide).__name__}")
-        adam = optim.Adam(
-            lambda step: self.learning_rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2, b2=0.99
-        )
+        half = self.learning_rate / 2
+        adam = optim.Adam(lambda step: half * (1 + jnp.cos(jnp.pi * step / steps)), b2=0.99)
         return infer.SVI(model, guide, adam, infer.Trace_ELBO(PARTICLES))
 
 

@@ -30,7 +30,6 @@ def fit_averages(
     start: Gaussian,
     first_row: Any,
     fold: Array | None,
-    *,
     grade: Grade,
     max_steps: int,
 ) -> Optimum:
@@ -48,8 +47,7 @@ def fit_averages(
         return match(averages, at, tolerance=tolerance, first_tolerance=first, max_steps=max_steps)
 
     def mode(at: Gaussian) -> Gaussian:
-        options: dict[str, Any] = {"tolerance": LOOP_TOLERANCE, "max_steps": max_steps}
-        found = modes.find_mode(structure, rows, at, first_row=first_row, fold=fold, **options)
+        found = modes.find_mode(structure, rows, at, LOOP_TOLERANCE, max_steps, first_row, fold)
         return found.gaussian
 
     if fold is None:
@@ -68,7 +66,7 @@ def fit_averages(
 
 def _closest(solver: Solver, *problem: Any) -> Optimum:
     grade = EXACTLY if solver.exact else IN_A_LOOP
-    return fit_averages(*problem, grade=grade, max_steps=solver.max_steps)
+    return fit_averages(*problem, grade, solver.max_steps)
 
 
 @dataclass(frozen=True, kw_only=True)
