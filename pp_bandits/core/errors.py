@@ -1,7 +1,5 @@
 """Turn a failure inside someone's extension into a message about their code."""
 
-import os
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,27 +7,16 @@ from pathlib import Path
 
 from jax import errors
 
-_ADVICE = (
-    (
-        errors.TracerBoolConversionError,
-        "branches in Python on an array whose value is unknown while compiling; use jnp.where",
-    ),
-    (
-        errors.TracerArrayConversionError,
-        "passes a JAX array to NumPy, or indexes a NumPy array with one; use jax.numpy",
-    ),
-    (
-        errors.NonConcreteBooleanIndexError,
-        "selects with a boolean mask, which changes an array's shape; use jnp.where",
-    ),
-    (
-        (errors.ConcretizationTypeError, errors.TracerIntegerConversionError),
-        "needs a Python number where it has an array (int(), float(), range() or a list index); "
-        "keep it as a jax.numpy array",
-    ),
-)
-_OURS = f"{Path(__file__).parents[1]}{os.sep}"
-_LIBRARIES = (_OURS, *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
+_ADVICE: dict[Any, str] = {
+    errors.TracerBoolConversionError: "branches in Python on an array whose value is unknown while "
+    "compiling; use jnp.where",
+    errors.TracerArrayConversionError: "passes a JAX array to NumPy, or indexes a NumPy array with "
+    "one; use jax.numpy",
+    errors.NonConcreteBooleanIndexError: "selects with a boolean mask, which changes an array's "
+    "shape; use jnp.where",
+    (errors.ConcretizationTypeError, errors.TracerIntegerConversionError): "needs a Python number "
+    "where it has an array (int(), float(), range() or a list index); keep it as a jax.numpy array",
+}
 
 
 class HealthWarning(UserWarning):
@@ -54,10 +41,8 @@ def explained(subject: str) -> Iterator[None]:
         if isinstance(error, ValueError) and frames[-1].filename.startswith(_OURS):
             raise
         first_line = str(error).strip().partition("\n")[0]
-        advice = next(
-            (text for kind, text in _ADVICE if isinstance(error, kind)),
-            f"failed with {type(error).__name__}: {first_line}",
-        )
+        failed = f"failed with {type(error).__name__}: {first_line}"
+        advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), failed)
         theirs = [frame for frame in frames if is_users(frame.filename)]
         place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
         raise ValueError(f"{subject} {advice}{place}") from error

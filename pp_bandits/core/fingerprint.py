@@ -31,11 +31,7 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
 
     def define(variables: Any) -> list[str]:
         slots.update({variable: len(slots) + at for at, variable in enumerate(variables)})
-        return [
-            f"{variable.aval.dtype}{variable.aval.shape}"
-            for variable in variables
-            if _is_array(variable)
-        ]
+        return [f"{each.aval.dtype}{each.aval.shape}" for each in variables if _is_array(each)]
 
     def read(atoms: Any) -> list[Any]:
         return [
@@ -96,11 +92,8 @@ def _is_users(jaxpr: Any) -> bool:
 
 def _derivative(equation: Any) -> str:
     held = equation.params.get("num_consts", 0)
-    free = [
-        at
-        for at, atom in enumerate(equation.invars)
-        if at >= held and jnp.issubdtype(atom.aval.dtype, jnp.floating)
-    ]
+    inexact = (jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in equation.invars)
+    free = [at for at, is_inexact in enumerate(inexact) if at >= held and is_inexact]
 
     def total(*inputs: Any) -> Any:
         outputs = equation.primitive.bind(

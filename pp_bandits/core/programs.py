@@ -52,9 +52,10 @@ class Code:
     def part(self, path: tuple[Any, ...]) -> tuple[Any, list[bool], Any]:
         """The jaxpr of one entry of the results, the inputs that it reads, and its structure."""
         if path not in self._parts:
-            numbered = jax.tree.structure(self.results).unflatten(range(len(self.jaxpr.outvars)))
+            n_results = len(self.jaxpr.outvars)
+            numbered = jax.tree.unflatten(jax.tree.structure(self.results), range(n_results))
             wanted, structure = jax.tree.flatten(functools.reduce(operator.getitem, path, numbered))
-            kept = [at in wanted for at in range(len(self.jaxpr.outvars))]
+            kept = [at in wanted for at in range(n_results)]
             self._parts[path] = (*dce_jaxpr(self.jaxpr, kept), structure)
         return self._parts[path]
 

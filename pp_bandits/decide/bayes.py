@@ -136,13 +136,8 @@ class Bayes(Policy):
     def refit(self, state: BayesState, key: Array) -> BayesState:
         target, method, first = state.target, self._method(state), state.rows_fitted
         if state.rescaling:
-            given = (
-                self._counting(target),
-                method,
-                state.rows,
-                state.posterior,
-                fork(key, 2**31 - 2),
-            )
+            late = fork(key, 2**31 - 2)
+            given = (self._counting(target), method, state.rows, state.posterior, late)
             moved, rescaling, units, rows, posterior = rescaled(state.rescaling, *given)
             target, first = replace(target, units=units), jnp.where(moved, 0, first)
             state = BayesState(target, rows, posterior, first, state.probe, rescaling)

@@ -43,11 +43,9 @@ class Rescaling(NamedTuple):
         return (self.rows_left <= 0) | (self.squares_left < 0)
 
     def after(self, target: Target, row: Observation) -> "Rescaling":
-        return self._replace(
-            rows=target.append(self.rows, row),
-            rows_left=self.rows_left - 1,
-            squares_left=self.squares_left - (row.reward - self.mean) ** 2,
-        )
+        rows, squares = target.append(self.rows, row), (row.reward - self.mean) ** 2
+        left = {"rows_left": self.rows_left - 1, "squares_left": self.squares_left - squares}
+        return self._replace(rows=rows, **left)
 
 
 def rescaled(

@@ -30,6 +30,7 @@ def fit_averages(
     start: Gaussian,
     first_row: Any,
     fold: Array | None,
+    *,
     grade: Grade,
     max_steps: int,
 ) -> Optimum:
@@ -66,7 +67,7 @@ def fit_averages(
 
 def _closest(solver: Solver, *problem: Any) -> Optimum:
     grade = EXACTLY if solver.exact else IN_A_LOOP
-    return fit_averages(*problem, grade, solver.max_steps)
+    return fit_averages(*problem, grade=grade, max_steps=solver.max_steps)
 
 
 @dataclass(frozen=True, kw_only=True)

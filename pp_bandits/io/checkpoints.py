@@ -14,15 +14,11 @@ import xarray as xr
 from pp_bandits.core.digits import NeedsFloat64
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike, atomic, check_format, writable_folder
-from pp_bandits.io.runs import AXES, Batch, Layout, axes_of
+from pp_bandits.io.runs import AXES, Batch, Layout, batch_axes
 
 _BATCH = re.compile(r"batch-([0-9]+)-([0-9]+)-([0-9]+)\.nc")
 _LEFT_OVER = (".*batch-*.part", ".settings.json.*.part")
 WHOLE_STUDY = ("batch-*.nc", "batch-*.sha256", "settings.json")
-
-
-def flatten(batch: Batch) -> dict[str, Any]:
-    return {f"{group}.{name}": array for group in batch for name, array in batch[group].items()}
 
 
 def nest(flat: Mapping[Any, Any]) -> Batch:
@@ -86,11 +82,9 @@ class BatchFolder:
 
     def write(self, cell: int, start: int, batch: Batch) -> None:
         variables = {
-            label: (
-                [a for a in axes_of(*label.split(".", 1)) if a != "policy"][: array.ndim],
-                array,
-            )
-            for label, array in flatten(batch).items()
+            f"{group}.{name}": (batch_axes(group, name, array), array)
+            for group in batch
+            for name, array in batch[group].items()
         }
         file = self.folder / f"batch-{cell}-{start}-{start + len(batch['policy']['regret'])}.nc"
         # The checksum lands first, so a batch that has its name has its checksum.
@@ -111,9 +105,8 @@ class BatchFolder:
     def _read(self, file: Path) -> Batch | None:
         checksum = file.with_suffix(".sha256")
         expected = f"{_checksum(file)}  {file.name}".encode().split()
-        if self.version > 1 and not (
-            checksum.exists() and checksum.read_bytes().split() == expected
-        ):
+        is_whole = checksum.exists() and checksum.read_bytes().split() == expected
+        if self.version > 1 and not is_whole:
             return None
         try:
             return nest(netcdf.load(file).data_vars)

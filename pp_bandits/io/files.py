@@ -84,9 +84,8 @@ def writable_folder(path: PathLike) -> Path:
 def existing_file(path: PathLike) -> Path:
     file = Path(path)
     if not file.is_file():
-        raise ValueError(
-            f"{file} is a folder, not a file" if file.is_dir() else f"no such file: {file}"
-        )
+        is_folder = f"{file} is a folder, not a file"
+        raise ValueError(is_folder if file.is_dir() else f"no such file: {file}")
     return file
 
 

@@ -50,18 +50,12 @@ def as_log(
     n_arms = validate.whole("n_arms", n_arms)
     arms = validate.names("arm_names", arm_names, n_arms, "")
     columns = checked_columns(x, arm, reward, prob, arms)
-    if feature_names is None and (known := encoding_of(x)):
-        feature_names = known.names
+    if (encoding := encoding_of(x)) and feature_names is None:
+        feature_names = encoding.names
     features = validate.names("feature_names", feature_names, columns["x"].shape[1], "x")
-    log = xr.Dataset(
-        {name: (("step", "feature")[: values.ndim], values) for name, values in columns.items()},
-        {
-            "step": np.arange(1, len(columns["arm"]) + 1),
-            "feature": np.array(features, str),
-            "arm_name": arms,
-        },
-    )
-    encoding = encoding_of(x)
+    data = {name: (("step", "feature")[: values.ndim], values) for name, values in columns.items()}
+    steps = np.arange(1, len(columns["arm"]) + 1)
+    log = xr.Dataset(data, {"step": steps, "feature": np.array(features, str), "arm_name": arms})
     return encoded(log, encoding if encoding and encoding.names == features else None)
 
 
@@ -70,9 +64,8 @@ def encoded(log: xr.Dataset, encoding: Encoding | None) -> xr.Dataset:
     if encoding is None or not encoding.columns:
         return log
     # As coordinates, these show in a log joined from two whose features differ in meaning.
-    sizes = {
-        n: ("feature", [getattr(f, n) for f in encoding.features]) for n in ("centre", "scale")
-    }
+    each = encoding.features
+    sizes = {name: ("feature", [getattr(f, name) for f in each]) for name in ("centre", "scale")}
     return log.assign(x=log["x"].assign_attrs(columns=str(encoding))).assign_coords(sizes)
 
 
@@ -119,12 +112,10 @@ def checked_log(log: Any) -> xr.Dataset:
     marks = {name: log.attrs[name] for name in MARKS if name in log.attrs}
     if "best_pulls" in log:  # A simulated policy sees nothing that its run does not record.
         marks["saw_no_covariate"] = log.sizes["step"]
-    return as_log(
-        **{name: log[name].transpose("step", ...) for name in COLUMNS},
-        n_arms=log.sizes["arm_name"],
-        arm_names=log["arm_name"].values.tolist(),
-        feature_names=log["feature"].values.tolist(),
-    ).assign_attrs(marks)
+    columns: Any = {name: log[name].transpose("step", ...) for name in COLUMNS}
+    arms, features = (log[name].values.tolist() for name in ("arm_name", "feature"))
+    fresh = as_log(**columns, n_arms=len(arms), arm_names=arms, feature_names=features)
+    return fresh.assign_attrs(marks)
 
 
 def propensities_matter(log: xr.Dataset) -> bool:

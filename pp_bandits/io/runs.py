@@ -48,6 +48,10 @@ def axes_of(group: str, name: str) -> tuple[str, ...]:
     return *AXES[group], "feature" if name == "x" else "arm_name"
 
 
+def batch_axes(group: str, name: str, values: Any) -> list[str]:
+    return [axis for axis in axes_of(group, name) if axis != "policy"][: values.ndim]
+
+
 def check_names(swept: Iterable[str], batches: Iterable[Batch]) -> None:
     """Refuse, before the run, two things that would be recorded under one name."""
     recorded = {(group, name) for batch in batches for group in AXES for name in batch[group]}
@@ -75,10 +79,8 @@ class Results:
             shared = "policy" not in AXES[group]
             for name, values in batch[group].items():
                 if name not in arrays:
-                    axes = [axis for axis in axes_of(group, name) if axis != "policy"]
-                    shape = [
-                        sizes.get(axis, n) for axis, n in zip(axes, values.shape, strict=False)
-                    ]
+                    axes = batch_axes(group, name, values)
+                    shape = list(map(sizes.get, axes, values.shape))
                     shape.insert(0, self.n_points if shared else len(self.done))
                     gap = np.nan if values.dtype.kind == "f" and group != "health" else 0
                     arrays[name] = np.full(shape, gap, values.dtype)
@@ -130,6 +132,5 @@ class Results:
         for name, values in runs.data_vars.items():
             known = finished if "policy" in values.dims else finished.any("policy")
             runs[name] = values if known.all() else values.where(known)
-        return (
-            runs if finished.all() or "finished" in runs else runs.assign_coords(finished=finished)
-        )
+        is_plain = finished.all() or "finished" in runs
+        return runs if is_plain else runs.assign_coords(finished=finished)

@@ -56,10 +56,8 @@ class Terms:
             rows = self.encoding.of_features(np.atleast_2d(x.transpose(..., "feature")), theirs)
             return rows if x.ndim > 1 else rows[0]
         if x.sizes["feature"] != len(self.feature_names):
-            raise ValueError(
-                f"{whose} has {x.sizes['feature']} features, but a row here has "
-                f"{len(self.feature_names)}"
-            )
+            given, wanted = x.sizes["feature"], len(self.feature_names)
+            raise ValueError(f"{whose} has {given} features, but a row here has {wanted}")
         validate.same_features(self.feature_names, x["feature"].values.tolist())
         if self.encoding:
             self.encoding.require_encoded(np.atleast_2d(x))

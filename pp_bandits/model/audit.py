@@ -59,10 +59,8 @@ def audit(
     # Repeated to a round length, so that logs of similar lengths share compiled code.
     length = max(FEWEST_ROWS, 1 << (max(len(arm), at_least) - 1).bit_length())
     repeat = np.arange(length) % len(arm)
-    rows = [
-        np.asarray(column, dtype)[repeat]
-        for column, dtype in ((x, precision()), (arm, np.int32), (reward, precision()))
-    ]
+    kinds = precision(), np.int32, precision()
+    rows = [np.asarray(c, kind)[repeat] for c, kind in zip((x, arm, reward), kinds, strict=True)]
     fitted = np.reshape(fitted, (-1, target.size))
     points = _points(target, fitted)
     error, ours, theirs = _evaluate(target, _numpyros(target, rows), points, rows)

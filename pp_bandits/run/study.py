@@ -144,7 +144,7 @@ class Study:
         jobs.sort(key=lambda job: job[1])
         cluster.agree(repr((settings, jobs)))
 
-        total, done, mine = results.done.size, results.done.sum(), {}
+        total, done, mine = results.done.size, results.done.sum(), dict[int, Batch]()
         bar = tqdm(total=total, initial=done, unit="run", disable=not progress, leave=False)
         # Other processes learn of a need for float64 from the batches that are missing.
         with bar, contextlib.suppress(NeedsFloat64):

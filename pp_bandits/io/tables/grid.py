@@ -47,10 +47,8 @@ def from_frame(frame: pd.DataFrame, lines: Any = None) -> Grid:
     check_size(*frame.shape)
     index = pd.RangeIndex(1, len(frame) + 1) if lines is None else lines
     columns = dict(enumerate(column for _, column in frame.items()))
-    cells = pd.DataFrame(
-        {at: column.astype(TEXT).str.strip().fillna("").array for at, column in columns.items()},
-        index,
-    )
+    texts = {at: column.astype(TEXT).str.strip().fillna("").array for at, column in columns.items()}
+    cells = pd.DataFrame(texts, index)
     typed = pd.DataFrame({at: _typed(column) for at, column in columns.items()}, index)
     filled = (cells != "").any(axis=1)
     return Grid(cells[filled], typed[filled])

@@ -76,11 +76,8 @@ class Table:
 
     def _columns(self, names: list[str], cells: pd.DataFrame) -> dict[int, str]:
         """The name of each column that is not empty."""
-        kept = [
-            (at, " ".join(name.split()))
-            for at, name in zip(cells, names, strict=True)
-            if name or (cells[at] != "").any()
-        ]
+        named = zip(cells, (" ".join(name.split()) for name in names), strict=True)
+        kept = [(at, name) for at, name in named if name or (cells[at] != "").any()]
         named = {at: name or f"column {position}" for position, (at, name) in enumerate(kept, 1)}
         if (twice := pd.Series(named).map(key).duplicated()).any():
             raise ValueError(f"{self.name} has two columns named {named[twice.idxmax()]!r}")

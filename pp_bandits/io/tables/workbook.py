@@ -81,36 +81,20 @@ def _rows(sheet: Any, most: int) -> Iterator[tuple[int, Any]]:
 
 
 def _formulas(sheet: Any, most: int) -> Places:
-    return {
-        (at, column)
-        for at, cells in _rows(sheet, most)
-        for column, cell in enumerate(cells)
-        if cell.data_type == "f"
-    }
+    return _places(_rows(sheet, most), lambda cell: cell.data_type == "f")
 
 
 def _zeros(rows: list[list[Any]]) -> Places:
-    return {
-        (at, column)
-        for at, row in enumerate(rows)
-        for column, value in enumerate(row)
-        if value == 0 and value is not False
-    }
+    return _places(enumerate(rows), lambda value: value == 0 and value is not False)
 
 
 def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
     """The rows without their last empty cells, and the places of cells that store no value."""
-    from openpyxl.cell.read_only import EMPTY_CELL
 
     rows, valueless = [], Places()
     for at, cells in _rows(sheet, most):
         row = [cell.value for cell in cells]
-        valueless |= {
-            (at, column)
-            for column, cell in enumerate(cells)
-            # A formula that gave empty text has the type "str".
-            if cell.value is None and cell is not EMPTY_CELL and cell.data_type != "str"
-        }
+        valueless |= _places([(at, cells)], _is_valueless)
         while row and row[-1] is None:
             row.pop()
         grid.check_size(at + 1, len(row))
@@ -120,3 +104,12 @@ def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
 
 def _grid(rows: list[list[Any]]) -> grid.Grid:
     return grid.from_frame(grid.padded(rows))
+
+
+def _is_valueless(cell: Any) -> bool:
+    """A formula that gave empty text has the type "str"."""
+    return cell.value is None and cell is not EMPTY_CELL and cell.data_type != "str"
+
+
+def _places(rows: Any, is_wanted: Any) -> set[tuple[int, int]]:
+    return {(at, place) for at, row in rows for place, cell in enumerate(row) if is_wanted(cell)}
