@@ -33,9 +33,8 @@ def same_structure(method: str, before: State, after: State) -> None:
     if layout != jax.tree.structure(before):
         found = "None; is a return missing?" if after is None else layout
         raise ValueError(f"{method} must return a state like the one it was given, not {found}")
-    for (path, old), new in zip(
-        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
-    ):
+    pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
+    for (path, old), new in pairs:
         old, new = jax.typeof(old), jax.typeof(new)
         if old.shape != new.shape or (old.dtype != new.dtype and not old.weak_type):
             raise ValueError(

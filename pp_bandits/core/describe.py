@@ -39,13 +39,7 @@ def describe(value: Any, depth: int = 6) -> str:
         return describe((value.func, value.args, value.keywords), depth - 1)
     if isinstance(value, types.FunctionType):
         return f"{value.__name__}({fields(_captured(value))})"
-    public = {
-        name: item
-        for name, item in getattr(value, "__dict__", {}).items()
-        if name[0] != "_"
-        and not isinstance(getattr(type(value), name, None), functools.cached_property)
-        and not _unused_option(value, name)
-    }
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if _is_setting(value, k)}
     return f"{type(value).__name__}({fields(public)})"
 
 
@@ -62,6 +56,8 @@ def option(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"option": True})
 
 
-def _unused_option(value: Any, name: str) -> bool:
+def _is_setting(value: Any, name: str) -> bool:
     field = getattr(value, "__dataclass_fields__", {}).get(name)
-    return bool(field and field.metadata.get("option") and getattr(value, name) is field.default)
+    is_unused = field and field.metadata.get("option") and getattr(value, name) is field.default
+    is_derived = isinstance(getattr(type(value), name, None), functools.cached_property)
+    return not (name[0] == "_" or is_unused or is_derived)

@@ -1,12 +1,15 @@
 """Turn a failure inside someone's extension into a message about their code."""
 
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from jax import errors
 
+_NEEDS_A_NUMBER = errors.ConcretizationTypeError, errors.TracerIntegerConversionError
 _ADVICE: dict[Any, str] = {
     errors.TracerBoolConversionError: "branches in Python on an array whose value is unknown while "
     "compiling; use jnp.where",
@@ -14,9 +17,10 @@ _ADVICE: dict[Any, str] = {
     "one; use jax.numpy",
     errors.NonConcreteBooleanIndexError: "selects with a boolean mask, which changes an array's "
     "shape; use jnp.where",
-    (errors.ConcretizationTypeError, errors.TracerIntegerConversionError): "needs a Python number "
-    "where it has an array (int(), float(), range() or a list index); keep it as a jax.numpy array",
+    _NEEDS_A_NUMBER: "needs a Python number where it has an array (int(), float(), range() or a "
+    "list index); keep it as a jax.numpy array",
 }
+_LIBRARIES = (_OURS, *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
 
 
 class HealthWarning(UserWarning):

@@ -109,10 +109,8 @@ class UCB1(_OnSampleMeans):
 
 @kernel()
 def _upper_bounds(state: Tally, c: float) -> Array:
-    pulls = state.pulls.astype(float)
-    return state.rewards.value / pulls + c * jnp.sqrt(
-        jnp.log(state.t.astype(float) + 1) / 2 / pulls
-    )
+    pulls, t = state.pulls.astype(float), state.t.astype(float)
+    return state.rewards.value / pulls + c * jnp.sqrt(jnp.log(t + 1) / 2 / pulls)
 
 
 class _Stateless(Policy):
@@ -135,9 +133,8 @@ class Fixed(_Stateless):
     arm: int
 
     def init(self, problem: Problem, key: Array) -> Array:
-        validate.whole(
-            "the fixed arm", np.asarray(self.arm).tolist(), low=0, high=problem.n_arms - 1
-        )
+        arm = np.asarray(self.arm).tolist()
+        validate.whole("the fixed arm", arm, low=0, high=problem.n_arms - 1)
         return super().init(problem, key)
 
     def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
@@ -164,6 +161,5 @@ class Oracle(_Stateless):
     sees_means: ClassVar[bool] = True
 
     def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
-        return select.certain(
-            jnp.where(context.offered(len(state)), context.x, -jnp.inf).argmax(), len(state)
-        )
+        means = jnp.where(context.offered(len(state)), context.x, -jnp.inf)
+        return select.certain(means.argmax(), len(state))

@@ -1,5 +1,6 @@
 """The policy made of a model, an inference method and a rule."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -147,9 +148,8 @@ class Bayes(Policy):
         if probe := state.probe:
             # The audit of chances that may round needs a typical point, which one draw is not.
             may_round = target.density.outline.by_chances and not target.density.has("beta")
-            thetas = method.posterior(target, posterior).draws(
-                fork(key, 2**31 - 1), 1 + 15 * may_round
-            )
+            n_draws = 1 + 15 * may_round
+            thetas = method.posterior(target, posterior).draws(fork(key, 2**31 - 1), n_draws)
             probe = probe._replace(theta=thetas.mean(0))
         return replace(state, posterior=posterior, rows_fitted=state.rows.count, probe=probe)
 
@@ -164,10 +164,8 @@ class Bayes(Policy):
 
     def final_health(self, state: BayesState, key: Array) -> dict[str, Array]:
         target, method = state.target, self._method(state)
-        found = method.posterior(target, state.posterior)
-        counts: Any = dict(
-            method.final_health(target, state.posterior, target.remembered(state.rows), key)
-        )
+        found, rows = method.posterior(target, state.posterior), target.remembered(state.rows)
+        counts = dict(method.final_health(target, state.posterior, rows, key))
         thetas = found.draws(seed_key(0), 9)
         if can_conflict(target):
             counts["prior_conflicts"] = conflicts(target, thetas)
@@ -176,10 +174,9 @@ class Bayes(Policy):
         worth = found.effective_draws
         if not isinstance(worth, float) and (needed := self._counting(target).draws_needed) > 1:
             few = worth < ENOUGH_OF_THE_DRAWS * needed
-            counts["too_few_draws"] = (few & ((worth > 1.5) | self._reads_spread(target))).astype(
-                jnp.int32
-            )
-        return dict(counts)
+            matters = (worth > 1.5) | self._reads_spread(target)
+            counts["too_few_draws"] = (few & matters).astype(jnp.int32)
+        return counts
 
     def quantities(self, state: BayesState) -> dict[str, Array]:
         return self._method(state).quantities(state.posterior)
@@ -213,9 +210,8 @@ class Bayes(Policy):
 
     def _counting(self, target: Target) -> Target:
         """Only a method that keeps a pool of draws asks how many, and so pays to find out."""
-        return replace(
-            target, count_draws=lambda: draws_needed_for(reads_of(self.rule, target.n_arms))
-        )
+        needed = functools.partial(draws_needed_for, self.rule, target.n_arms)
+        return replace(target, count_draws=needed)
 
     def _reads_spread(self, target: Target) -> bool:
         return self.rule.needs_spread and bool(SPREADS & {*reads_of(self.rule, target.n_arms)})

@@ -55,9 +55,8 @@ class Rule(ABC):
         """
         if (stated := checked_choice(self, belief, key).probs) is not None:
             return jnp.asarray(stated, float)
-        arms = jax.vmap(lambda i: self.choose(belief, fork(key, i)).arm)(
-            jnp.arange(DRAWS_FOR_CHANCES)
-        )
+        repeats = jnp.arange(DRAWS_FOR_CHANCES)
+        arms = jax.vmap(lambda i: self.choose(belief, fork(key, i)).arm)(repeats)
         return jax.nn.one_hot(arms, belief.n_arms, axis=0, dtype=float).mean(1)
 
 
@@ -89,9 +88,9 @@ def reads_of(rule: Rule, n_arms: int) -> list[str]:
     return reads
 
 
-def draws_needed_for(reads: list[str]) -> int:
+def draws_needed_for(rule: Rule, n_arms: int) -> int:
     """How many different draws a posterior needs: to put a mean within 0.1 sd, or chances 2%."""
-    asked = [name for name in reads if name != "t"]
+    asked = [name for name in reads_of(rule, n_arms) if name != "t"]
     if asked == ["draw_best"]:
         return 1
     return DRAWS_FOR_MOMENTS if {*asked} <= {"mean", "sd", "draw"} else DRAWS_FOR_CHANCES

@@ -104,11 +104,9 @@ class TopTwo(Rule):
         others = offered[None] & ~jnp.eye(belief.n_arms, dtype=bool)
         rivals = others | (offered[None] & ~others.any(1, keepdims=True))
         challenger = nn.softmax(jnp.where(rivals, log_p.clip(-1e30)[None], -jnp.inf), 1)
-        leader = nn.softmax(log_p)
-        probs = float(self.beta) * leader + (1.0 - self.beta) * (leader[:, None] * challenger).sum(
-            0
-        )
-        return select.by_chances(probs, key)
+        leader, beta = nn.softmax(log_p), float(self.beta)
+        second = (leader[:, None] * challenger).sum(0)
+        return select.by_chances(beta * leader + (1 - beta) * second, key)
 
 
 @dataclass(frozen=True)
@@ -142,13 +140,11 @@ class Floored(Rule):
 
     def choose(self, belief: Belief, key: Array) -> Choice:
         if self.floor * (n_arms := belief.n_arms) > 1 + 1e-6:
-            raise ValueError(
-                f"floor= is {self.floor:g}, but {n_arms} arms allow {1 / n_arms:.3g} at most"
-            )
+            most = f"{n_arms} arms allow {1 / n_arms:.3g} at most"
+            raise ValueError(f"floor= is {self.floor:g}, but {most}")
         chances = self.rule.probs(belief, fork(key, 0))
-        return select.by_chances(
-            _floored(chances, belief.available, float(self.floor)), fork(key, 1)
-        )
+        floored = _floored(chances, belief.available, float(self.floor))
+        return select.by_chances(floored, fork(key, 1))
 
 
 @kernel()

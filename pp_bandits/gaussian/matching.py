@@ -5,13 +5,13 @@ that the current Gaussian whitens. Steps shorten by themselves when they oversho
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.newton import ROUNDING_STEPS, Expansion, Optimum, where
+from pp_bandits.gaussian.newton import ROUNDING_STEPS, Expansion, Limits, Optimum, where
 from pp_bandits.kernels.linalg import factorise, matmul, matvec
 
 SLACK = 1.0
@@ -49,9 +49,7 @@ def _step(point: _Point, rate: Array) -> tuple[Gaussian, Array]:
     return moved, point.free_energy + change + at.log_determinant() - moved.log_determinant()
 
 
-def match(
-    averages: Expansion, start: Gaussian, *, tolerance: float, first_tolerance: Any, max_steps: int
-) -> Optimum:
+def match(averages: Expansion, start: Gaussian, limits: Limits) -> Optimum:
     """The result's `energy` is the free energy: the mean energy, less the log determinant."""
     epsilon = float(jnp.finfo(start.mean.dtype).eps)
     no, identity = jnp.array(False), jnp.eye(start.mean.shape[-1])[None]
@@ -67,7 +65,7 @@ def match(
         rate = jnp.minimum(search.rate / (1 - left).clip(0.5, 4), 1)
         point, rate = where(accepted, (point, rate), (last, search.rate / 4))
         moved, free_energy = _step(point, rate)
-        allowed = jnp.where(search.turns == 0, first_tolerance, tolerance)
+        allowed = limits.at(search.turns)
         step = jnp.abs(matvec(at.root, gradient)).max(-1)
         rounded = step <= ROUNDING_STEPS * epsilon * jnp.abs(at.mean).max(-1)
         still = (rounded | ((gradient**2).sum(-1) < allowed**2)).all()
@@ -78,12 +76,11 @@ def match(
     def unfinished(search: _Search) -> Array:
         # With no finite point to step back to, more turns would change nothing.
         hopeful = (search.turns == 0) | jnp.isfinite(search.last.free_energy)
-        return ~search.trial.converged & (search.turns < max_steps) & hopeful
+        return ~search.trial.converged & (search.turns < limits.max_steps) & hopeful
 
     infinite = jnp.full((), jnp.inf, float)
     first = _Point(start, infinite, jnp.zeros_like(start.mean), jnp.zeros_like(start.root))
-    search = _Search(
-        first, Optimum(start, infinite, no, no), jnp.ones(len(start.mean)), jnp.int32(0)
-    )
+    unknown = Optimum(start, infinite, no, no)
+    search = _Search(first, unknown, jnp.ones(len(start.mean)), jnp.int32(0))
     last, trial, *_ = lax.while_loop(unfinished, turn, search)
     return where(trial.converged, trial, Optimum(last.gaussian, last.free_energy, no, no))

@@ -30,6 +30,15 @@ Expansion = Callable[[Gaussian], tuple[Array, ...]]
 """The energy at `mean`, and the gradient and Hessian of the energy at `mean + root @ u`."""
 
 
+class Limits(NamedTuple):
+    tolerance: float
+    first_tolerance: Any
+    max_steps: Any
+
+    def at(self, turns: Array) -> Array:
+        return jnp.where(turns == 0, self.first_tolerance, self.tolerance)
+
+
 class _Search(NamedTuple):
     best: Optimum
     step: Array
@@ -71,15 +80,7 @@ def _factor_any(hessian: Array) -> tuple[Any, Array, Array]:
     return factors, at_minimum, flat
 
 
-def minimise(
-    expansion: Expansion,
-    start: Gaussian,
-    *,
-    convex: bool,
-    tolerance: float,
-    first_tolerance: Any,
-    max_steps: Any,
-) -> Optimum:
+def minimise(expansion: Expansion, start: Gaussian, limits: Limits, *, convex: bool) -> Optimum:
     """Converged means: the step in sds, and the relative change in curvature, are in tolerance."""
     epsilon = float(jnp.finfo(start.mean.dtype).eps)
 
@@ -94,7 +95,7 @@ def minimise(
         # A step that is lost in the rounding of the mean cannot be taken, however many sds it is.
         moves = jnp.abs(step).max(-1) > ROUNDING_STEPS * epsilon * jnp.abs(trial.mean).max(-1)
         decrement = jnp.where(moves | ~jnp.array(convex), (descent**2).sum(-1), 0).max()
-        allowed = jnp.where(search.turns == 0, first_tolerance, tolerance)
+        allowed = limits.at(search.turns)
         settled = jnp.abs(factor - jnp.eye(factor.shape[-1])[None]).max() < allowed / 2
         converged = at_minimum & settled & (decrement < allowed**2)
         # Close to the mode, the energy falls by less than its rounding error.
@@ -106,12 +107,11 @@ def minimise(
         return where(accepted, onward, search._replace(length=search.length / 4, turns=turns))
 
     def unfinished(search: _Search) -> Array:
-        return ~search.best.converged & (search.turns < max_steps)
+        return ~search.best.converged & (search.turns < limits.max_steps)
 
     no, infinite = jnp.array(False), jnp.full((), jnp.inf, float)
-    first = _Search(
-        Optimum(start, infinite, no, no), 0 * start.mean, infinite, jnp.ones(()), jnp.int32(0)
-    )
+    unknown = Optimum(start, infinite, no, no)
+    first = _Search(unknown, 0 * start.mean, infinite, jnp.ones(()), jnp.int32(0))
     best, step, decrement, *_ = lax.while_loop(unfinished, turn, first)
     # Short of the mode, the step is still where a later search should begin, if it is a safe one.
     mean = best.gaussian.mean + jnp.where(best.converged | (decrement < 1), step, 0)

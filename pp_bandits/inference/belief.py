@@ -42,19 +42,13 @@ class Belief:
     """
 
     def __init__(
-        self,
-        method: Inference,
-        target: Target,
-        state: State,
-        t: Array,
-        context: Context,
-        key: Array,
+        self, method: Inference, target: Target, state: State, t: Array, shown: Context, key: Array
     ) -> None:
-        self._method, self._state, self._context, self._key = method, state, context, key
+        self._method, self._state, self._context, self._key = method, state, shown, key
         self.posterior, self.target = method.posterior(target, state), target
-        self.x = target.units.features(context.rows) if target.units else context.rows
-        self.n_arms, self.t, self._mask = target.n_arms, t, context.available
-        self.available = context.offered(self.n_arms)
+        self.x = target.units.features(shown.rows) if target.units else shown.rows
+        self.n_arms, self.t, self._mask = target.n_arms, t, shown.available
+        self.available = shown.offered(self.n_arms)
         self._has_own_best = overrides(method, Inference, "draw_best")
         self._stretch = target.units.stretch if target.units and target.units.is_in_doubt else None
 

@@ -104,9 +104,8 @@ class Conjugate(Inference):
             is_own = code[None] == jnp.arange(2 * target.n_arms, dtype=jnp.int32)[:, None]
             return jnp.where(is_own, weight[None], 0).sum(1).reshape(2, -1)
 
-        return _with_shapes(
-            target, state, *sum_chunks(outcomes, normalised(rows), 0, LARGEST_CHUNK)
-        )
+        counts = sum_chunks(outcomes, normalised(rows), 0, LARGEST_CHUNK)
+        return _with_shapes(target, state, *counts)
 
     def extend(self, target: Target, state: State, rows: Rows, first: Array, key: Array) -> State:
         if not isinstance(state, Counts):

@@ -9,7 +9,7 @@ from jax import Array
 
 from pp_bandits.core.programs import kernel
 from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.newton import Optimum, minimise
+from pp_bandits.gaussian.newton import Limits, Optimum, minimise
 from pp_bandits.kernels import random
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure
@@ -38,8 +38,7 @@ def find_mode(
 
     # If new rows barely move the Gaussian, the energy is all but quadratic, and one step will do.
     first = tolerance if fold is None else jnp.where(fold.all(), ONE_STEP_TOLERANCE, tolerance)
-    limits: Any = {"tolerance": tolerance, "first_tolerance": first, "max_steps": max_steps}
-    return minimise(expansion, start, convex=structure.convex, **limits)
+    return minimise(expansion, start, Limits(tolerance, first, max_steps), convex=structure.convex)
 
 
 @kernel("n", "tolerance", "max_steps")

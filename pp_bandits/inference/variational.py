@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.matching import match
-from pp_bandits.gaussian.newton import Optimum, where
+from pp_bandits.gaussian.newton import Limits, Optimum, where
 from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.inference import modes
 from pp_bandits.inference.gaussian import GaussianMethod
@@ -45,7 +45,7 @@ def fit_averages(
         return jax.tree.map(jnp.add, base(at), structure.total(term, at, rows, first_row, size))
 
     def search(at: Gaussian) -> Optimum:
-        return match(averages, at, tolerance=tolerance, first_tolerance=first, max_steps=max_steps)
+        return match(averages, at, Limits(tolerance, first, max_steps))
 
     def mode(at: Gaussian) -> Gaussian:
         found = modes.find_mode(structure, rows, at, LOOP_TOLERANCE, max_steps, first_row, fold)

@@ -43,9 +43,8 @@ def among(candidates: Array, key: Array) -> Choice:
 
 def by_chances(probs: Array, key: Array) -> Choice:
     total = jnp.cumsum(probs)
-    return Choice(
-        arm=(total <= random.uniforms(key, 1)[0] * total[-1]).sum(dtype=jnp.int32), probs=probs
-    )
+    passed = total <= random.uniforms(key, 1)[0] * total[-1]
+    return Choice(arm=passed.sum(dtype=jnp.int32), probs=probs)
 
 
 def explore(choice: Choice, epsilon: Array | float, key: Array, offered: Array) -> Choice:

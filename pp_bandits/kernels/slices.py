@@ -16,7 +16,5 @@ def entry(array: Array, *index: Array) -> Array:
 
 
 def with_entry(array: Array, value: Array, *index: Array) -> Array:
-    value = lax.expand_dims(value, range(len(index)))
-    return lax.dynamic_update_slice(
-        array, value, _corner(array, index), allow_negative_indices=False
-    )
+    value, corner = lax.expand_dims(value, range(len(index))), _corner(array, index)
+    return lax.dynamic_update_slice(array, value, corner, allow_negative_indices=False)

@@ -43,9 +43,8 @@ def _centred(model: Model, density: Density, centre: Array) -> list[LearnedScale
             continue
 
         def draw(theta: Array, key: Array, name: str = effects.name) -> Array:
-            prior = sites.run_at(model, outline.split(theta), [*map(jnp.asarray, row)])[0][name][
-                "fn"
-            ]
+            trace = sites.run_at(model, outline.split(theta), [*map(jnp.asarray, row)])[0]
+            prior = trace[name]["fn"]
             if sites.is_improper(prior):
                 return jnp.zeros(1)
             return jnp.ravel(dist.biject_to(prior.support).inv(prior.sample(key)))

@@ -50,10 +50,9 @@ def one_predictor(density: Any) -> Cut | None:
 def _cut(kind: Any, shapes: Any) -> Cut | None:
     density = kind.unflatten([np.zeros(each.shape, each.dtype) for each in shapes])
     theta, *rows = density.probe
+    first = [column[0] for column in rows]
     with jax.core.eval_context():
-        closed = jax.make_jaxpr(lambda at, own, row: own.row_likelihood(at, *row))(
-            theta, density, [column[0] for column in rows]
-        )
+        closed = jax.make_jaxpr(lambda t, d, row: d.row_likelihood(t, *row))(theta, density, first)
     jaxpr: Any = closed.jaxpr
     source = jaxpr.invars[0]
     degree = degrees(jaxpr, {source: 1})

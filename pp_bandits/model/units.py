@@ -62,11 +62,9 @@ class Units:
     def is_far_from(self, other: "Units") -> Array:
         """Whether the difference would show in a posterior."""
         slack = 0.5 if self.noise_is == "learned" else 0.03
-        return (
-            (jnp.abs(jnp.log(self.noise / other.noise)) > slack)
-            | (jnp.abs(jnp.log(self.scale / other.scale)) > 0.4)
-            | (jnp.abs(self.origin - other.origin).max() > self.scale / 4)
-        )
+        ratios = jnp.abs(jnp.log(jnp.array([self.noise / other.noise, self.scale / other.scale])))
+        has_moved = jnp.abs(self.origin - other.origin).max() > self.scale / 4
+        return (ratios[0] > slack) | (ratios[1] > 0.4) | has_moved
 
 
 @kernel()

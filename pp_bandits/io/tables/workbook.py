@@ -90,11 +90,17 @@ def _zeros(rows: list[list[Any]]) -> Places:
 
 def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
     """The rows without their last empty cells, and the places of cells that store no value."""
+    from openpyxl.cell.read_only import EMPTY_CELL
 
     rows, valueless = [], Places()
     for at, cells in _rows(sheet, most):
         row = [cell.value for cell in cells]
-        valueless |= _places([(at, cells)], _is_valueless)
+        valueless |= {
+            (at, column)
+            for column, cell in enumerate(cells)
+            # A formula that gave empty text has the type "str".
+            if cell.value is None and cell is not EMPTY_CELL and cell.data_type != "str"
+        }
         while row and row[-1] is None:
             row.pop()
         grid.check_size(at + 1, len(row))
@@ -104,11 +110,6 @@ def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
 
 def _grid(rows: list[list[Any]]) -> grid.Grid:
     return grid.from_frame(grid.padded(rows))
-
-
-def _is_valueless(cell: Any) -> bool:
-    """A formula that gave empty text has the type "str"."""
-    return cell.value is None and cell is not EMPTY_CELL and cell.data_type != "str"
 
 
 def _places(rows: Any, is_wanted: Any) -> set[tuple[int, int]]:
