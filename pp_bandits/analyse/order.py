@@ -66,9 +66,7 @@ def share_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 def _outcomes_recur(one: dict[str, Any], other: dict[str, Any], rows: list[Any]) -> bool:
     """The same people may return, and then some meet the same arm and reward by chance."""
-    people = [
-        _hashes(each | dict.fromkeys(("arm", "reward"), 0 * each["arm"])) for each in (one, other)
-    ]
+    people = [_hashes(e | dict.fromkeys(("arm", "reward"), 0 * e["arm"])) for e in (one, other)]
     chance = max(_chance(_hashes(each | {"x": each["x"][:, :0]})) for each in (one, other))
     return _pairs(*rows) > min(2 * chance, (1 + chance) / 2) * _pairs(*people)
 

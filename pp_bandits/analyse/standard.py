@@ -23,9 +23,7 @@ ALL_BUT_KNOWN = 100
 """With this many degrees of freedom, a Student's t is within 0.001 of a Gaussian's CDF."""
 
 
-def standardised(
-    model: Model, target: Target, log: xr.Dataset, n_rows: int
-) -> tuple[Target, dict[str, Any]]:
+def standardised(model: Model, target: Target, log: xr.Dataset, n_rows: int) -> tuple[Target, Any]:
     """The target in the units of the first `n_rows` rows, and the log's columns in those."""
     columns = {name: log[name].values for name in COLUMNS}
     if (units := target.units) is None:

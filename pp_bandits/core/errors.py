@@ -1,5 +1,6 @@
 """Turn a failure inside someone's extension into a message about their code."""
 
+import os
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ _ADVICE: dict[Any, str] = {
     _NEEDS_A_NUMBER: "needs a Python number where it has an array (int(), float(), range() or a "
     "list index); keep it as a jax.numpy array",
 }
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARIES = (_OURS, *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
 
 

@@ -31,15 +31,11 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
 
     def define(variables: Any) -> list[str]:
         slots.update({variable: len(slots) + at for at, variable in enumerate(variables)})
-        return [f"{each.aval.dtype}{each.aval.shape}" for each in variables if _is_array(each)]
+        return [f"{v.aval.dtype}{v.aval.shape}" for v in variables if hasattr(v.aval, "dtype")]
 
-    def read(atoms: Any) -> list[Any]:
-        return [
-            (atom.aval.str_short(), np.asarray(atom.val).tobytes())
-            if isinstance(atom, core.Literal)
-            else slots[atom]
-            for atom in atoms
-        ]
+    def read(atom: Any) -> Any:
+        is_number = isinstance(atom, core.Literal)
+        return (atom.aval.str_short(), np.asarray(atom.val).tobytes()) if is_number else slots[atom]
 
     def parameter(value: Any) -> Any:
         if _is_jaxpr(value):
@@ -63,8 +59,8 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
             if derivatives and any(_is_users(each.jaxpr) for each in params.values()):
                 params["derivative"] = _derivative(equation)
         settings = [(key, parameter(params[key])) for key in sorted(params)]
-        lines.append((name, settings, read(equation.invars), define(equation.outvars)))
-    lines.append(read(jaxpr.outvars))
+        lines.append((name, settings, [*map(read, equation.invars)], define(equation.outvars)))
+    lines.append([*map(read, jaxpr.outvars)])
     result = Fingerprint(hashlib.sha256(repr(lines).encode()).hexdigest(), any(users))
     _KNOWN[jaxpr] = result
     return result
@@ -77,10 +73,6 @@ def _is_library_function(value: Any) -> bool:
     return "<" not in function.__qualname__ and not is_users(function.__code__.co_filename)
 
 
-def _is_array(variable: Any) -> bool:
-    return hasattr(variable.aval, "dtype")
-
-
 def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
@@ -91,14 +83,12 @@ def _is_users(jaxpr: Any) -> bool:
 
 
 def _derivative(equation: Any) -> str:
-    held = equation.params.get("num_consts", 0)
+    primitive, held = equation.primitive, equation.params.get("num_consts", 0)
     inexact = (jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in equation.invars)
     free = [at for at, is_inexact in enumerate(inexact) if at >= held and is_inexact]
 
     def total(*inputs: Any) -> Any:
-        outputs = equation.primitive.bind(
-            *inputs, **equation.primitive.get_bind_params(equation.params)
-        )
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
         return sum(jnp.sum(output).astype(float) for output in outputs)
 
     inputs = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]

@@ -39,9 +39,6 @@ def warn(subject: str, troubles: Iterable[str], kinds: Iterable[str]) -> None:
 def warn_of_health(name: str, health: Mapping[str, Any]) -> None:
     """`health` has each kind's count in each run."""
     found = {kind: counts for kind, counts in health.items() if np.any(counts)}
-    troubles = (
-        f"{int(np.sum(counts)):,} {kind.replace('_', ' ')} in {np.count_nonzero(counts):,} of "
-        f"{np.size(counts):,} runs"
-        for kind, counts in found.items()
-    )
-    warn(name, troubles, found)
+    runs = (f"in {np.count_nonzero(n):,} of {np.size(n):,} runs" for n in found.values())
+    totals = (f"{int(np.sum(n)):,} {kind.replace('_', ' ')}" for kind, n in found.items())
+    warn(name, map(" ".join, zip(totals, runs, strict=True)), found)

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-OLDER_GENERATOR: dict[str, Any] = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-)
+_IS_OLDER = jax.__version_info__ < (0, 11)
+OLDER_GENERATOR: Any = {"xla_cpu_use_fusion_emitters": False} if _IS_OLDER else {}
 """JAX 0.10 still has XLA's older CPU code generator, which takes half the time to compile."""
 
 

@@ -23,23 +23,20 @@ def between(name: str, value: Any, low: float, high: float = math.inf) -> None:
         raise ValueError(f"{name} must be a number {span}, not {value!r}")
 
 
-def positive(name: str, value: Any) -> None:
-    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
-        raise ValueError(f"{name} must be a number above 0, not {value!r}")
-
-
 def broadcasts(name: str, value: Any, shape: tuple[int, ...], *, above_zero: bool = True) -> Any:
     """A prior's setting: the number, or a read-only copy of an array that broadcasts to `shape`."""
     if isinstance(value, Real | str | None):
-        positive(name, value) if above_zero else between(name, value, -20, 20)
+        if not above_zero:
+            between(name, value, -20, 20)
+        elif not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            raise ValueError(f"{name} must be a number above 0, not {value!r}")
         return value
     try:
         array = np.array(value, dtype=np.float64)
         np.broadcast_to(array, shape)
     except (TypeError, ValueError):
-        raise ValueError(
-            f"{name} must be a number, or an array of numbers that broadcasts to {shape}"
-        ) from None
+        wanted = f"a number, or an array of numbers that broadcasts to {shape}"
+        raise ValueError(f"{name} must be {wanted}") from None
     for extreme in (array.min(), array.max()) if array.size else ():
         broadcasts(f"each entry of {name}", float(extreme), shape, above_zero=above_zero)
     array.flags.writeable = False
@@ -74,11 +71,8 @@ def arms(name: str, values: ArrayLike, n_arms: int) -> NDArray[np.int32]:
     array = numbers(name, values, 1)
     bad = (array != np.rint(array)) | (array < 0) | (array >= n_arms)
     if np.count_nonzero(bad):
-        row = bad.argmax()
-        raise ValueError(
-            f"{name} is {array[row]:g} at row {row}, but the {n_arms} arms are numbered "
-            f"0 to {n_arms - 1}"
-        )
+        row, allowed = bad.argmax(), f"the {n_arms} arms are numbered 0 to {n_arms - 1}"
+        raise ValueError(f"{name} is {array[row]:g} at row {row}, but {allowed}")
     return array.astype(np.int32)
 
 
@@ -111,15 +105,12 @@ def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> li
     return texts
 
 
-def row_names(
-    name: str, given: Iterable[Any] | None, n_features: int, n_arm_features: int
-) -> list[str]:
+def row_names(name: str, given: Iterable[Any] | None, n_features: int, of_arms: int) -> list[str]:
     """Names for a whole row, from those of the whole row or of its context alone."""
-    numbered = names(name, None, n_features + n_arm_features, "x")
+    numbered = names(name, None, n_features + of_arms, "x")
     given = numbered if given is None else list(given)
-    return names(
-        name, given + numbered[n_features:] * (len(given) == n_features), len(numbered), ""
-    )
+    given += numbered[n_features:] * (len(given) == n_features)
+    return names(name, given, len(numbered), "")
 
 
 def are_positions(given: list[str]) -> bool:
@@ -152,9 +143,8 @@ def seed_list(seeds: int | Iterable[int]) -> NDArray[np.uint32]:
 
 
 def named_policies(policies: Any) -> dict[str, Any]:
-    if not (
-        isinstance(policies, Mapping) and policies and all(isinstance(n, str) for n in policies)
-    ):
+    keys = list(policies) if isinstance(policies, Mapping) else []
+    if not (keys and all(isinstance(name, str) for name in keys)):
         raise ValueError("policies must be a dict from names to policies, such as {'ts': policy}")
     return dict(policies)
 

@@ -56,9 +56,8 @@ def rescaled(
 
     def measured(both: tuple[Rescaling, Units]) -> tuple[Rescaling, Units]:
         # Both loops read what they change, or XLA would move their work out, to every refit.
-        kept = target.remembered(
-            replace(now.rows, count=jnp.where(both[0].is_due, now.rows.count, 0))
-        )
+        count = jnp.where(both[0].is_due, now.rows.count, 0)
+        kept = target.remembered(replace(now.rows, count=count))
         units, mean, squares = measure(last, kept)
         rows_left, squares_left = kept.count // 10 + 1, squares / 10
         after = both[0]._replace(mean=mean, rows_left=rows_left, squares_left=squares_left)

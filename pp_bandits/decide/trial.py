@@ -96,10 +96,8 @@ class Trial(Wrapper):
         if problem.n_arm_features:
             raise ValueError("a trial compares fixed arms, so it cannot take arm_x")
         if self.looks[0] > problem.capacity and not problem.is_open_ended:
-            raise ValueError(
-                f"the trial's first look is at {self.looks[0]:,} outcomes, but a run has "
-                f"{problem.capacity:,}"
-            )
+            first = f"the trial's first look is at {self.looks[0]:,} outcomes"
+            raise ValueError(f"{first}, but a run has {problem.capacity:,}")
         tail = min(each or 1 for each in (1 - self.superiority, self.inferiority))
         draws, n_arms = next((n for n in DRAWS if n * tail >= DRAWS_IN_A_TAIL), 0), problem.n_arms
         inner = self.policy.init(replace(problem, draws=draws or DRAWS[0]), key)
@@ -176,9 +174,8 @@ class Trial(Wrapper):
 
     def _allocates_alike(self, state: TrialState) -> bool:
         """Without covariates or a clock, a rule's chances change only when the posterior does."""
-        if state.total_x.value.size or any(
-            overrides(self.policy, Bayes, n) for n in ("choose", "choose_in")
-        ):
+        has_own_choice = any(overrides(self.policy, Bayes, n) for n in ("choose", "choose_in"))
+        if state.total_x.value.size or has_own_choice:
             return False
         return "t" not in reads_of(self.policy.rule, len(state.active))
 

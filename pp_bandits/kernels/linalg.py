@@ -27,15 +27,15 @@ def _one_at_a_time(function: Callable[[Array], Any], matrices: Array, signature:
     return lax.platform_dependent(matrices, cpu=each, default=function)
 
 
+def _identity(like: Array) -> Array:
+    return jnp.broadcast_to(jnp.eye(like.shape[-1]), like.shape)
+
+
 def invert_upper(matrices: Array) -> Array:
     size = matrices.shape[-1]
-
-    def identity(like: Array) -> Array:
-        return jnp.broadcast_to(jnp.eye(size), like.shape)
-
     if size > SMALL:
         solve = functools.partial(lax.linalg.triangular_solve, left_side=True)
-        return _one_at_a_time(lambda each: solve(each, identity(each)), matrices, "(n,n)->(n,n)")
+        return _one_at_a_time(lambda each: solve(each, _identity(each)), matrices, "(n,n)->(n,n)")
     rows = jnp.arange(size).reshape(*[1] * (matrices.ndim - 2), size, 1)
 
     def substitute(done: Array, inverse: Array) -> Array:
@@ -44,7 +44,7 @@ def invert_upper(matrices: Array) -> Array:
         row = lax.dynamic_index_in_dim(inverse, at, -2) / lax.dynamic_index_in_dim(column, at, -2)
         return jnp.where(rows == at, row, inverse - column * row)
 
-    return lax.fori_loop(0, size, substitute, identity(matrices))
+    return lax.fori_loop(0, size, substitute, _identity(matrices))
 
 
 def factorise(matrices: Array) -> tuple[Array, Array]:
@@ -66,8 +66,7 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
         below = both - row[..., :size].mT * row
         return jnp.where(rows > at, below, jnp.where(rows == at, row, both))
 
-    identity = jnp.broadcast_to(jnp.eye(size), matrices.shape)
-    both = lax.fori_loop(0, size, eliminate, jnp.concatenate([matrices, identity], -1))
+    both = lax.fori_loop(0, size, eliminate, jnp.concatenate([matrices, _identity(matrices)], -1))
     return jnp.triu(both[..., :size]), both[..., size:].mT
 
 

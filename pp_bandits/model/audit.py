@@ -31,22 +31,12 @@ OTHER_ROWS = (
 )
 
 
-def audit_made_up_rows(target: Target) -> None:
-    """What can be told before any data: a model may be NaN on these rows and yet be sound."""
-    audit(target, target.density.probe[1:], real=False)
-
-
 class SaturationError(ValueError):
     """The model's own arithmetic has lost a row."""
 
 
 def audit(
-    target: Target,
-    columns: Sequence[Any],
-    fitted: Any = (),
-    *,
-    real: bool = True,
-    at_least: int = 0,
+    target: Target, columns: Sequence[Any], fitted: Any = (), real: bool = True, at_least: int = 0
 ) -> None:
     """Raise a ValueError unless we agree with NumPyro at the `fitted` thetas and some others.
 
@@ -73,10 +63,8 @@ def audit(
         # There it is NumPyro that has lost its digits.
         rounded = (theirs["rows"] < ROUNDED_LOG_CHANCE) & (ours["rows"] < ROUNDED_LOG_CHANCE + 1)
         theirs = theirs | {"rows": np.where(rounded, ours["rows"], theirs["rows"])}
-        if (
-            len(fitted)
-            and (stuck := _is_saturated(target, fitted[-1].astype(precision()), rows)).any()
-        ):
+        typical = fitted[-1:].astype(precision())
+        if len(typical) and (stuck := _is_saturated(target, typical[0], rows)).any():
             raise SaturationError(
                 f"the chance of the reward at row {stuck.argmax()} rounds to 0, so the fit would "
                 "ignore that row; give the reward's distribution logits= in place of probs="
@@ -120,12 +108,10 @@ def _numpyros(target: Target, rows: list[Any]) -> Program:
             "value": jnp.broadcast_to(sites.value(trace), arm.shape),
         }
 
-    theta = target.density.probe[0]
+    free = outline.split(target.density.probe[0])
     with explained(f"the model, given {len(rows[1]):,} rows,"):
         with sites.as_numpyro_expects():
-            jax.eval_shape(
-                lambda at, *data: sites.run_at(model, outline.split(at), data)[1], theta, *rows
-            )
+            jax.eval_shape(lambda at, data: sites.run_at(model, at, data)[1], free, rows)
         with sites.as_numpyro_expects(validation=True):
             return traced(evaluate, target.density.entry("sites").results, *rows)
 
@@ -135,17 +121,17 @@ def _evaluate(target: Target, numpyros: Program, points: Array, rows: list[Array
     density, structure = target.density, target.structure
     chunk = target.rows_from(rows[0], rows[1], rows[2], jnp.int32(len(rows[1])))
 
-    def of_each_row(path: Any, theta: Array) -> Array:
-        return density.each_row(path, theta, *rows)
-
     def both(theta: Array) -> tuple[dict[str, Array], dict[str, Array]]:
-        extra = sum((of_each_row(term, theta) for term in density.terms(of_rows=True)), 0 * rows[2])
+        def each_row(path: Any) -> Array:
+            return density.each_row(path, theta, *rows)
+
+        extra = sum((each_row(term) for term in density.terms(of_rows=True)), 0 * rows[2])
         ours = {
-            "rows": of_each_row("reward", theta),
+            "rows": each_row("reward"),
             "fast": structure.log_likelihood(theta, chunk) - extra,
             "terms": extra,
             "prior": density.log_prior(theta) - density.read("log_jacobian", theta),
-            "value": of_each_row("value", theta),
+            "value": each_row("value"),
         }
         return ours, numpyros(target.constrain(theta), *rows)
 

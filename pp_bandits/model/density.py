@@ -133,24 +133,19 @@ def _read(model: Model, outline: Outline, free: dict[str, Array], data: Any) -> 
         )
     reward = trace["reward"]
     priors = {site.name: sites.log_prob(trace[site.name]).sum() for site in outline.sites}
+    observed = [n for n, site in trace.items() if site["type"] == "sample" and site["is_observed"]]
+    derived = [n for n, site in trace.items() if site["type"] == "deterministic"]
+    derived = [name for name in derived if name not in outline.per_row]
     results = {
         "prior": log_jacobian + sum(priors.values()),
         "priors": priors,
         "log_jacobian": jnp.asarray(log_jacobian, float),
         "reward": sites.log_prob(reward).sum(),
-        "terms": {
-            name: sites.log_prob(site).sum()
-            for name, site in trace.items()
-            if site["type"] == "sample" and site["is_observed"] and name != "reward"
-        },
+        "terms": {name: sites.log_prob(trace[name]).sum() for name in observed if name != "reward"},
         "value": sites.value(trace).reshape(()),
         "accepted": jnp.all(sites.static_support(reward["fn"])(data[2])),
         "sites": {site.name: trace[site.name]["value"] for site in outline.sites},
-        "deterministic": {
-            name: jnp.asarray(site["value"])
-            for name, site in trace.items()
-            if site["type"] == "deterministic" and name not in outline.per_row
-        },
+        "deterministic": {name: jnp.asarray(trace[name]["value"]) for name in derived},
     }
     # The families that have a fast path, where nothing scales, masks or replaces the reward.
     is_plain = reward["scale"] is None and reward["value"] is data[2]

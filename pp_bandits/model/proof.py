@@ -146,8 +146,7 @@ def _beta_shapes(model: Model, density: Density) -> NDArray[Any] | None:
         return None
     if density.program.results["terms"] or any(jax.tree.leaves(density.entry("beta").reads)):
         return None
-    program = _chance(model, density)
-    if program is None:
+    if (program := _chance(model, density)) is None:
         return None
     theta = density.probe[0]
     # An affine map that is the identity at two unrelated points is the identity.

@@ -6,7 +6,7 @@ from pp_bandits.core.contracts import Model
 from pp_bandits.core.memo import contents, place_for
 from pp_bandits.core.programs import one_tracer
 from pp_bandits.core.runtime import precision
-from pp_bandits.model.audit import audit_made_up_rows
+from pp_bandits.model.audit import audit
 from pp_bandits.model.builtin import in_standard_units
 from pp_bandits.model.density import density_of, is_unedited
 from pp_bandits.model.hierarchy import learned_scales
@@ -23,7 +23,7 @@ def target_for(model: Model, n_arms: int, n_features: int) -> Target:
             density, forward = density_of(model, n_arms, n_features)
             structure = find_structure(model, density, forward)
             target = Target(structure, forward, learned_scales(model, structure), not known, model)
-            audit_made_up_rows(target)
+            audit(target, density.probe[1:], real=False)  # A sound model may be NaN on these rows.
             place[:] = [target]
         return place[0]
 

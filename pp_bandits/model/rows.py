@@ -47,8 +47,8 @@ def rows_at(rows: Rows, index: Array) -> Rows:
     return by_column(lambda column: column.at[index].get(mode="clip"), rows)
 
 
-def padded_with_first(rows: Rows, is_data: Array) -> Rows:
-    """A model may be NaN on other padding, and even a masked NaN spoils a gradient."""
+def padded(rows: Rows, is_data: Array) -> Rows:
+    """With the first row. A model may be NaN on others, and a masked NaN spoils a gradient."""
     return by_column(lambda c: jnp.where(is_data.reshape(-1, *[1] * (c.ndim - 1)), c, c[:1]), rows)
 
 
@@ -79,7 +79,7 @@ def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size:
         start = jnp.maximum(end - size, 0)
         index = start + jnp.arange(size, dtype=jnp.int32)
         chunk = by_column(lambda column: lax.dynamic_slice_in_dim(column, start, size), rows)
-        chunk, inside = padded_with_first(chunk, index < end), (index >= first) & (index < end)
+        chunk, inside = padded(chunk, index < end), (index >= first) & (index < end)
         return term(chunk, jnp.where(inside, chunk.weights, 0.0).astype(float))
 
     def add(done: Array, total: Any) -> Any:

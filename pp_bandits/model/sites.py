@@ -86,23 +86,19 @@ def positional(model: Model) -> Model:
             raise TypeError
     except TypeError:
         found = "the class; call it with its sizes" if isinstance(model, type) else repr(model)
-        raise ValueError(
-            f"a model must be a function model(x, arm, reward=None), not {found}"
-        ) from None
+        message = f"a model must be a function model(x, arm, reward=None), not {found}"
+        raise ValueError(message) from None
     if by_name:
         return lambda x, arm, reward: model(x, arm, reward=reward)
-    if len(signature.parameters) > 3 and not any(
-        p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()
-    ):
-        third, *later = list(signature.parameters.values())[2:]
+    given = list(signature.parameters.values())
+    if len(given) > 3 and not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in given):
+        third, *later = given[2:]
         if third.default not in (None, third.empty) and any(p.default is None for p in later):
             raise ValueError("name the model's argument for the observed rewards `reward`")
     return model
 
 
-def run(
-    model: Model, data: Any, value_of: Callable[[dict[str, Any]], Any], key: Any = None
-) -> Trace:
+def run(model: Model, data: Any, value_of: Callable[[Any], Any], key: Any = None) -> Trace:
     """The trace on `x, arm, reward`, with `value_of(site)`, unless None, at each latent site."""
 
     def latent(site: dict[str, Any]) -> Any:
@@ -164,28 +160,20 @@ def base(distribution: Any) -> Any:
     return distribution
 
 
+def _kinds(distribution: Any) -> set[type]:
+    """Its classes, and those of all that it wraps."""
+    inner = getattr(distribution, "base_dist", None)
+    return {*type(distribution).__mro__, *(() if inner is None else _kinds(inner))}
+
+
 def is_improper(distribution: Any) -> bool:
     """Whether it has no draws that match its density."""
-    inner = getattr(distribution, "base_dist", None)
-    return isinstance(distribution, dist.ImproperUniform | dist.MaskedDistribution) or (
-        inner is not None and is_improper(inner)
-    )
-
-
-def goes_through_chances(distribution: Any) -> bool:
-    """Whether NumPyro computes it from probabilities, which lose their digits near 1."""
-    inner = getattr(distribution, "base_dist", None)
-    return any(kind.__name__.endswith("Probs") for kind in type(distribution).__mro__) or (
-        inner is not None and goes_through_chances(inner)
-    )
+    return bool(_kinds(distribution) & {dist.ImproperUniform, dist.MaskedDistribution})
 
 
 def counts_categories(distribution: Any) -> bool:
     """Rewards are stored as floats, which these distributions cannot take."""
-    inner = getattr(distribution, "base_dist", None)
-    return isinstance(distribution, _CATEGORICAL) or (
-        inner is not None and counts_categories(inner)
-    )
+    return bool(_kinds(distribution) & set(_CATEGORICAL))
 
 
 def log_prob(site: dict[str, Any]) -> Array:
@@ -212,28 +200,23 @@ def value(trace: Trace) -> Array:
     try:
         return mean(trace["reward"]["fn"]).astype(float)
     except NotImplementedError:
-        raise ValueError(
-            "the model's reward has no mean; add numpyro.deterministic('value', ...)"
-        ) from None
+        advice = "add numpyro.deterministic('value', ...)"
+        raise ValueError(f"the model's reward has no mean; {advice}") from None
 
 
 def static_support(distribution: Any) -> Any:
     """The support, widened where its bounds are computed and so cannot leave the trace."""
     support = distribution.support
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
-        return (
-            dist.constraints.nonnegative_integer if support.is_discrete else dist.constraints.real
-        )
-    return support
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
+        return support
+    return dist.constraints.nonnegative_integer if support.is_discrete else dist.constraints.real
 
 
 def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
     positional(model)
     for size, expected in (("n_arms", n_arms), ("n_features", n_features)):
-        if getattr(model, size, expected) != expected:
-            raise ValueError(
-                f"the model has {size}={getattr(model, size)}, but the data has {size}={expected}"
-            )
+        if (own := getattr(model, size, expected)) != expected:
+            raise ValueError(f"the model has {size}={own}, but the data has {size}={expected}")
     # A row count unlike any other size shows which shapes follow the rows.
     n_rows = 2 * (n_arms + n_features) + 1009
     latents: list[Site] = []
@@ -266,7 +249,7 @@ def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
                     f"for {n_rows} rows"
                 )
         supports.append(static_support(trace["reward"]["fn"]))
-        by_chances.append(goes_through_chances(trace["reward"]["fn"]))
+        by_chances.append(any(k.__name__.endswith("Probs") for k in _kinds(trace["reward"]["fn"])))
         for name, site in trace.items():
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
                 raise ValueError(f"the model's plate {name!r} subsamples; drop subsample_size")
@@ -288,6 +271,5 @@ def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
         support = supports[0]
         rewards = [each for each in (1.0, 0.0, 0.5, 2.0) if support(np.float32(each))]
         rewards = rewards or [float(support.feasible_like(np.ones(())))]
-    return Outline(
-        tuple(latents), tuple(per_row), tuple(rewards), next(iter(undrawable), None), by_chances[0]
-    )
+    why = next(iter(undrawable), None)
+    return Outline(tuple(latents), tuple(per_row), tuple(rewards), why, by_chances[0])

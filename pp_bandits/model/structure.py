@@ -99,7 +99,6 @@ class Structure:
 
     def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
         """The chunk's energy, and its gradient and Hessian in `z`, at `at.mean + at.root @ z`."""
-
         total = functools.partial(self._weighted, chunk=chunk, weight=weight)
         return _differentiate(total, at, always=chunk.count > 0)
 
@@ -115,9 +114,7 @@ class Structure:
         """As `expansion`, but averaged over the Gaussian."""
         density, rows = self.density, (chunk.x, chunk.arm, chunk.reward)
         if (cut := one_predictor(density)) is None:
-            return quadrature.at_points(
-                lambda theta: self._weighted(theta, chunk, weight), at, grade
-            )
+            return quadrature.at_points(lambda t: self._weighted(t, chunk, weight), at, grade)
 
         def losses(predictors: Array) -> Array:
             each_row = jax.vmap(functools.partial(cut.log_likelihood, density))

@@ -18,14 +18,7 @@ from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.model.density import Density
 from pp_bandits.model.hierarchy import LearnedScale
-from pp_bandits.model.rows import (
-    LARGEST_CHUNK,
-    Rows,
-    by_column,
-    fading,
-    normalised,
-    padded_with_first,
-)
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows, by_column, fading, normalised, padded
 from pp_bandits.model.sites import Site
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.units import Units
@@ -194,7 +187,7 @@ class Target:
     def rows_from(self, x: Array, arm: Array, reward: Array, count: Array) -> Rows:
         """The first `count` of these rows. The rest repeat the first, which is a real one."""
         rows = normalised(Rows(x=x, arm=arm, reward=reward, count=count))
-        return padded_with_first(rows, jnp.arange(len(arm), dtype=jnp.int32) < rows.count)
+        return padded(rows, jnp.arange(len(arm), dtype=jnp.int32) < rows.count)
 
     def append(self, rows: Rows, observation: Observation) -> Rows:
         if not len(rows.arm):

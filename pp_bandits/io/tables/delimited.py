@@ -58,9 +58,8 @@ def _frame(rows: Iterator[tuple[int, Sequence[str]]]) -> pd.DataFrame:
     while chunk := dict(itertools.islice(rows, CHUNK_ROWS)):
         n_rows += len(chunk)
         grid.check_size(n_rows, max(map(len, chunk.values())))
-        columns = (
-            pyarrow.array(each, "large_string") for each in itertools.zip_longest(*chunk.values())
-        )
+        texts = itertools.zip_longest(*chunk.values())
+        columns = (pyarrow.array(each, "large_string") for each in texts)
         cells = dict(enumerate(map(pd.arrays.ArrowStringArray, columns)))
         chunks.append(pd.DataFrame(cells, np.fromiter(chunk, int)))
     return pd.concat(chunks) if chunks else pd.DataFrame()
@@ -99,17 +98,14 @@ def _rows(file: Iterable[str], separator: str, name: str) -> Iterator[tuple[int,
     if len(doubtful) > len(long_rows) / 2:
         raise _stray_quote(doubtful[0], name)
     if long_rows:
-        note(
-            f"{len(long_rows):,} rows of {name} have a quoted cell of several lines, the first "
-            f"on line {long_rows[0]}"
-        )
+        rows = f"{len(long_rows):,} rows of {name}"
+        note(f"{rows} have a quoted cell of several lines, the first on line {long_rows[0]}")
 
 
 def _look_like_rows(lines: list[str], row: list[str], separator: str) -> bool:
     """Whether the lines of one row would each be a row, were its quotes plain text."""
-    punctuated = any(
-        "\n" in cell and (f"{separator} " in cell or f"{separator}\n" in cell) for cell in row
-    )
+    ends = f"{separator} ", f"{separator}\n"
+    punctuated = any("\n" in cell and end in cell for cell in row for end in ends)
     if punctuated and separator in ",;" and len(lines) <= 3:
         return False
     plain = split((line.replace('"', "x") for line in lines if line.strip()), separator)

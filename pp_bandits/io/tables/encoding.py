@@ -68,9 +68,8 @@ class Column:
             if each.level is None:
                 return values * np.float64(each.scale) + each.centre
             is_gap = each.level == GAP or self.levels is None
-            cells[values + each.centre > 0.999] = (
-                None if is_gap else (self.levels or [])[each.level]
-            )
+            level = None if is_gap else (self.levels or [])[each.level]
+            cells[values + each.centre > 0.999] = level
         return cells
 
     @property

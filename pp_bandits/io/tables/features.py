@@ -20,9 +20,7 @@ ID_ROWS = 20
 _DROP = "leave it out with drop="
 
 
-def encode(
-    table: Table, columns: Sequence[str], declared: bool
-) -> tuple[NDArray[np.float64], Encoding]:
+def encode(table: Table, columns: Sequence[str], declared: bool) -> tuple[NDArray[Any], Encoding]:
     """Columns that the user `declared` as features, or as categories, are never taken for IDs."""
     n_rows, found, names = len(table.cells), [], {"intercept"}
     for name in columns:
@@ -98,9 +96,8 @@ def _from_numbers(table: Table, name: str, declared: bool) -> tuple[Column, NDAr
 
 
 def _from_categories(table: Table, name: str, declared: bool) -> tuple[Column, NDArray[np.float64]]:
-    codes, levels = table.labels(
-        name, MAX_CATEGORIES, f"if it is an ID, a date or free text, {_DROP}"
-    )
+    advice = f"if it is an ID, a date or free text, {_DROP}"
+    codes, levels = table.labels(name, MAX_CATEGORIES, advice)
     if not declared and len(codes) >= ID_ROWS and len(levels) > 0.9 * len(codes):
         raise _identifier(name)
     features = [Feature(f"{name}={level}", at) for at, level in enumerate(levels)]
@@ -113,6 +110,5 @@ def _from_categories(table: Table, name: str, declared: bool) -> tuple[Column, N
 
 
 def _identifier(column: str) -> ValueError:
-    return ValueError(
-        f"the column {column!r} looks like an ID, with a new value in each row; {_DROP}"
-    )
+    symptom = "looks like an ID, with a new value in each row"
+    return ValueError(f"the column {column!r} {symptom}; {_DROP}")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,7 @@ from pp_bandits.io.tables.numbers import GAPS, looks_numeric
 TOP_ROWS = 50
 
 
-def split(
-    found: Grid, wanted: Sequence[str], header: bool | None, name: str
-) -> tuple[list[str] | None, pd.DataFrame]:
+def split(found: Grid, wanted: Sequence[str], header: bool | None, name: str) -> tuple[Any, Any]:
     """The column names, or None if there are none, and the rows of data."""
     cells, top = found.cells, found.cells.head(SAMPLE_LINES)
     first = None if header is False else row_naming(top, wanted)
@@ -85,11 +84,8 @@ def _is_title(row: pd.Series, below: pd.DataFrame) -> bool:
 def _is_data(row: pd.Series, below: pd.DataFrame) -> bool:
     """Whether any cell is a number above numbers, or recurs in its column."""
     number = looks_numeric(row.astype(TEXT))
-    return any(
-        (below[at] == cell).any() or (number[at] and _holds_numbers(below[at]))
-        for at, cell in row.items()
-        if cell
-    )
+    filled = row[row != ""].items()
+    return any((below[i] == c).any() or (number[i] and _holds_numbers(below[i])) for i, c in filled)
 
 
 def _has_row_names(found: Grid, header_line: int, rows: pd.DataFrame) -> bool:

@@ -30,9 +30,7 @@ def group(cells: Iterable[str], values: Mapping[str, float], exact: bool) -> Gro
     return {name(same[0]): same for _, same in sorted(found.items())}
 
 
-def match(
-    cells: Iterable[str], names: Sequence[str], values: Callable[[list[str]], Mapping[str, float]]
-) -> Groups:
+def match(cells: pd.Series, names: Sequence[str], values: Callable[[pd.Series], Any]) -> Groups:
     """Give each cell to the name spelt alike, or else to the only one of its key or number."""
     groups: Groups = {name: [] for name in names}
 
@@ -44,9 +42,9 @@ def match(
             groups.get(owner.get(of_cell(cell)), unmatched).append(cell)
         return unmatched
 
-    left = assign(assign(cells, spelling, names), key, [key(name) for name in names])
+    left = assign(assign(cells.unique(), spelling, names), key, [key(name) for name in names])
     if left:
-        value = values(left).get
+        value = values(cells[cells.isin(left)]).get
         for mark in ".,":
             left = assign(left, value, numbers.parse(pd.Series(names, dtype=TEXT), mark))
     return groups

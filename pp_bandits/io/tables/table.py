@@ -76,8 +76,8 @@ class Table:
 
     def _columns(self, names: list[str], cells: pd.DataFrame) -> dict[int, str]:
         """The name of each column that is not empty."""
-        named = zip(cells, (" ".join(name.split()) for name in names), strict=True)
-        kept = [(at, name) for at, name in named if name or (cells[at] != "").any()]
+        tidied = zip(cells, (" ".join(name.split()) for name in names), strict=True)
+        kept = [(at, name) for at, name in tidied if name or (cells[at] != "").any()]
         named = {at: name or f"column {position}" for position, (at, name) in enumerate(kept, 1)}
         if (twice := pd.Series(named).map(key).duplicated()).any():
             raise ValueError(f"{self.name} has two columns named {named[twice.idxmax()]!r}")
@@ -175,9 +175,7 @@ class Table:
     def declared_labels(self, column: str, names: Sequence[str]) -> NDArray[np.intp]:
         """Each row's position among the names, or -1."""
         cells = self.text(column)
-        groups = labels.match(
-            cells.unique(), names, lambda left: self._values(column, cells[cells.isin(left)], False)
-        )
+        groups = labels.match(cells, names, lambda left: self._values(column, left, False))
         return labels.codes(cells, groups, column, "list each in arms=")
 
     def _values(self, column: str, cells: pd.Series, codes: bool) -> dict[str, float]:

@@ -8,9 +8,7 @@ import numpy as np
 
 from pp_bandits.io.tables.table import Table
 
-_SUMMARY = re.compile(
-    r"((grand )?totals?|sum|summe|gesamt|average|avg|mean|overall|all)\W*", re.IGNORECASE
-)
+_SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|average|avg|mean|overall|all)\W*")
 
 
 def refuse(table: Table, column: str) -> None:

@@ -28,10 +28,12 @@ def read(path: Path, sheet: str | None, wanted: Sequence[str]) -> grid.Grid:
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             chosen = _choose(book.worksheets, sheet, wanted, path.name)
             rows, valueless = _values(chosen, grid.MAX_ROWS + 1)
-        zeros = _zeros(rows) if _awaits_calculation(path) else set()
+        doubtful = enumerate(rows if _awaits_calculation(path) else ())
+        zeros = _places(doubtful, lambda value: value == 0 and value is not False)
         if valueless or zeros:
             with closing(openpyxl.load_workbook(path, read_only=True)) as book:
-                formulas = _formulas(book[chosen.title], len(rows))
+                cells = _rows(book[chosen.title], len(rows))
+                formulas = _places(cells, lambda cell: cell.data_type == "f")
             # XlsxWriter stores 0 for want of a value. Among other results, a 0 is one of them.
             calculated = {column for _, column in formulas - valueless - zeros}
             zeros = {place for place in zeros if place[1] not in calculated}
@@ -54,10 +56,8 @@ def _choose(sheets: list[Any], title: str | None, wanted: Sequence[str], name: s
         filled = [sheet for sheet, top in tops.items() if len(top)] or sheets[:1]
         fitting = [s for s in filled if header.row_naming(tops[s], wanted) is not None] or filled
     if len(fitting) != 1:
-        raise ValueError(
-            f"{name} has the sheets {validate.listing([sheet.title for sheet in sheets])}; choose "
-            "one with Format(sheet=)"
-        )
+        titles = validate.listing([sheet.title for sheet in sheets])
+        raise ValueError(f"{name} has the sheets {titles}; choose one with Format(sheet=)")
     return fitting[0]
 
 
@@ -68,24 +68,14 @@ def _awaits_calculation(path: Path) -> bool:
     # openpyxl's own `calculation` reports fullCalcOnLoad where the file does not have it.
     with zipfile.ZipFile(path) as archive:
         parts = [archive.read(name) for name in archive.namelist() if name == "xl/workbook.xml"]
-    return any(
-        each.get("fullCalcOnLoad") in ("1", "true") or each.get("calcOnSave") in ("0", "false")
-        for part in parts
-        for each in fromstring(part).findall("{*}calcPr")
-    )
+    found = [each.get for part in parts for each in fromstring(part).findall("{*}calcPr")]
+    yes, no = ("1", "true"), ("0", "false")
+    return any(setting("fullCalcOnLoad") in yes or setting("calcOnSave") in no for setting in found)
 
 
 def _rows(sheet: Any, most: int) -> Iterator[tuple[int, Any]]:
     sheet.reset_dimensions()  # Some programs record the wrong size.
     return enumerate(itertools.islice(sheet.rows, most))
-
-
-def _formulas(sheet: Any, most: int) -> Places:
-    return _places(_rows(sheet, most), lambda cell: cell.data_type == "f")
-
-
-def _zeros(rows: list[list[Any]]) -> Places:
-    return _places(enumerate(rows), lambda value: value == 0 and value is not False)
 
 
 def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
@@ -95,12 +85,9 @@ def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
     rows, valueless = [], Places()
     for at, cells in _rows(sheet, most):
         row = [cell.value for cell in cells]
-        valueless |= {
-            (at, column)
-            for column, cell in enumerate(cells)
-            # A formula that gave empty text has the type "str".
-            if cell.value is None and cell is not EMPTY_CELL and cell.data_type != "str"
-        }
+        # A formula that gave empty text has the type "str".
+        empty = [c.value is None and c is not EMPTY_CELL and c.data_type != "str" for c in cells]
+        valueless |= _places([(at, empty)], bool)
         while row and row[-1] is None:
             row.pop()
         grid.check_size(at + 1, len(row))
@@ -112,5 +99,5 @@ def _grid(rows: list[list[Any]]) -> grid.Grid:
     return grid.from_frame(grid.padded(rows))
 
 
-def _places(rows: Any, is_wanted: Any) -> set[tuple[int, int]]:
+def _places(rows: Any, is_wanted: Any) -> Places:
     return {(at, place) for at, row in rows for place, cell in enumerate(row) if is_wanted(cell)}
