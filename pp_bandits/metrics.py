@@ -1,23 +1,4 @@
 """Numbers with intervals over seeds, from the result of `pb.simulate` or `pb.sweep`."""
 
-from pp_bandits.analyse.metrics import (
-    arm_shares,
-    best_arm_share,
-    over_seeds,
-    paired_regret,
-    regret,
-    reward,
-    stuck,
-    trial,
-)
-
-__all__ = [
-    "arm_shares",
-    "best_arm_share",
-    "over_seeds",
-    "paired_regret",
-    "regret",
-    "reward",
-    "stuck",
-    "trial",
-]
+from pp_bandits.analyse.metrics import *  # noqa: F403
+from pp_bandits.analyse.metrics import __all__ as __all__

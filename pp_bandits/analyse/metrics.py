@@ -15,6 +15,9 @@ from scipy import special
 
 from pp_bandits.core import validate
 
+__all__ = ["over_seeds", "paired_regret", "regret", "reward", "trial"]
+__all__ += ["arm_shares", "best_arm_share", "stuck"]
+
 
 def with_dims(runs: Any, *dims: str) -> Any:
     """Put back any of these dimensions that selecting one policy or one seed took away."""

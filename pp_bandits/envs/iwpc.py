@@ -17,7 +17,7 @@ from pp_bandits.core.records import Choice, Problem
 from pp_bandits.envs.dose import HIGH_ABOVE_MG, LEVELS, LOW_BELOW_MG
 from pp_bandits.envs.labelled import Labelled
 from pp_bandits.io.files import PathLike
-from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.grid import note
 from pp_bandits.io.tables.table import Format, Table
 from pp_bandits.kernels import select
 

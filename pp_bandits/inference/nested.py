@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from pp_bandits.core import validate
 from pp_bandits.core.programs import kernel
-from pp_bandits.core.trees import changed
+from pp_bandits.core.trees import changed, pytree
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.grid import CELLS_A_STEP, DEEPEST, NODES, Grid
 from pp_bandits.gaussian.newton import Optimum, where
@@ -24,13 +24,51 @@ from pp_bandits.inference.schedule import has_grown
 from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.conditional import Conditional, scale_entries
+from pp_bandits.model.density import Density
 from pp_bandits.model.rows import Rows, normalised
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
 MOST_GRIDS, MOST_NUMBERS = 10, 20_000_000
 NEGLIGIBLE = 8.0
+
+
+@pytree("density", "values")
+@dataclass(frozen=True, eq=False)
+class Conditional:
+    """A density with the entries `held` fixed; as much of one as a generic `Structure` reads."""
+
+    density: Density
+    values: Any
+    held: tuple[int, ...]
+
+    @property
+    def free(self) -> Any:
+        return np.setdiff1d(np.arange(self.density.outline.size), self.held)
+
+    def whole(self, rest: Array) -> Array:
+        return jnp.concatenate([rest, self.values])[np.argsort([*self.free, *self.held])]
+
+    def log_prior(self, rest: Array) -> Array:
+        return self.density.log_prior(self.whole(rest))
+
+    def log_likelihood(self, rest: Array, *rows: Array) -> Array:
+        return self.density.log_likelihood(self.whole(rest), *rows)
+
+    def row_likelihood(self, rest: Array, *row: Array) -> Array:
+        return self.density.row_likelihood(self.whole(rest), *row)
+
+    @property
+    def probe(self) -> tuple[Any, ...]:
+        theta, *rows = self.density.probe
+        return theta[self.free], *rows
+
+
+def scale_entries(target: Target) -> tuple[int, ...]:
+    """Where the learned scales lie in `theta`."""
+    names = {each.scale for each in target.scales}
+    spans = (site.span for site in target.sites if site.name in names)
+    return tuple(at for span in spans for at in range(span.start, span.stop))
 
 
 class Mixture(NamedTuple):

@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.polynomial.polynomial import polyvander2d
 from numpy.typing import NDArray
 from scipy import special
 
@@ -26,9 +27,7 @@ def _coefficients() -> NDArray[np.float64]:
     cube_root = np.cbrt(special.gammaincinv(shape, special.ndtr(z)) / shape)
     allowed = 4000 * np.exp(-(z**2) / 2) + np.abs(z) * np.where(np.abs(z) < 4.6, 20, 4)
     weight = (allowed / np.gradient(cube_root, axis=1)).ravel()
-    powers = np.polynomial.polynomial.polyvander2d(
-        (z * inverse_root).ravel(), 1 / shape.ravel(), _DEGREES
-    )
+    powers = polyvander2d((z * inverse_root).ravel(), 1 / shape.ravel(), _DEGREES)
     # The constant is exactly 1, the limit for large shapes.
     fitted = np.linalg.lstsq(powers[:, 1:] * weight[:, None], (cube_root.ravel() - 1) * weight)[0]
     return np.concatenate([[1.0], fitted]).reshape(_DEGREES[0] + 1, _DEGREES[1] + 1)

@@ -12,18 +12,6 @@ from pp_bandits.plots.reports import errors
 from pp_bandits.plots.style import house_style, save
 from pp_bandits.plots.sweeps import sweep
 
-__all__ = [
-    "arm_shares",
-    "best_arm_share",
-    "errors",
-    "evolution",
-    "forest",
-    "house_style",
-    "looks",
-    "pair",
-    "regret",
-    "reward",
-    "save",
-    "sweep",
-    "trial",
-]
+__all__ = ["arm_shares", "best_arm_share", "regret", "reward", "sweep", "trial"]  # Of runs.
+__all__ += ["errors", "evolution", "forest", "pair"]  # Of fits.
+__all__ += ["house_style", "looks", "save"]

@@ -29,9 +29,7 @@ def last_place(values: ArrayLike, errors: ArrayLike = math.nan) -> int:
 
     The largest standard error gets two digits, and the smallest at least one.
     """
-    value, error = np.broadcast_arrays(
-        *(np.array(each, float, ndmin=1) for each in (values, errors))
-    )
+    value, error = np.broadcast_arrays(np.array(values, float, ndmin=1), np.array(errors, float))
     error = np.where(np.isfinite(error), error, 0)
     # Runs that differ only in the order of a sum have an error of rounding alone.
     rounding = np.minimum(1e-3 * error.max(initial=0), 1e-6 * abs(value))

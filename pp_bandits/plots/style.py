@@ -18,13 +18,9 @@ _OTHER_SCRIPTS = ("Noto Serif CJK SC", "Noto Sans CJK SC", "Arial Unicode MS", "
 
 @functools.cache
 def _settings() -> Any:
-    installed = set(font_manager.get_font_names())
+    others = [name for name in _OTHER_SCRIPTS if name in font_manager.get_font_names()]
     return {
-        "font.family": [
-            "DejaVu Serif",
-            "DejaVu Sans",
-            *(f for f in _OTHER_SCRIPTS if f in installed),
-        ],
+        "font.family": ["DejaVu Serif", "DejaVu Sans", *others],
         "font.size": 8.5,
         "axes.titlesize": 8.5,
         "figure.titlesize": 9.5,

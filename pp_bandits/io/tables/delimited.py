@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow
 
 from pp_bandits.io.tables import grid
-from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.grid import note
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
 CHUNK_ROWS = 10_000

@@ -10,8 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
-from pp_bandits.io.tables.grid import key
-from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.grid import key, note
 from pp_bandits.io.tables.table import Table
 
 GAP = -1

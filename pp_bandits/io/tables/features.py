@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.io.tables.encoding import GAP, Column, Encoding, Feature
+from pp_bandits.io.tables.grid import note
 from pp_bandits.io.tables.header import is_index
-from pp_bandits.io.tables.notes import note
 from pp_bandits.io.tables.table import Table
 
 MAX_CATEGORIES, MAX_FEATURES, MAX_CELLS = 100, 500, 2 * 10**8

@@ -1,6 +1,7 @@
 """A table as a grid of text cells, and the limits on its size."""
 
 import itertools
+import logging
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ MAX_BYTES, MAX_WORKBOOK_BYTES = 2 * 10**9, 10**8
 MAX_ROWS, MAX_COLUMNS = 5_000_000, 2000
 SAMPLE_LINES = 200
 TEXT = "string[pyarrow]"
+note = logging.getLogger("pp_bandits").warning
+"""Tells the user what was changed or left out while reading."""
 
 
 @dataclass(frozen=True)

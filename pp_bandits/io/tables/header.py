@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pp_bandits.io.tables import delimited
-from pp_bandits.io.tables.grid import SAMPLE_LINES, TEXT, Grid, key
-from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.grid import SAMPLE_LINES, TEXT, Grid, key, note
 from pp_bandits.io.tables.numbers import GAPS, looks_numeric
 
 TOP_ROWS = 50

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.io.tables import numbers
-from pp_bandits.io.tables.grid import TEXT, key, spelling
-from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.grid import TEXT, key, note, spelling
 
 Groups = dict[str, list[str]]
 """Each label's name, in order, and the cells that stand for it."""

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from pp_bandits.core import validate
 from pp_bandits.io.files import PathLike, existing_file
 from pp_bandits.io.tables import delimited, grid, header, labels, numbers, workbook
-from pp_bandits.io.tables.grid import key
-from pp_bandits.io.tables.notes import note
+from pp_bandits.io.tables.grid import key, note
 
 Source: TypeAlias = PathLike | pd.DataFrame
 
