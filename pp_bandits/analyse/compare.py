@@ -7,11 +7,11 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from pp_bandits.analyse.disagreement import disagreement
 from pp_bandits.analyse.draws import TAIL, Summary, latent_sites, summarise
 from pp_bandits.analyse.verdict import Verdict, judge
 from pp_bandits.model.target import same_signature
 
+CLEAR = 3.0
 SHARED = ("r_hat", "ess", "divergences", "reference_failed_fits", "pulls", "group_rows")
 
 
@@ -110,10 +110,8 @@ def _require_same_problem(approx: Any, reference: Any) -> None:
         raise ValueError("the two fits are of different logs; fit both to the same one")
     signatures = (fit.attrs["model_signature"] for fit in (approx, reference))
     if not same_signature(*signatures) or set(latent_sites(approx)) != set(latent_sites(reference)):
-        raise ValueError(
-            f"the two fits are of different models or priors: {approx.attrs['model']} and "
-            f"{reference.attrs['model']}"
-        )
+        models = f"{approx.attrs['model']} and {reference.attrs['model']}"
+        raise ValueError(f"the two fits are of different models or priors: {models}")
     ours, theirs = (fit["posterior"]["checkpoint"].values.tolist() for fit in (approx, reference))
     if ours != theirs:
         raise ValueError(f"the two fits have different checkpoints: {ours} and {theirs}")
@@ -168,3 +166,34 @@ def _decisions(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Datas
         found[f"disagreement{suffix}"] = "checkpoint", values[:, 0]
         found[f"disagreement_by_group{suffix}"] = ("checkpoint", "group"), values[:, 1:]
     return xr.Dataset(found | {"group_rows": rows})
+
+
+def disagreement(p_best: NDArray[Any], ess: NDArray[Any], rows: NDArray[Any]) -> tuple[Any, Any]:
+    """The total variation less what noise adds, and its error, each `[checkpoint, group]`.
+
+    Total variation is the least often that two samplers sharing their luck must differ.
+
+    Args:
+        p_best: `[2, checkpoint, row, arm]`, from two independent sets of draws.
+        ess: `[2, checkpoint]`, the effective number of draws in each.
+        rows: `[row, group]`, each row's share of its group.
+    """
+    gain = p_best[0] - p_best[1]
+    gap = abs(gain)
+    noise = np.sqrt(((p_best * (1 - p_best)).clip(0) / ess[..., None, None]).sum(0))
+
+    def total(by_arm: NDArray[Any]) -> Any:
+        return by_arm.sum(-1) @ rows / 2
+
+    # Noise adds nothing on average to a gap far above it. To the others it adds in quadrature,
+    # exactly so if the true gaps are normally spread.
+    faint = gap <= CLEAR * noise
+    floor = total(noise * faint) * np.sqrt(2 / np.pi)
+    value = total(gap * ~faint) + np.sqrt((total(gap * faint) ** 2 - floor**2).clip(0))
+    # Gains and losses balance, so a clear gain proves as much loss, however thinly it is spread.
+    value = np.maximum(value, total(gap * ~faint) + abs((gain * ~faint).sum(-1)) @ rows / 2)
+
+    # That balance also doubles the variance when two arms compete. Rows share their draws, so
+    # their errors are taken not to average out.
+    variance = (noise**2).sum(-1) + (noise**2).max(-1) * 2
+    return value, np.sqrt(variance) @ rows / 2

@@ -94,14 +94,10 @@ class Summary(NamedTuple):
 
     def _counts(self, at: int) -> dict[str, int]:
         """Methods name their own kinds of trouble, so any whole number in `diagnostics` is one."""
-        return {
-            str(kind): int(values.values[at])
-            for kind, values in self.fit["diagnostics"].data_vars.items()
-            if kind not in ("seconds", "pareto_k", "estimated_shift", "r_hat", "ess")
-            and values.dims == ("checkpoint",)
-            and values.dtype.kind in "biuf"
-            and float(values.values[at]).is_integer()
-        }
+        own = self.fit["diagnostics"].dataset.isel(checkpoint=at).data_vars.items()
+        numbers = {str(k): float(v) for k, v in own if not v.ndim and v.dtype.kind in "biuf"}
+        measures = "seconds", "pareto_k", "estimated_shift", "r_hat", "ess"
+        return {k: int(n) for k, n in numbers.items() if k not in measures and n.is_integer()}
 
 
 def effective_draws(draws: NDArray[Any]) -> float:

@@ -55,17 +55,13 @@ def _flag(help: str, metavar: str | None = None, **options: Any) -> dict[str, An
 
 
 _TYPES = {"FILE": Path, "DIR": Path, "LIST": _list_of(str), "N": _whole(1), "P": float}
-_NUMBERS = _list_of(float)
+_NUMBERS, _ENDS = _list_of(float), ("exclusive", "inclusive")
 _METHODS = "laplace", "ep", "variational", "nested", "svi", "auto", "nuts"
 _FLAGS = {
     "file": _flag("a CSV, TSV, Parquet or xlsx file", "FILE"),
     "--means": _flag("the arms' means, such as 0.6,0.2,0.9", "LIST", type=_NUMBERS),
     "--data": _flag("the IWPC file, for real patients", "FILE"),
-    "--boundary": _flag(
-        "inclusive: exactly 21 mg is low, and 49 high",
-        choices=("exclusive", "inclusive"),
-        default="exclusive",
-    ),
+    "--boundary": _flag("inclusive: 21 mg is low, 49 high", choices=_ENDS, default="exclusive"),
     "--log": _flag("your own log of decisions", "FILE"),
     "--at": _flag("numbers of rows at which to compare", "LIST", type=_list_of(_whole(0))),
     "--label": _flag("the label's column: a name, or a position from 1 (-1 is the last)", "COL"),

@@ -56,15 +56,11 @@ def estimates(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
     ends = {"difference": "", "lower": "_lower", "upper": "_upper"}
     leads = pd.DataFrame({name: lead[f"difference{end}"].to_pandas() for name, end in ends.items()})
     beaten = leads["lower"] > 0
-    sentences = {
-        f"Arm {leader!r} is clearly ahead of": leads.index[beaten].tolist(),
-        f"This log does not separate arm {leader!r} from": leads.index[~beaten].tolist(),
-    }
-    findings = [
-        f"{start} arm{'s' * (len(others) > 1)} {validate.listing(others)}."
-        for start, others in sentences.items()
-        if others
-    ]
+    findings, ahead = [], f"Arm {leader!r} is clearly ahead of"
+    level = f"This log does not separate arm {leader!r} from"
+    for start, which in ((ahead, beaten), (level, ~beaten)):
+        if others := leads.index[which].tolist():
+            findings.append(f"{start} arm{'s' * (len(others) > 1)} {validate.listing(others)}.")
     findings += ["Each interval is at 95% by itself, with no allowance for the number of them."]
     report = Report(
         f"{source}: {counted(found.attrs['rows'], 'decision')}. Each interval holds under adaptive "

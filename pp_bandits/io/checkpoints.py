@@ -21,6 +21,10 @@ _LEFT_OVER = (".*batch-*.part", ".settings.json.*.part")
 WHOLE_STUDY = ("batch-*.nc", "batch-*.sha256", "settings.json")
 
 
+def flatten(batch: Batch) -> dict[str, Any]:
+    return {f"{group}.{name}": array for group in batch for name, array in batch[group].items()}
+
+
 def nest(flat: Mapping[Any, Any]) -> Batch:
     batch: Batch = {group: {} for group in AXES}
     for label, array in flat.items():
@@ -81,11 +85,8 @@ class BatchFolder:
                 file.unlink(missing_ok=True)
 
     def write(self, cell: int, start: int, batch: Batch) -> None:
-        variables = {
-            f"{group}.{name}": (batch_axes(group, name, array), array)
-            for group in batch
-            for name, array in batch[group].items()
-        }
+        flat = flatten(batch).items()
+        variables = {label: (batch_axes(*label.partition(".")[::2], v), v) for label, v in flat}
         file = self.folder / f"batch-{cell}-{start}-{start + len(batch['policy']['regret'])}.nc"
         # The checksum lands first, so a batch that has its name has its checksum.
         with atomic(file) as scratch:

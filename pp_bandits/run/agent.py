@@ -24,10 +24,9 @@ from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter
 from pp_bandits.model.audit import SaturationError
-from pp_bandits.run.agent_file import write_agent
+from pp_bandits.run.agent_file import compare_records, policy_record, with_fixed_units, write_agent
 from pp_bandits.run.learner import Prepared, prepare
 from pp_bandits.run.requests import Form
-from pp_bandits.run.saved_policy import compare_records, policy_record, with_fixed_units
 from pp_bandits.run.stepwise import Stepwise, Turn
 
 FIRST_CAPACITY, GROWTH = 8192, 4

@@ -1,13 +1,30 @@
-"""Write an agent's file, unless that would lose rows that another agent saved there."""
+"""An agent's file, which never loses another agent's rows, nor loads as another policy."""
 
+import hashlib
+import re
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from pp_bandits.core.contracts import Policy
+from pp_bandits.core.describe import describe
+from pp_bandits.core.errors import HealthWarning
+from pp_bandits.core.memo import contents
 from pp_bandits.core.records import COLUMNS
+from pp_bandits.core.runtime import provenance
+from pp_bandits.core.trees import changed, identity
+from pp_bandits.decide.bayes import Bayes
+from pp_bandits.decide.wrapper import Wrapper, bayes_within
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike, sole_writer
+from pp_bandits.model.builtin import in_fixed_units
+from pp_bandits.model.reading import target_to_fit
+from pp_bandits.model.target import same_signature, signature
+from pp_bandits.run.learner import Learner
 
 
 def write_agent(
@@ -52,3 +69,55 @@ def _common_rows(one: xr.Dataset, other: xr.Dataset) -> int:
         return 0
     a, b = (np.column_stack([each[name].values[:n] for name in COLUMNS]) for each in (one, other))
     return int(np.append(((a == b) | (np.isnan(a) & np.isnan(b))).all(1), False).argmin())
+
+
+def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
+    problem, model = learner.problem, np.zeros(1)
+    if bayes := bayes_within(policy):
+        sizes = problem.n_arms, problem.n_features, problem.n_arm_features
+        model = signature(target_to_fit(bayes.model, *sizes))
+    digest = hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
+    return provenance() | {
+        "agent_policy": describe(policy),
+        "policy_class": type(policy).__name__,
+        "model_signature": model,
+        "policy_program": "" if contents(policy) else digest,
+    }
+
+
+def with_fixed_units(policy: Any) -> Policy:
+    """The policy that an agent's file before format 3 means by this one."""
+    if isinstance(policy, Wrapper):
+        return changed(policy, policy=with_fixed_units(policy.policy))
+    is_bayes = isinstance(policy, Bayes)
+    return changed(policy, model=in_fixed_units(policy.model)) if is_bayes else policy
+
+
+def compare_records(path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, Any]) -> None:
+    """Refuse another model or prior. Other changes may be meant, so they get a warning."""
+    same_model = same_signature(np.atleast_1d(saved["model_signature"]), now["model_signature"])
+    if saved["policy_class"] != now["policy_class"] or not same_model:
+        was = saved["agent_policy"]
+        raise ValueError(f"{path} was saved under another policy, model or prior: {was}")
+    program = saved.get("policy_program", "")
+    # A built-in's description is complete. A user's code is known only by its program.
+    if program and program == now["policy_program"]:
+        return
+    same_libraries = all(saved.get(name) == value for name, value in provenance().items())
+    if _plain(saved["agent_policy"]) != _plain(now["agent_policy"]):
+        doubt = f"was saved under {saved['agent_policy']}, and goes on as {now['agent_policy']}"
+    elif program and same_libraries:
+        doubt = "was saved before a change to the policy's code or to something that it reads"
+    elif program or now["policy_program"]:
+        doubt = (
+            "was saved with other library versions, so it cannot be told whether the policy's own "
+            "code has changed; save it again if it has not"
+        )
+    else:
+        return
+    warnings.warn(f"{path} {doubt}", HealthWarning, stacklevel=3)
+
+
+def _plain(description: str) -> str:
+    """`c=1` and `c=1.0` are one setting."""
+    return re.sub(r"(?<=[0-9])\.0\b", "", description)
