@@ -43,9 +43,9 @@ class Rescaling(NamedTuple):
         return (self.rows_left <= 0) | (self.squares_left < 0)
 
     def after(self, target: Target, row: Observation) -> "Rescaling":
-        rows, squares = target.append(self.rows, row), (row.reward - self.mean) ** 2
-        left = {"rows_left": self.rows_left - 1, "squares_left": self.squares_left - squares}
-        return self._replace(rows=rows, **left)
+        rows = target.append(self.rows, row)
+        left = self.squares_left - (row.reward - self.mean) ** 2
+        return self._replace(rows=rows, rows_left=self.rows_left - 1, squares_left=left)
 
 
 def rescaled(

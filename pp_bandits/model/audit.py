@@ -49,7 +49,7 @@ def audit(
     # Repeated to a round length, so that logs of similar lengths share compiled code.
     length = max(FEWEST_ROWS, 1 << (max(len(arm), at_least) - 1).bit_length())
     repeat = np.arange(length) % len(arm)
-    kinds = precision(), np.int32, precision()
+    kinds: Any = precision(), np.int32, precision()
     rows = [np.asarray(c, kind)[repeat] for c, kind in zip((x, arm, reward), kinds, strict=True)]
     fitted = np.reshape(fitted, (-1, target.size))
     points = _points(target, fitted)
