@@ -384,7 +384,7 @@ def test_a_posterior_that_rounding_spoils_moves_a_loop_to_float64():
     policies = {"p": pb.Bayes(pb.models.Logistic(2, 1), Coarse(), pb.rules.Thompson())}
     runs = pb.simulate(pb.envs.Labelled(np.ones((20, 1)), [0, 1] * 10), policies, steps=20, seeds=2)
     log = pb.as_log(
-        x=np.ones((2000, 1)), arm=[0, 1] * 1000, reward=[0, 1, 1, 1] * 500, prob=0.5, n_arms=2
+        x=np.ones((2000, 1)), arm=[0, 1] * 1000, reward=[0, 1, 1, 0] * 500, prob=0.5, n_arms=2
     )
     assert runs.attrs["dtype"] == pb.replay(log, policies, seeds=2).attrs["dtype"] == "float64"
 
