@@ -99,9 +99,8 @@ def _checked_bounds(bounds: Any, reward: Floats) -> tuple[float, float]:
 
 
 def _assumptions(low: float, high: float, weighted: bool) -> str:
-    about_contexts = "allocation followed no covariate"
-    if weighted:
-        about_contexts = "the propensities are true, and contexts come from one population"
+    if_weighted = "the propensities are true, and contexts come from one population"
+    about_contexts = if_weighted if weighted else "allocation followed no covariate"
     return (
         f"rewards lie from {low:.15g} to {high:.15g}; the arms' means do not drift; no row is "
         f"missing because of its reward; {about_contexts}"

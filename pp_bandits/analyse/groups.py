@@ -69,12 +69,9 @@ def by_row(found: Groups, n_rows: int, checkpoints: list[int]) -> Groups:
     def laid_out(name: str, values: Any) -> Any:
         dims = list(_axes(stored_name(name), values))
         dims[values.shape[3:].index(n_rows)] = "step"
-        return by_draw(values, (*dims,))
+        return stored_name(name), by_draw(values, (*dims,))
 
-    return {
-        group: {stored_name(name): laid_out(name, values) for name, values in own.items()}
-        for group, own in found.items()
-    }
+    return {group: dict(map(laid_out, own, own.values())) for group, own in found.items()}
 
 
 def _axes(name: str, values: Any) -> tuple[str, ...]:

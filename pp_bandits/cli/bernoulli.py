@@ -38,8 +38,7 @@ def study(options: Options, means: Sequence[float] = MEANS) -> Report:
     table = regret_table(runs).join([best, columns(pb.metrics.stuck(runs, last=last), "stuck")])
     report = Report(
         f"{env.n_arms} Bernoulli arms with means {', '.join(map(given, means))}: "
-        f"{counted(runs.sizes['seed'], 'run')} of {counted(steps, 'step')}. "
-        "± is a standard error.",
+        f"{counted(len(runs['seed']), 'run')} of {counted(steps, 'step')}. ± is a standard error.",
         findings=ranking(runs, learners),
         data=policy_data(runs),
     )

@@ -143,9 +143,8 @@ def replay(options: Options, log: xr.Dataset, args: Namespace) -> Report:
     features, error = log["feature"].values.tolist()[1:], reward.std() / len(reward) ** 0.5
     report = Report(
         f"{source}: {len(reward):,} decisions among {len(arms)} arms, with a mean reward of "
-        f"{measured(reward.mean(), error)}. "
-        f"Features: {validate.listing(features) or 'none (see --features)'}. "
-        "± is a standard error.",
+        f"{measured(reward.mean(), error)}. Features: "
+        f"{validate.listing(features) or 'none (see --features)'}. ± is a standard error.",
         findings=[f"{kind}: {text}." for kind, text in remarks.items() if text],
         data={"policies": {}, "rows": len(reward), "warning": found.attrs["warning"]},
     )

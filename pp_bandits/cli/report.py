@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
@@ -134,8 +135,6 @@ def _readable(table: pd.DataFrame) -> str:
             scale = (table["to"] - table["95% from"]) / 4
         if name not in COMPANIONS:
             place = last_place(values, scale)
-        shown[name] = [
-            "-" if math.isnan(value) else f" {measured(value, error, place)}"
-            for value, error in zip(values, errors, strict=True)
-        ]
+        texts = map(measured, values.fillna(0), errors, [place] * len(values))
+        shown[name] = np.where(values.isna(), "-", [f" {text}" for text in texts])
     return str(pd.DataFrame(shown, table.index).reset_index().to_string(index=False))

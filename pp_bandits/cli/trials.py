@@ -36,8 +36,7 @@ def design(options: Options, args: argparse.Namespace) -> Report:
         f"{counted(looks[0], 'outcome')} on, a delay of {counted(args.delay, 'patient')} and a "
         f"floor of {given(args.floor)}. An arm is dropped when its chance of being best is under "
         f"{given(args.inferiority)}, and wins when that chance is over {given(args.superiority)}. "
-        "Its last rivals are dropped only when each is under 1 minus that. "
-        "± is a standard error.",
+        "Its last rivals are dropped only when each is under 1 minus that. ± is a standard error.",
         tables={
             "trial_outcomes": ("Shares of trials and of patients", table.drop(index="size")),
             "trial_size": ("Patients enrolled", table.loc[["size"]]),

@@ -65,7 +65,7 @@ class Gaussian:
     def along(self, x: Array) -> tuple[Array, Array]:
         """The mean and sd of each block's product with `x`, `[width]` or `[blocks, width]`."""
         x = jnp.broadcast_to(x, self.mean.shape)
-        loadings = matmul(x[:, None], self.root)[:, 0]
+        loadings = matvec(self.root.mT, x)
         return (self.mean * x).sum(-1), jnp.sqrt((loadings**2).sum(-1))
 
     def project(self, design: Array, members: Array) -> tuple[Array, Array]:

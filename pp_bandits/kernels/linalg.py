@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 # Up to this size, calling LAPACK for each matrix costs more than the arithmetic.
-SMALL = 24
+SMALL, JACOBI_SWEEPS = 24, 8
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -71,5 +71,30 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
 
 
 def eigen(matrices: Array) -> tuple[Array, Array]:
-    """The eigenvalues of symmetric matrices, and the eigenvectors as columns."""
-    return _one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m)), matrices, "(n,n)->(n),(n,n)")
+    """The eigenvalues of symmetric matrices, in any order, and the eigenvectors as columns.
+
+    A LAPACK call keeps a loop from fusing, so small ones take Jacobi's rotations (Brent, Luk 1985).
+    """
+    size = matrices.shape[-1]
+    if size > SMALL:
+        return _one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m)), matrices, "(n,n)->(n),(n,n)")
+    index, identity = jnp.arange(size, dtype=jnp.int32), jnp.eye(size)
+
+    def rotate(turn: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
+        # In `size` turns, each index meets every other once.
+        matrix, partner = both[0], (turn - index) % size
+        pairs = ((index[None] == partner[:, None]) & (index != partner)[:, None]).astype(float)
+        diagonal = (matrix * identity).sum(1)
+        link = ((matrix + matrix.T) * pairs).sum(1)
+        gap = matvec(pairs, diagonal) - diagonal
+        side = jnp.where(gap == 0, (partner - index).astype(float), gap)
+        tangent = jnp.where(link == 0, 0, jnp.sign(side) * link / (abs(gap) + jnp.hypot(gap, link)))
+        rotation = (identity + tangent[:, None] * pairs) * lax.rsqrt(1 + tangent**2)[:, None]
+        return matmul(rotation.T, matmul(matrix, rotation)), matmul(both[1], rotation)
+
+    def solve(matrix: Array) -> tuple[Array, Array]:
+        ends = jnp.int32(0), jnp.int32(JACOBI_SWEEPS * size)
+        matrix, vectors = lax.fori_loop(*ends, rotate, (matrix, identity))
+        return jnp.diagonal(matrix), vectors
+
+    return jnp.vectorize(solve, signature="(n,n)->(n),(n,n)")(matrices)

@@ -313,8 +313,7 @@ class Agent:
         return self._feed(steps, self._rows(self._n_history), 0)
 
     def _outgrows_float32(self) -> bool:
-        rows = self._rows()
-        return outgrows_float32(rows["x"], rows["reward"])
+        return outgrows_float32(self._rows()["x"], self._rows()["reward"])
 
     def _append(self, new: dict[str, Any]) -> None:
         first, end = self._n_rows, self._n_rows + len(new["arm"])

@@ -76,10 +76,6 @@ class Learner:
     skips_refits: bool = False
     """Whether `feed` may make only the last refit that is due."""
 
-    @property
-    def n_history(self) -> Any:
-        return 0 if self.history is None else self.history[1]
-
     def start(self, keys: Streams) -> Learning:
         """A first refit is due, so that `run` makes it before any choice."""
         none = jnp.zeros((), jnp.int32)

@@ -124,7 +124,7 @@ class Loop:
     ) -> tuple[_Carry, Observation, dict[str, Any]]:
         learner, policy = self.learner, self.learner.policy
         # After a history, a seed goes on where it left off, and does not bring the same luck again.
-        number = t + learner.n_history
+        number = t + (learner.history[1] if learner.history else 0)
         env_state, now = self.env.step(carry.env, t, fork(keys.rounds, number))
         x, rewards, means = (jnp.asarray(part, float) for part in (now.x, now.rewards, now.means))
         context = Context(x=x, available=now.available, arm_x=now.arm_x)
