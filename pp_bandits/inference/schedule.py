@@ -102,7 +102,7 @@ def advance(
 
     before, is_round = jnp.where(first > 0, state.pulls, 0), has_grown(count, state.rows_at_round)
     pulls = lax.fori_loop(first, count, pull, before) if len(rows.arm) else before
-    part = jnp.where(is_round, 10, 2).astype(jnp.int32)
+    part = jnp.where(is_round, 20, 2).astype(jnp.int32)
     has_rows, is_due = pulls > before, has_grown(pulls, state.pulls_at_full_fit, part)
     if n_blocks == 1:
         has_rows, is_due = has_rows.any()[None], is_due.any()[None]
