@@ -23,11 +23,7 @@ def size_in_bytes(tree: Any) -> int:
 
 
 def choose_lanes(
-    policy_lanes: int,
-    seeds_a_worker: int,
-    state_bytes: int,
-    bytes_a_run: int,
-    batch_size: int | None,
+    lanes: int, seeds_a_worker: int, state_bytes: int, bytes_a_run: int, batch_size: int | None
 ) -> int:
     """How many runs advance in lockstep.
 
@@ -36,7 +32,7 @@ def choose_lanes(
     """
     wanted = 1 << (min(seeds_a_worker, batch_size or seeds_a_worker) - 1).bit_length()
     if on_cpu():
-        most = min(policy_lanes, CPU_BATCH_BYTES // max(1, state_bytes))
+        most = min(lanes, CPU_BATCH_BYTES // max(1, state_bytes))
         most = min(most, max(16, min(wanted, CPU_BATCH_BYTES // bytes_a_run)))
     else:
         room = free_bytes(active_device()) // (2 * WORKING_COPIES * bytes_a_run)

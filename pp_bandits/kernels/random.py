@@ -13,10 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from pp_bandits.core.programs import kernel
 from pp_bandits.core.runtime import on_cpu
+from pp_bandits.kernels.slices import with_entry
 
+VECTOR = 8
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
@@ -86,10 +89,29 @@ def _draw(key: Array, n: int, transform: Callable[[Array], Array]) -> Array:
     # XLA removes a loop of one turn, and with it the benefit of `each`.
     pairs = max(2, (n + 1) // 2)
 
-    def pair(counter: Array) -> list[Array]:
-        return [transform(u) for u in uniform_pair(key, counter)]
+    def in_pairs(own: Array) -> Array:
+        def pair(counter: Array) -> list[Array]:
+            return [transform(u) for u in uniform_pair(own, counter)]
 
-    return jnp.concatenate(each(pair, jnp.arange(pairs)))[:n]
+        return jnp.concatenate(each(pair, jnp.arange(pairs)))[:n]
+
+    @custom_vmap
+    def alone(own: Array) -> Array:
+        """With no runs to vectorise over, the draws themselves fill the vector."""
+
+        def vector(turn: Array, draws: Array) -> Array:
+            place = turn * VECTOR + jnp.arange(VECTOR, dtype=jnp.int32)
+            second = place >= pairs
+            a, b = threefry(own, jnp.where(second, place - pairs, place))
+            return with_entry(draws, transform(_to_uniform(jnp.where(second, b, a))), turn)
+
+        turns = -(-n // VECTOR)
+        # This is `turns`, but XLA cannot tell, and so keeps the loop and stores its result.
+        hidden = turns * ((jax.random.key_data(own)[0] | 1) & 1).astype(jnp.int32)
+        return lax.fori_loop(jnp.int32(0), hidden, vector, jnp.zeros((turns, VECTOR))).ravel()[:n]
+
+    alone.def_vmap(lambda size, batched, keys: (jax.vmap(in_pairs)(keys), True))
+    return alone(key) if n and on_cpu() else in_pairs(key)
 
 
 @kernel("n")

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import changed, pytree
-from pp_bandits.gaussian import families, quadrature
+from pp_bandits.gaussian import quadrature
 from pp_bandits.gaussian.blocks import Gaussian, spread, sum_rows
 from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
@@ -47,7 +47,8 @@ class GLM(Structure):
 
     @property
     def family(self) -> Callable[[Array, Array], tuple[Array, Array, Array]]:
-        return {"residual": families.normal, "logit": families.logistic}[self.predictor]
+        """Minus a row's log likelihood, up to a constant, and its two derivatives."""
+        return {"residual": _normal, "logit": _logistic}[self.predictor]
 
     @property
     def is_separate_regressions(self) -> bool:
@@ -196,3 +197,19 @@ class GLM(Structure):
 
     def prior_averages(self, instead: Gaussian | None, chosen: Any, grade: Grade) -> Expansion:
         return quadrature.of_quadratic(self.prior_expansion(instead, chosen))
+
+
+def _normal(residual: Array, reward: Array) -> tuple[Array, Array, Array]:
+    """The predictor is the standardised residual."""
+    return residual**2 / 2, residual, jnp.ones_like(residual)
+
+
+def _logistic(logit: Array, reward: Array) -> tuple[Array, Array, Array]:
+    sign = 1 - 2 * reward
+    surprise = sign * logit
+    # Written with `where`, since abs and maximum give the wrong gradient at exactly 0.
+    wrong = surprise > 0
+    odds = jnp.exp(jnp.where(wrong, -surprise, surprise))
+    likelier = 1 / (1 + odds)
+    loss = jnp.where(wrong, surprise, 0) + jnp.log(1 + odds)
+    return loss, sign * jnp.where(wrong, likelier, odds * likelier), odds * likelier**2

@@ -272,14 +272,10 @@ class Agent:
 
     @property
     def _problem(self) -> Problem:
-        return Problem(
-            n_arms=len(self._form.arm_names),
-            n_features=len(self._form.feature_names),
-            capacity=len(self._columns["arm"]),
-            n_arm_features=self._form.n_arm_features,
-            draws=min(self._draws, DRAWS_FOR_CHANCES),
-            is_open_ended=True,
-        )
+        sizes: Any = {"n_arms": len(self._form.arm_names), "capacity": len(self._columns["arm"])}
+        sizes |= {"n_features": len(self._form.feature_names)}
+        sizes |= {"n_arm_features": self._form.n_arm_features}
+        return Problem(**sizes, draws=min(self._draws, DRAWS_FOR_CHANCES), is_open_ended=True)
 
     def _rows(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
         span = slice(start, self._n_rows if stop is None else stop)

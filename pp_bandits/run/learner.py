@@ -132,16 +132,9 @@ class Learner:
         return self.policy.final_health(state.policy, fork(keys.refits, 2**31 - 1))
 
     def run(
-        self,
-        state: Learning,
-        carry: Any,
-        turn: Step,
-        unfinished: Callable[[Any], Array],
-        keys: Streams,
-        *,
-        ends: bool = True,
+        self, state: Learning, carry: Any, turn: Step, more: Any, keys: Streams, ends: bool = True
     ) -> tuple[Learning, Any]:
-        """Take turns, each observing at most one row, and refit whenever one is due.
+        """Take turns while `more(carry)`, each observing at most one row, and refit when due.
 
         A run that `ends` here digests its last rows too; one that will go on keeps the schedule.
         """
@@ -149,13 +142,11 @@ class Learner:
 
         def block(both: tuple[Learning, Any]) -> tuple[Learning, Any]:
             now, carried = lax.while_loop(
-                lambda b: unfinished(b[1]) & (b[0].until_refit > 0), lambda b: turn(*b), both
+                lambda b: more(b[1]) & (b[0].until_refit > 0), lambda b: turn(*b), both
             )
             return refit(now) if ends else when(now.until_refit <= 0, refit, now), carried
 
-        return lax.while_loop(
-            lambda b: unfinished(b[1]) | (b[0].until_refit <= 0), block, (state, carry)
-        )
+        return lax.while_loop(lambda b: more(b[1]) | (b[0].until_refit <= 0), block, (state, carry))
 
     def run_counted(
         self, state: Learning, carry: Any, turn: Step, turns: int, keys: Streams
