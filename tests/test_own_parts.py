@@ -218,3 +218,5 @@ def test_a_rule_that_reads_chances_follows_a_methods_own_draw_best():
     floored = pb.rules.Floored(pb.rules.Thompson(), 0.05)
     agent = pb.Agent(pb.Bayes(pb.models.BetaBernoulli(3), Last(), floored), n_arms=3)
     assert np.allclose(agent.choose().probs, [0.05, 0.05, 0.9])
+    top_two = pb.Bayes(pb.models.BetaBernoulli(3), Last(), pb.rules.TopTwo(beta=0.8))
+    assert pb.Agent(top_two, n_arms=3).choose().probs[2] == pytest.approx(0.8, abs=0.01)
