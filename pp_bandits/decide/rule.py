@@ -76,7 +76,7 @@ def reads_of(rule: Rule, n_arms: int) -> list[str]:
             reads.extend([name] * (name not in ("n_arms", "available", "among")))
             even, none = jnp.full(n_arms, 1 / n_arms, float), jnp.int32(0)
             known = {"n_arms": n_arms, "t": none, "available": even > 0, "effective_draws": even[0]}
-            calls = {"draw": lambda key: even, "draw_best": lambda key: none}
+            calls: Any = {"draw": lambda key: even, "draw_best": lambda key: none}
             calls |= {"among": lambda _: self}
             return (known | calls).get(name, even)
 
