@@ -74,7 +74,9 @@ def test_the_defaults_give_the_runs_of_the_first_release():
     )
     policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Thompson())
     runs = pb.simulate(env, {"ts": policy}, steps=12, seeds=range(7, 31))
-    xr.testing.assert_equal(runs[list(given)].drop_vars("settings"), given.drop_vars("settings"))
+    assert not runs["prior_conflicts"].any() and not runs["nan_values"].any()
+    runs = runs.drop_vars(["prior_conflicts", "nan_values"])
+    xr.testing.assert_equal(runs.drop_vars("settings"), given.drop_vars("settings"))
 
 
 def test_format_2_files_open_and_carry_on():
