@@ -14,7 +14,7 @@ from pp_bandits.inference.schedule import Solver
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure
 
-CONVEX_TOLERANCE, LOOP_TOLERANCE, EXACT_TOLERANCE = 0.15, 0.2, 0.01
+CONVEX_TOLERANCE, LOOP_TOLERANCE, EXACT_TOLERANCE = 0.12, 0.2, 0.01
 
 
 def _at_mode(
