@@ -52,6 +52,7 @@ class GaussianState(NamedTuple):
     failed: Array
     pulls: Array
     pulls_at_full_fit: Array
+    rows_at_full_fit: Array
     rows_at_round: Array
     anchor: Array
     """The mean at each block's last full fit."""
@@ -62,7 +63,8 @@ class GaussianState(NamedTuple):
     @classmethod
     def at(cls, start: Gaussian, n_arms: int) -> "GaussianState":
         none, by_arm, by_block = (jnp.zeros(n, jnp.int32) for n in ((), n_arms, len(start.mean)))
-        return cls(start, start, by_block > 0, by_arm, by_arm, none, start.mean, *[none] * 3)
+        counts = by_arm, by_arm, by_block, none
+        return cls(start, start, by_block > 0, *counts, start.mean, *[none] * 3)
 
     def health(self) -> dict[str, Array]:
         gaussian = self.gaussian
@@ -108,8 +110,7 @@ def advance(
         has_rows, is_due = has_rows.any()[None], is_due.any()[None]
     if discount is not None:
         rows, oldest, start = _faded(structure, start, rows, first, discount, room)
-        is_round |= fading(discount, count - state.rows_at_round) < FADED_AT_FULL_FIT
-        is_due |= is_round
+        is_due |= fading(discount, count - state.rows_at_full_fit) < FADED_AT_FULL_FIT
     is_due |= state.failed | (first == 0) | solver.exact
     to_do = jnp.where(is_due, FULL, has_rows.astype(jnp.int32))
     if solver.restarts and not structure.convex:
@@ -166,6 +167,7 @@ def advance(
         failed=work.failed,
         pulls=pulls,
         pulls_at_full_fit=jnp.where(full, pulls, state.pulls_at_full_fit),
+        rows_at_full_fit=jnp.where(full, count, state.rows_at_full_fit),
         rows_at_round=jnp.where(is_round | (first == 0), count, state.rows_at_round),
         anchor=jnp.where(full[:, None], work.gaussian.mean, state.anchor),
         rows_at_restart=jnp.where(restarted, count + 1, state.rows_at_restart),
