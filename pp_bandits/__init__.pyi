@@ -27,8 +27,10 @@ from .inference.belief import Belief as Belief
 from .inference.conjugate import Conjugate as Conjugate
 from .inference.ep import EP as EP
 from .inference.laplace import Laplace as Laplace
+from .inference.mcmc import MCMC as MCMC
 from .inference.nested import NestedLaplace as NestedLaplace
 from .inference.nuts import NUTS as NUTS
+from .inference.smc import SMC as SMC
 from .inference.svi import SVI as SVI
 from .inference.variational import Variational as Variational
 from .io.logs import as_log as as_log

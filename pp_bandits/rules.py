@@ -3,6 +3,17 @@
 They compare arms on the model's site `value` if it has one, and otherwise on the mean reward.
 """
 
-from pp_bandits.decide.rules import UCB, EpsilonGreedy, Floored, Greedy, Thompson, TopTwo
+from pp_bandits.decide.rules import (
+    IDS,
+    UCB,
+    BayesUCB,
+    EpsilonGreedy,
+    Floored,
+    Greedy,
+    Proportional,
+    Thompson,
+    TopTwo,
+)
 
-__all__ = ["UCB", "EpsilonGreedy", "Floored", "Greedy", "Thompson", "TopTwo"]
+__all__ = ["IDS", "UCB", "BayesUCB", "EpsilonGreedy", "Greedy", "Thompson", "TopTwo"]
+__all__ += ["Floored", "Proportional"]

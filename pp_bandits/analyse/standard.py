@@ -15,7 +15,7 @@ from pp_bandits.core.trees import snapshot
 from pp_bandits.io.logs import bucket
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.rows import Rows
-from pp_bandits.model.target import Target
+from pp_bandits.model.target import Target, weights_of
 from pp_bandits.model.units import measure
 
 _measure = run_now(measure)
@@ -30,11 +30,12 @@ def standardised(model: Model, target: Target, log: xr.Dataset, n_rows: int) -> 
         return target, columns
     if n_rows:
         with jax.enable_x64(True):
-            padded = padded_rows(columns, bucket(len(columns["arm"])))
+            raw = columns | {"x": units.inputs(columns["x"])}
+            padded = padded_rows(raw, bucket(len(raw["arm"])))
             rows = Rows(x=padded.x, arm=padded.arm, reward=padded.reward, count=jnp.int32(n_rows))
             units = _measure(snapshot(units), target.remembered(rows))[0]
     if units.has_prior and units.noise_is == "presumed" and units.noise == 1:
-        plain = target_for(model, target.n_arms, target.n_features)
+        plain = target_for(model, target.n_arms, log.sizes["feature"])
         return replace(plain, discount=target.discount, window=target.window), columns
     x, reward = columns["x"], columns["reward"]
     converted = {"x": units.features(x), "reward": units.reward(x, reward)}
@@ -52,15 +53,17 @@ def stretches(target: Target, shape: tuple[int, ...], seed: int) -> Any:
 def in_own_units(
     target: Target, thetas: Any, sites: dict[str, Any], formula: dict[str, Any]
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """`theta` holds the weights, and then the log of any learned noise."""
+    """`theta` holds the weights, and the log of any learned noise."""
     if (units := target.units) is None:
         return thetas, sites, formula
-    learned = int("noise" in sites)
-    shift = np.append(np.tile(units.origin, units.n_regressions), [np.log(units.noise)] * learned)
-    factor = np.append(np.full(len(shift) - learned, units.scale), [1.0] * learned)
-    thetas = shift + factor * thetas
-    sites = {"w": thetas[..., target.sites[0].span].reshape(sites["w"].shape)}
-    sites |= {"noise": np.exp(thetas[..., -1])} if learned else {}
+    shift, factor = np.full(target.size, np.log(units.noise), np.float64), np.ones(target.size)
+    weights = weights_of(target)
+    shift[weights.span] = np.tile(units.origin, units.n_regressions)
+    factor[weights.span] = units.scale
+    thetas, shapes, sites = shift + factor * thetas, sites, {}
+    for site in target.sites:
+        free = thetas[..., site.span].reshape(shapes[site.name].shape)
+        sites[site.name] = free if site is weights else np.exp(free)
     factors = {"mean": factor, "sd": factor, "root": factor[:, None]}
     formula = {k: factors[k] * values + shift * (k == "mean") for k, values in formula.items()}
     return thetas, sites, formula

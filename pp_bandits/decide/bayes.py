@@ -123,6 +123,7 @@ class Bayes(Policy):
     def update(self, state: BayesState, observation: Observation) -> BayesState:
         target, method, row = state.target, self._method(state), observation
         if state.rescaling and (units := target.units):
+            row = replace(row, x=units.inputs(row.x))
             state = replace(state, rescaling=state.rescaling.after(target, row))
             row = replace(row, x=units.features(row.x), reward=units.reward(row.x, row.reward))
         if probe := state.probe:

@@ -15,7 +15,7 @@ from pp_bandits.inference.belief import DRAWS_FOR_CHANCES, Belief
 from pp_bandits.inference.posteriors import DRAWS_FOR_MOMENTS
 from pp_bandits.kernels.random import fork, key_shape
 
-SPREADS = {"sd", "p_best", "log_p_best"}
+SPREADS = {"sd", "p_best", "log_p_best", "quantile", "rewards_if_best", "p_ahead", "p_within"}
 
 
 class Rule(ABC):
@@ -77,7 +77,10 @@ def reads_of(rule: Rule, n_arms: int) -> list[str]:
             even, none = jnp.full(n_arms, 1 / n_arms, float), jnp.int32(0)
             known = {"n_arms": n_arms, "t": none, "available": even > 0, "effective_draws": even[0]}
             calls: Any = {"draw": lambda key: even, "draw_best": lambda key: none}
-            calls |= {"among": lambda _: self}
+            calls |= {"among": lambda _: self, "quantile": lambda q: even}
+            calls |= {"draws": lambda key, n: jnp.tile(even, (n, 1)), "p_within": lambda _: even[0]}
+            square = jnp.tile(even, (n_arms, 1))
+            calls |= {"rewards_if_best": (even, square), "p_ahead": lambda margin=0: square}
             return (known | calls).get(name, even)
 
     blank: Any = Blank()
@@ -93,4 +96,4 @@ def draws_needed_for(rule: Rule, n_arms: int) -> int:
     asked = [name for name in reads_of(rule, n_arms) if name != "t"]
     if asked == ["draw_best"]:
         return 1
-    return DRAWS_FOR_MOMENTS if {*asked} <= {"mean", "sd", "draw"} else DRAWS_FOR_CHANCES
+    return DRAWS_FOR_MOMENTS if {*asked} <= {"mean", "sd", "draw", "rewards"} else DRAWS_FOR_CHANCES

@@ -1,10 +1,11 @@
 """Rules: from a posterior to an arm. All break ties at random."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax import Array, lax, nn
+import numpy as np
+from jax import Array, nn
 
 from pp_bandits.core import validate
 from pp_bandits.core.programs import kernel
@@ -110,6 +111,69 @@ class TopTwo(Rule):
 
 
 @dataclass(frozen=True)
+class BayesUCB(Rule):
+    """Bayes-UCB (Kaufmann et al. 2012): in round t, choose the highest quantile at 1 - 1/t."""
+
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        # At the level 0 of the first round all arms would tie, whatever their priors.
+        level = 1 - 1 / (belief.t + 1).clip(2).astype(float)
+        return _best_score(belief.quantile(level), belief.sd, belief.available, key, 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class IDS(Rule):
+    """Information-directed sampling, by variance (Russo and Van Roy 2018).
+
+    It plays the mixture of two arms with the least squared regret for its information. An arm's
+    information is the variance of its expected reward across which arm is the best.
+    """
+
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        p_best, rewards = belief.rewards_if_best
+        p_best = p_best[:, None]
+        regret = (p_best * abs(jnp.diagonal(rewards)[:, None] - rewards)).sum(0)
+        information = (p_best * (rewards - (p_best * rewards).sum(0, keepdims=True)) ** 2).sum(0)
+        return select.by_chances(_least_ratio(regret, information, belief.available), key)
+
+
+@kernel()
+def _least_ratio(regret: Array, information: Array, offered: Array) -> Array:
+    """Each arm's chance. A pair `[i, j]` gives arm i its `share`, and arm j the rest."""
+    unit = jnp.maximum(regret.max(), jnp.sqrt(information.max())).clip(1e-30)
+    regret, information = regret / unit, (jnp.sqrt(information) / unit) ** 2 + 1e-20
+    dearer, richer = (each[:, None] - each[None] for each in (regret, information))
+    share = jnp.nan_to_num(regret[None] / dearer - 2 * information[None] / richer).clip(0, 1)
+    cost, gain = (
+        share * each[:, None] + (1 - share) * each[None] for each in (regret, information)
+    )
+    ratio = jnp.where(offered[:, None] & offered[None], jnp.nan_to_num(cost**2 / gain), jnp.inf)
+    # The ratio is convex, so an even mixture of the pairs that tie does as well.
+    is_least = (ratio <= ratio.min() * (1 + 1e-3)).astype(float)
+    return ((is_least * share).sum(1) + (is_least * (1 - share)).sum(0)) / is_least.sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proportional(Rule):
+    """Allocate at random, with chances in proportion to `p_best ** power`.
+
+    Args:
+        power: 0 for equal allocation, 1 for Thompson's, and between them to soften that.
+    """
+
+    power: float = 0.5
+
+    def __post_init__(self) -> None:
+        validate.between("power", self.power, 0)
+
+    def choose(self, belief: Belief, key: Array) -> Choice:
+        weights = belief.available.astype(float)
+        if self.power:
+            p_best = belief.p_best.clip(0)
+            weights *= (p_best / p_best.max()) ** float(self.power)
+        return select.by_chances(weights / weights.sum(), key)
+
+
+@dataclass(frozen=True)
 class Floored(Rule):
     """Another rule, with a minimum allocation probability for every available arm.
 
@@ -117,7 +181,8 @@ class Floored(Rule):
 
     Args:
         rule: The rule to start from.
-        floor: The least probability of each available arm, from 0 to `1 / n_arms`.
+        floor: The least probability of an available arm: a number, or `[n_arms]`. The floors of
+            all the arms may add up to 1 at most.
 
     Examples:
         >>> model = pb.models.BetaBernoulli(2, alpha=[1, 50], beta=[50, 1])
@@ -128,7 +193,7 @@ class Floored(Rule):
     """
 
     rule: Rule
-    floor: float
+    floor: Any
 
     @property
     def needs_spread(self) -> bool:  # type: ignore[override]
@@ -136,27 +201,39 @@ class Floored(Rule):
 
     def __post_init__(self) -> None:
         validate.instance("rule", self.rule, Rule)
-        validate.between("floor", self.floor, 0, 1)
+        if np.ndim(self.floor):
+            object.__setattr__(self, "floor", (*validate.numbers("floor", self.floor, 1).tolist(),))
+        for each in self.floor if np.ndim(self.floor) else [self.floor]:
+            validate.between("floor", each, 0, 1)
+        if (total := np.sum(self.floor)) > 1 + 1e-6:
+            raise ValueError(f"the floors in floor= add up to {total:g}, which is more than 1")
 
     def choose(self, belief: Belief, key: Array) -> Choice:
-        if self.floor * (n_arms := belief.n_arms) > 1 + 1e-6:
-            most = f"{n_arms} arms allow {1 / n_arms:.3g} at most"
-            raise ValueError(f"floor= is {self.floor:g}, but {most}")
         chances = self.rule.probs(belief, fork(key, 0))
-        floored = _floored(chances, belief.available, float(self.floor))
-        return select.by_chances(floored, fork(key, 1))
+        return select.by_chances(floored(self, chances, belief.available), fork(key, 1))
+
+
+def floored(rule: Rule, chances: Array, offered: Array) -> Array:
+    """These chances, raised to the rule's floors if it has any."""
+    if not isinstance(rule, Floored):
+        return chances
+    if np.size(rule.floor) != (n_arms := len(chances)) and np.ndim(rule.floor):
+        raise ValueError(f"floor= has {len(rule.floor)} entries, but there are {n_arms} arms")
+    floors = np.broadcast_to(rule.floor, n_arms)
+    if floors.sum() > 1 + 1e-6:
+        raise ValueError(
+            f"floor= is {rule.floor:g}, but {n_arms} arms allow {1 / n_arms:.3g} at most"
+        )
+    return _raised(chances, offered, jnp.asarray(floors, float))
 
 
 @kernel()
-def _floored(chances: Array, offered: Array, floor: float) -> Array:
-    def shares(raised: Array) -> Array:
-        rest = jnp.where(raised | ~offered, 0, chances)
-        room = 1 - floor * raised.sum(dtype=float)
-        return jnp.where(raised, floor, rest * room / jnp.maximum(rest.sum(), 1e-30))
-
-    def under(raised: Array) -> Array:
-        return offered & ~raised & (shares(raised) < floor)
-
-    # Raising some arms can push others under.
-    none = jnp.zeros_like(offered)
-    return shares(lax.while_loop(lambda r: under(r).any(), lambda r: r | under(r), none))
+def _raised(chances: Array, offered: Array, floors: Array) -> Array:
+    """`maximum(floors, factor * chances)`, with the factor that makes them add up to 1."""
+    chances, floors = jnp.where(offered, chances, 0), jnp.where(offered, floors, 0)
+    # Row k supposes that the arms nearer to their floor than arm k are the ones raised.
+    is_raised = chances[None] * floors[:, None] < chances[:, None] * floors[None]
+    rest = jnp.where(is_raised, 0, chances[None]).sum(1)
+    room = (1 - jnp.where(is_raised, floors[None], 0).sum(1)).clip(0)
+    factor = jnp.where(chances > 0, room / rest, jnp.inf).min()
+    return jnp.maximum(floors, factor * chances)

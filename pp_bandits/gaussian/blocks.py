@@ -28,7 +28,7 @@ class Gaussian:
     def flat(self, blocks: Array) -> Array:
         return blocks.ravel() if self.order is None else blocks.ravel()[np.argsort(self.order)]
 
-    def blocks(self, theta: Array) -> Array:
+    def blocks(self, theta: Any) -> Array:
         ordered = theta if self.order is None else theta[np.array(self.order)]
         return ordered.reshape(self.mean.shape)
 
@@ -64,7 +64,7 @@ class Gaussian:
 
     def along(self, x: Array) -> tuple[Array, Array]:
         """The mean and sd of each block's product with `x`, `[width]` or `[blocks, width]`."""
-        x = jnp.broadcast_to(x, self.mean.shape)
+        x = jnp.broadcast_to(or_intercept(x), self.mean.shape)
         loadings = matvec(self.root.mT, x)
         return (self.mean * x).sum(-1), jnp.sqrt((loadings**2).sum(-1))
 
@@ -85,6 +85,11 @@ class Gaussian:
         shrink = factorise(jnp.eye(hessian.shape[-1])[None] + hessian)[1]
         root = matmul(self.root, shrink)
         return replace(self, mean=self.mean - matvec(root, matvec(shrink.mT, gradient)), root=root)
+
+
+def or_intercept(x: Any) -> Any:
+    """Rows of features; or where they have none, a column of ones."""
+    return x if x.shape[-1] else x.sum(-1, keepdims=True) + 1
 
 
 def sum_rows(

@@ -13,13 +13,11 @@ from pp_bandits.core.trees import changed
 from pp_bandits.inference.base import Inference
 from pp_bandits.inference.gaussian import require_dense
 from pp_bandits.inference.laplace import Laplace
+from pp_bandits.inference.normal_arms import NormalInverseGamma
 from pp_bandits.inference.posteriors import Betas, Posterior
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, normalised, sum_chunks
-from pp_bandits.model.structure import BetaArms
+from pp_bandits.model.structure import BetaArms, NormalArms
 from pp_bandits.model.target import Target
-
-LINEAR = Laplace()
-"""The energy is quadratic, so Newton's step and the folding in of new rows are both exact."""
 
 
 class Counts(NamedTuple):
@@ -43,12 +41,17 @@ class Counts(NamedTuple):
 
 
 def is_conjugate(target: Target) -> bool:
-    return isinstance(target.structure, BetaArms) or target.structure.is_quadratic
+    return isinstance(target.structure, BetaArms | NormalArms) or target.structure.is_quadratic
+
+
+def _by_rows(target: Target) -> Inference:
+    """Where the energy is quadratic, Newton's step and the folding in of new rows are exact."""
+    return Laplace() if target.structure.is_quadratic else NormalInverseGamma()
 
 
 @dataclass(frozen=True)
 class Conjugate(Inference):
-    """The exact posterior of Beta-Bernoulli arms, or of a linear model with known noise.
+    """The exact posterior of Beta-Bernoulli arms, normal arms, or a linear model of known noise.
 
     The form is proved from the model's trace, so your own model may qualify. Any other is refused.
     """
@@ -61,21 +64,24 @@ class Conjugate(Inference):
         require_dense(target)
         if not is_conjugate(target):
             raise ValueError(
-                "Conjugate needs Bernoulli arms with one Beta probability each, or a linear model "
-                "with a Gaussian prior and known noise; for this model use Laplace or NUTS"
+                "Conjugate needs Bernoulli arms with one Beta probability each, normal arms like "
+                "pb.models.Normal's, or a linear model with a Gaussian prior and known noise; for "
+                "this model use Laplace or NUTS"
             )
         return self
 
     def lanes(self, target: Target) -> int:
-        return 1 if target.structure.is_quadratic else 1024
+        return 1024 if isinstance(target.structure, BetaArms) else _by_rows(target).lanes(target)
 
     def path(self, target: Target) -> str:
+        if isinstance(target.structure, NormalArms):
+            return "conjugate-normal"
         return "conjugate-gaussian" if target.structure.is_quadratic else "conjugate-beta"
 
     def init(self, target: Target, key: Array) -> State:
         Conjugate.specialise(self, target)
-        if target.structure.is_quadratic:
-            return LINEAR.init(target, key)
+        if not isinstance(target.structure, BetaArms):
+            return _by_rows(target).init(target, key)
         none = jnp.zeros(target.n_arms, float if target.discount else jnp.int32)
         ring = jnp.full(target.window or 0, -1, jnp.int32)
         alpha, beta = _prior(target)
@@ -95,7 +101,7 @@ class Conjugate(Inference):
 
     def refit(self, target: Target, state: State, rows: Rows, key: Array) -> State:
         if not isinstance(state, Counts):
-            return LINEAR.refit(target, state, rows, key)
+            return _by_rows(target).refit(target, state, rows, key)
         if not len(rows.arm):
             return _with_shapes(target, state, state.wins, state.losses)
 
@@ -109,7 +115,7 @@ class Conjugate(Inference):
 
     def extend(self, target: Target, state: State, rows: Rows, first: Array, key: Array) -> State:
         if not isinstance(state, Counts):
-            return LINEAR.extend(target, state, rows, first, key)
+            return _by_rows(target).extend(target, state, rows, first, key)
         return _with_shapes(target, state, state.wins, state.losses)
 
     def draw(self, target: Target, state: State, key: Array) -> Array:
@@ -117,7 +123,7 @@ class Conjugate(Inference):
 
     def posterior(self, target: Target, state: State) -> Posterior:
         if not isinstance(state, Counts):
-            return LINEAR.posterior(target, state)
+            return _by_rows(target).posterior(target, state)
         return Betas(state.alpha, state.beta, least=_prior(target).min())
 
     def health(self, state: State) -> dict[str, Array]:

@@ -96,6 +96,24 @@ class Posterior(ABC):
         values = jax.vmap(lambda i: self.draw_values(target, x, fork(key, i)))(jnp.arange(n))
         return values, jnp.full(n, 1 / n, float)
 
+    def weighted_draws(self, key: Array, n: int) -> tuple[Array, Array]:
+        """Return many draws, `[m, size]`, and their weights, `[m]`.
+
+        Args:
+            key: A JAX random key.
+            n: The number of draws to take, unless it has a fixed set.
+        """
+        return self.draws(key, n), jnp.full(n, 1 / n, float)
+
+    def is_normal(self, target: Target, x: Array) -> bool:
+        """Return whether each arm's value is normal, so that its quantiles follow from `moments`.
+
+        Args:
+            target: The model.
+            x: The context, as in `draw_values`.
+        """
+        return False
+
     def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
         """Return the mean and sd of each arm's value, both `[n_arms]`.
 
@@ -165,7 +183,7 @@ class Gaussian(Posterior):
         def values(z: Array) -> Array:
             return target.values(self.blocks.at(z), x)
 
-        if not self.at_mode and degree(target.values, self.blocks.centre, x) > 1:
+        if not self.is_normal(target, x):
             found = jax.vmap(values)(jnp.asarray(points(target.size, POINTS_FOR_MOMENTS), float))
             return found.mean(0), found.std(0)
         mean, pullback = jax.vjp(values, jnp.zeros(target.size))
@@ -173,6 +191,9 @@ class Gaussian(Posterior):
 
     def marginals(self, target: Target, x: Array) -> best.Marginals | None:
         return best.normal_arms(*self.blocks.along(x)) if self._is_by_arm(target) else None
+
+    def is_normal(self, target: Target, x: Array) -> bool:
+        return self.at_mode or degree(target.values, self.blocks.centre, x) <= 1
 
     def _is_by_arm(self, target: Target) -> bool:
         own, prior = self.blocks, target.structure.prior
@@ -239,6 +260,9 @@ class Particles(Posterior):
     @property
     def effective_draws(self) -> Array:
         return 1 / chance_of_a_repeat(self.thetas, self.weights)
+
+    def weighted_draws(self, key: Array, n: int) -> tuple[Array, Array]:
+        return self.thetas, self.weights
 
     def weighted_values(self, target: Target, x: Array, key: Array, n: int) -> tuple[Array, Array]:
         return jax.vmap(target.values, (0, None))(self.thetas, x), self.weights

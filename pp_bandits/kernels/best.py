@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax, nn
 
 from pp_bandits.core.programs import kernel
+from pp_bandits.kernels.linalg import matmul
 
 POINTS_AN_ARM = 32
 LOG_POINTS_AN_ARM, LOG_POINTS_A_MEETING = 14, 6
@@ -26,15 +27,21 @@ class Marginals(NamedTuple):
     above: Array
     """How far from its mode an arm's mass reaches."""
     log_density: Callable[[Array], tuple[Array, Array]]
-    """At some points: each arm's, less its value at the mode, and the slope of that."""
+    """At points `[1 or n_arms, n]`: each arm's, less its value at the mode, and its slope."""
     meeting: Callable[[Array], tuple[Array, Array]]
     """The mode and the scale of each arm's density times that of one given arm."""
+    origin: Array | float = 0.0
+    """What must be added to a point to make it a value, or the logit of one."""
+    of_logits: bool = False
+
+    def at(self, points: Array, is_chance: bool) -> Array:
+        return nn.sigmoid(points + self.origin) if is_chance else points + self.origin
 
 
 class Curves(NamedTuple):
     """Each arm's density, the slope of its log, and its CDF, `[n_arms, points]`, on a grid."""
 
-    gaps: Array
+    grid: Array
     density: Array
     slope: Array
     cdf: Array
@@ -42,18 +49,30 @@ class Curves(NamedTuple):
 
 def normal_arms(mean: Array, sd: Array) -> Marginals:
     # Measured from the leader, so that a large common level costs no digits.
-    mean = mean - mean.max()
+    mean, origin = mean - mean.max(), mean.max()
     sd = jnp.maximum(sd, 1e-5 * jnp.abs(mean) + 1e-15)
 
     def log_density(grid: Array) -> tuple[Array, Array]:
-        z = (grid[None] - mean[:, None]) / sd[:, None]
+        z = (grid - mean[:, None]) / sd[:, None]
         return -(z**2) / 2, -z / sd[:, None]
 
     def meeting(arm: Array) -> tuple[Array, Array]:
         share = sd / jnp.hypot(sd, sd[arm])
         return mean + share**2 * (mean[arm] - mean), share * sd[arm]
 
-    return Marginals(mean, 2 * sd, 6 * sd, 6 * sd, log_density, meeting)
+    return Marginals(mean, 2 * sd, 6 * sd, 6 * sd, log_density, meeting, origin)
+
+
+def student_arms(centre: Array, scale: Array, freedom: Array) -> Marginals:
+    like, dof = normal_arms(centre, scale), jnp.broadcast_to(freedom, centre.shape)[:, None]
+    scale = like.scale[:, None] / 2
+
+    def log_density(grid: Array) -> tuple[Array, Array]:
+        z = (grid - like.mode[:, None]) / scale
+        return -(dof + 1) / 2 * jnp.log1p(z**2 / dof), -(dof + 1) * z / (dof + z**2) / scale
+
+    reach = (scale * jnp.sqrt(dof * jnp.expm1(36 / (dof + 1))))[:, 0]
+    return like._replace(below=reach, above=reach, log_density=log_density)
 
 
 def beta_arms(alpha: Array, beta: Array) -> Marginals:
@@ -66,7 +85,7 @@ def beta_arms(alpha: Array, beta: Array) -> Marginals:
         # Written round the mode, and from the smaller shape's side, so that no large terms cancel.
         side = jnp.where(alpha <= beta, 1.0, -1.0)[:, None]
         small, total = jnp.minimum(alpha, beta)[:, None], (alpha + beta)[:, None]
-        offset = side * (grid[None] - mode[:, None])
+        offset = side * (grid - mode[:, None])
         rise = small / total * jnp.expm1(jnp.minimum(offset, 40))
         found = small * offset - total * (jnp.log1p(rise) + jnp.maximum(offset - 40, 0))
         return found, side * (small - total) * rise / (1 + rise)
@@ -76,27 +95,47 @@ def beta_arms(alpha: Array, beta: Array) -> Marginals:
 
     mode, sd = peak(alpha, beta)
     below, above = 5 * sd + 10 / alpha, 5 * sd + 10 / beta
-    return Marginals(mode, jnp.minimum(sd, 1.5), below, above, log_density, meeting)
+    return Marginals(mode, jnp.minimum(sd, 1.5), below, above, log_density, meeting, 0.0, True)
 
 
 def curves_of(arms: Marginals) -> Curves:
-    grid = jnp.sort(_points(*arms[:4], POINTS_AN_ARM), stable=False)
+    grid = jnp.sort(points_over(*arms[:4], POINTS_AN_ARM).ravel(), stable=False)[None]
     log_density, slope = arms.log_density(grid)
-    gaps, density = jnp.diff(grid)[None], jnp.exp(log_density)
+    gaps, density = jnp.diff(grid), jnp.exp(log_density)
     cdf = jnp.pad(jnp.cumsum(_pieces(gaps, density, slope), 1), ((0, 0), (1, 0)))
-    return Curves(gaps, density / cdf[:, -1:], slope, cdf / cdf[:, -1:])
+    return Curves(grid, density / cdf[:, -1:], slope, cdf / cdf[:, -1:])
 
 
 @kernel()
 def chances(curves: Curves, among: Array) -> Array:
     """Of being the best of the arms `among`; 0 for the others."""
-    gaps, density, slope, cdf = curves
+    found = _where_best(curves, among).sum(1)
+    return found / found.sum()
+
+
+def _where_best(curves: Curves, among: Array) -> Array:
+    """The chance that an arm is the best and lies in each gap of the grid."""
+    grid, density, slope, cdf = curves
     cdf = jnp.where(among[:, None], cdf.clip(1e-12), 1)
     hazard = jnp.where(among[:, None], density / cdf, 0)
     integrand = hazard * cdf.prod(0, keepdims=True)
-    log_slope = slope + hazard.sum(0, keepdims=True) - hazard
-    found = _pieces(gaps, integrand, log_slope).sum(1)
-    return found / found.sum()
+    return _pieces(jnp.diff(grid), integrand, slope + hazard.sum(0, keepdims=True) - hazard)
+
+
+def means_if_best(arms: Marginals, among: Array, is_chance: bool) -> Array:
+    """`[best, arm]`: an arm's mean reward where another is best, times the chance of that."""
+    curves = curves_of(arms)
+    wins, rewards = _where_best(curves, among), _middles(arms.at(curves.grid, is_chance))
+    below = jnp.pad(jnp.cumsum(jnp.diff(curves.cdf) * rewards, 1), ((0, 0), (1, 0)))
+    # An arm that loses to a point lies below it.
+    beaten = jnp.where(curves.cdf > 1e-12, below / curves.cdf, arms.at(curves.grid, is_chance))
+    of_others, own = matmul(wins, _middles(beaten).T), (wins * rewards).sum(1)
+    is_rival = ~jnp.eye(len(own), dtype=bool)
+    return jnp.where(is_rival, of_others, own[:, None]) / wins.sum()
+
+
+def _middles(values: Array) -> Array:
+    return (values[:, :-1] + values[:, 1:]) / 2
 
 
 def log_chances(arms: Marginals, among: Array) -> Array:
@@ -105,9 +144,9 @@ def log_chances(arms: Marginals, among: Array) -> Array:
     An arm far behind is best only where it meets the leader, so the grid has points there too.
     """
     centre, scale = arms.meeting(jnp.where(among, arms.mode, -jnp.inf).argmax())
-    meetings = _points(centre, 2 * scale, 5 * scale, 5 * scale, LOG_POINTS_A_MEETING)
-    grid = jnp.sort(jnp.append(_points(*arms[:4], LOG_POINTS_AN_ARM), meetings), stable=False)
-    gaps, (log_density, slope) = jnp.diff(grid)[None], arms.log_density(grid)
+    meetings = points_over(centre, 2 * scale, 5 * scale, 5 * scale, LOG_POINTS_A_MEETING)
+    grid = jnp.sort(jnp.append(points_over(*arms[:4], LOG_POINTS_AN_ARM), meetings), stable=False)
+    gaps, (log_density, slope) = jnp.diff(grid)[None], arms.log_density(grid[None])
     # Below the grid, a density is taken to fall as it does at the first point.
     tail = log_density[:, 0] - jnp.log(slope[:, 0].clip(1e-30))
     # On a CPU, `lax.cumlogsumexp` takes a quadratic time.
@@ -122,11 +161,11 @@ def log_chances(arms: Marginals, among: Array) -> Array:
     return nn.log_softmax(jnp.where(among, nn.logsumexp(pieces, 1), -jnp.inf))
 
 
-def _points(centre: Array, scale: Array, below: Array, above: Array, n: int) -> Array:
-    """Even within `scale` of each centre, and ever sparser beyond."""
+def points_over(centre: Array, scale: Array, below: Array, above: Array, n: int) -> Array:
+    """`[n_arms, n]`: even within `scale` of each centre, and ever sparser beyond."""
     unit = jnp.linspace(-1, 1, n, dtype=centre.dtype)[None]
     reach = jnp.arcsinh(jnp.where(unit < 0, below[:, None], above[:, None]) / scale[:, None])
-    return (centre[:, None] + scale[:, None] * jnp.sinh(unit * reach)).ravel()
+    return centre[:, None] + scale[:, None] * jnp.sinh(unit * reach)
 
 
 def _log_pieces(gaps: Array, log_values: Array, slope: Array) -> Array:

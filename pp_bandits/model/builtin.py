@@ -6,7 +6,7 @@ is a number, or an array that broadcasts to its parameter's shape.
 """
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from jax import Array
 from pp_bandits.core import validate
 from pp_bandits.core.describe import option
 from pp_bandits.core.trees import changed
+from pp_bandits.gaussian.blocks import or_intercept
 from pp_bandits.model.units import Units
 
 LEAST_NOISE = 0.02
@@ -72,29 +73,38 @@ class _Regression:
     n_features: int
     _: KW_ONLY
     prior_scale: Any = 1.0
+    _is_featureless: ClassVar[bool] = False
+    """In standard units, where such a model is given a column that stands for its intercept."""
 
     def __post_init__(self) -> None:
         validate.whole("n_arms", self.n_arms)
-        validate.whole("n_features", self.n_features)
+        validate.whole("n_features", self.n_features, low=0)
         if self.prior_scale is not None or not isinstance(self, Linear):
-            _check_prior(self, "prior_scale", *self._weights_shape())
+            _check_prior(self, "prior_scale", *self._shape().values())
 
-    def _weights_shape(self) -> tuple[int, ...]:
-        return (self.n_features,)
+    def _shape(self) -> dict[str, int]:
+        """Of the weights that `prior_scale` is about."""
+        return self._axes()
+
+    def _axes(self) -> dict[str, int]:
+        """Of one regression. A model without features has an intercept, which needs no axis."""
+        return {} if self._is_featureless or not self.n_features else {"feature": self.n_features}
+
+    def _times(self, w: Array, x: Array) -> Array:
+        return (w * x).sum(-1) if self._axes() else w * or_intercept(x)[:, 0]
 
 
 class _OwnWeights(_Regression):
     pooled: bool
 
-    def _weights_shape(self) -> tuple[int, ...]:
-        return (self.n_features,) if self.pooled else (self.n_arms, self.n_features)
+    def _shape(self) -> dict[str, int]:
+        if self.pooled and not self.n_features:
+            raise ValueError("a pooled model needs features, or all its arms are the same")
+        return self._axes() if self.pooled else {"arm": self.n_arms} | self._axes()
 
     def _predictor(self, x: Array, arm: Array) -> Array:
-        scale = 1.0 if self.prior_scale is None else self.prior_scale
-        if self.pooled:
-            return (_weights("w", scale, feature=self.n_features) * x).sum(-1)
-        w = _weights("w", scale, arm=self.n_arms, feature=self.n_features)
-        return (w[arm] * x).sum(-1)
+        w = _weights("w", 1.0 if self.prior_scale is None else self.prior_scale, **self._shape())
+        return self._times(w if self.pooled else w[arm], x)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +115,8 @@ class Logistic(_OwnWeights):
 
     Args:
         n_arms: The number of arms.
-        n_features: The length of a row, counting any intercept and any arm features.
+        n_features: The length of a row, counting any intercept and any arm features. With 0, `w`
+            is one intercept for each arm, `[n_arms]`.
         prior_scale: The prior sd of the weights: a number, or an array that broadcasts to `w`.
         pooled: Whether one `w`, `[n_features]`, serves all arms. They then differ only by their
             `arm_x`.
@@ -138,7 +149,8 @@ class Linear(_OwnWeights):
 
     Args:
         n_arms: The number of arms.
-        n_features: The length of a row, counting any intercept and any arm features.
+        n_features: The length of a row, counting any intercept and any arm features. With 0, `w`
+            is one intercept for each arm, `[n_arms]`.
         prior_scale: The sd of a normal prior round 0: a number, or an array that broadcasts to `w`.
             By default it is 2.5 sds of the rewards, and an intercept is centred on their mean.
         noise: The sd of a reward: a number, or `[n_arms]`. By default it is the sd of the
@@ -170,26 +182,57 @@ class Linear(_OwnWeights):
         numpyro.sample("reward", dist.Normal(mean, noise), obs=reward)
 
 
-def in_standard_units(model: Any, n_arm_features: int) -> tuple[Any, Units | None]:
-    """A `Linear` that leaves something to the rewards, as a model of size 1 and its first units."""
+@dataclass(frozen=True)
+class Normal:
+    """Normal rewards, with a mean and an sd of its own for each arm. It ignores the context.
+
+    The sites `mean` and `sd` are `[n_arms]`, and `pb.Conjugate` fits them exactly. In `pb.Bayes`
+    and `pb.fit` the weak prior follows the rewards, so any unit and origin will do. A variance is
+    InverseGamma(3/2, 1/2) times that of the residuals, and a mean lies round that of all the
+    rewards, with 100 times the arm's sd. Called by itself, the model takes 1 and 0 for those two.
+
+    Args:
+        n_arms: The number of arms.
+    """
+
+    n_arms: int
+
+    def __post_init__(self) -> None:
+        validate.whole("n_arms", self.n_arms)
+
+    def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
+        root = dist.transforms.PowerTransform(0.5)
+        prior = dist.TransformedDistribution(dist.InverseGamma(1.5, 0.5), root)
+        by_arm = {"event_dims": ["arm"]}
+        sd: Any = numpyro.sample("sd", prior.expand((self.n_arms,)).to_event(), infer=by_arm)
+        mean: Any = numpyro.sample("mean", dist.Normal(0.0, 100 * sd).to_event(), infer=by_arm)
+        numpyro.sample("reward", dist.Normal(mean[arm], sd[arm]), obs=reward)
+
+
+def in_standard_units(model: Any, n_features: int, n_arm_features: int) -> tuple[Any, Units | None]:
+    """A model that leaves something to the rewards, as one of size 1 and its first units."""
+    if type(model).__call__ is Normal.__call__:
+        return model, Units(np.zeros(1), 1.0, 1.0, "noise", "learned", model.n_arms, 1, True)
     if type(model).__call__ is not Linear.__call__ or model._units != "open":
         return model, None
     prior, noise = model.prior_scale, model.noise
     has_prior, has_noise = prior is not None, not isinstance(noise, Estimated | None)
-    if has_prior and has_noise:
+    if (has_prior and has_noise) or model.n_features != n_features:
         return model, None
     unknown: Any = "learned" if noise is None else "presumed" if has_prior else "estimated"
     units = Units(
-        origin=np.zeros(model.n_features),
+        origin=np.zeros(n_features or 1),
         scale=float(np.max(prior if has_prior else noise if has_noise else 1)),
         noise=float(np.max(noise if has_noise else 1)),
-        has_prior=has_prior,
+        scale_is="given" if has_prior else "spread",
         noise_is="given" if has_noise else unknown,
         n_regressions=1 if model.pooled else model.n_arms,
-        n_shared=model.n_features - n_arm_features,
+        n_shared=(n_features or 1) - n_arm_features,
+        is_featureless=not n_features,
     )
     prior = prior / units.scale if has_prior else 1.0
     noise = None if noise is None else noise / units.noise if has_noise else 1.0
+    model = changed(model, n_features=n_features or 1, _is_featureless=not n_features)
     return changed(model, prior_scale=prior, noise=noise, _units="standard"), units
 
 
@@ -211,7 +254,7 @@ class Hierarchical(_Regression):
 
     Args:
         n_arms: The number of arms.
-        n_features: The length of a row, counting any intercept.
+        n_features: The length of a row, counting any intercept; 0 for intercepts alone.
         prior_scale: The prior sd of the shared weights: a number, or `[n_features]`.
         scale: How far the arms differ: a number, or an array that broadcasts to `own`. None learns
             the site `scale ~ HalfNormal(1)`, which needs `pb.NestedLaplace` or `pb.NUTS`.
@@ -222,13 +265,13 @@ class Hierarchical(_Regression):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.scale is not None:
-            _check_prior(self, "scale", self.n_arms, self.n_features)
+            _check_prior(self, "scale", self.n_arms, *self._axes().values())
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
-        shared = _weights("shared", self.prior_scale, feature=self.n_features)
-        own = _weights("own", 1.0, arm=self.n_arms, feature=self.n_features)
+        shared = _weights("shared", self.prior_scale, **self._axes())
+        own = _weights("own", 1.0, arm=self.n_arms, **self._axes())
         scale = numpyro.sample("scale", dist.HalfNormal(1.0)) if self.scale is None else self.scale
-        logit = numpyro.deterministic("value", ((shared + (scale * own)[arm]) * x).sum(-1))
+        logit = numpyro.deterministic("value", self._times(shared + (scale * own)[arm], x))
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
 
 
@@ -243,7 +286,7 @@ class Ordinal(_Regression):
 
     Args:
         n_arms: The number of arms, at least 2.
-        n_features: The length of a row, counting the intercept.
+        n_features: The length of a row, counting the intercept; 0 for an intercept alone.
         prior_scale: The sd of the normal prior on `w`: a number, or `[n_features]`.
         log_h_loc: The mean of the normal prior on log `h`: a number, or `[n_arms - 2]`.
         log_h_scale: That prior's sd: a number, or `[n_arms - 2]`.
@@ -260,14 +303,14 @@ class Ordinal(_Regression):
         _check_prior(self, "log_h_scale", self.n_arms - 2)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
-        w = _weights("w", self.prior_scale, feature=self.n_features)
+        w = _weights("w", self.prior_scale, **self._axes())
         h = jnp.zeros(0)
         if self.n_arms > 2:
             prior = dist.LogNormal(self.log_h_loc, self.log_h_scale).expand((self.n_arms - 2,))
             h = jnp.asarray(numpyro.sample("h", prior.to_event()))
         # With the rows last, derivatives vectorise over them.
         past = arm[None] - jnp.arange(1, self.n_arms - 1)[:, None]
-        centre, half = h @ jnp.sign(past) - w @ x.T, h @ (past == 0)
+        centre, half = h @ jnp.sign(past) - w.ravel() @ or_intercept(x).T, h @ (past == 0)
         # The log odds of landing between the cuts. Going through probabilities would lose the
         # gradient near a logit of 18.
         inside = (arm > 0) & (arm < self.n_arms - 1)

@@ -1,11 +1,10 @@
 """Notice data that lie far outside the prior."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, nn
 
 from pp_bandits.model.structure import BetaArms
-from pp_bandits.model.target import Target
+from pp_bandits.model.target import Target, weights_of
 
 FAR_SDS, FAR_BEYOND_DRAWS, DROWNING_NOISE = 4.5, 1.3, 100
 
@@ -37,7 +36,7 @@ def conflicts(target: Target, thetas: Array) -> Array:
         reach = jnp.maximum(reach, FAR_BEYOND_DRAWS * extreme)
     far = (jnp.abs(offset) > reach).sum(0) > len(thetas) // 2
     if units := target.units:  # The prior of a learned noise has followed the data.
-        far &= np.arange(target.size) < target.sites[0].span.stop
+        far = far[weights_of(target).span]
         # That noise then takes up whatever a given prior keeps the weights from explaining.
         far |= (units.noise_is == "learned") & (units.noise > DROWNING_NOISE * units.scale)
     return far.any().astype(jnp.int32)

@@ -3,6 +3,7 @@
 Rows are then independent by construction, and `audit` checks that the model agrees.
 """
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -147,6 +148,10 @@ def _read(model: Model, outline: Outline, free: dict[str, Array], data: Any) -> 
         "sites": {site.name: trace[site.name]["value"] for site in outline.sites},
         "deterministic": {name: jnp.asarray(trace[name]["value"]) for name in derived},
     }
+    if trace.get("value", {}).get("type") == "deterministic":
+        with contextlib.suppress(NotImplementedError):
+            mean = sites.mean(reward["fn"]).astype(float).reshape(())
+            results["mean"] = jnp.where(jnp.isfinite(mean), mean, results["value"])
     # The families that have a fast path, where nothing scales, masks or replaces the reward.
     is_plain = reward["scale"] is None and reward["value"] is data[2]
     family: Any = sites.base(reward["fn"]) if is_plain else None

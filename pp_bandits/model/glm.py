@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import changed, pytree
 from pp_bandits.gaussian import quadrature
-from pp_bandits.gaussian.blocks import Gaussian, spread, sum_rows
+from pp_bandits.gaussian.blocks import Gaussian, or_intercept, spread, sum_rows
 from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.gaussian.sequential import fold_row
@@ -39,6 +41,8 @@ class GLM(Structure):
     prior_factor: Any
     predictor: str
     gains: Any = None
+    value_is: str | None = None
+    """The `link`, for a model with a site `value`."""
     name: ClassVar[str] = "glm"
     convex: ClassVar[bool] = True
     chunk: ClassVar[int] = FEW_ROWS
@@ -57,6 +61,14 @@ class GLM(Structure):
     @property
     def is_quadratic(self) -> bool:
         return self.predictor == "residual"
+
+    @property
+    def link(self) -> str | None:
+        return self.value_is or super().link
+
+    @property
+    def blocks(self) -> NDArray[Any]:
+        return np.asarray(self.prior.blocks(np.arange(self.density.outline.size)))
 
     def of_arm(self, arm: Array) -> "GLM":
         factor = entry(self.prior_factor, arm)[None]
@@ -77,7 +89,7 @@ class GLM(Structure):
 
             zero = jnp.zeros(self.prior.mean.shape[1])
             if self.is_separate_regressions:
-                return jnp.append(jnp.asarray(self.gains)[arm] * x, predictor(zero))
+                return jnp.append(jnp.asarray(self.gains)[arm] * or_intercept(x), predictor(zero))
             return jnp.append(jax.jacfwd(predictor)(zero), predictor(zero))
 
         return jax.vmap(of_row)(rows.x, rows.arm, rows.reward)
@@ -88,10 +100,10 @@ class GLM(Structure):
         slopes = self.design(rows_at(rows, sample))[None, :, :-1]
         return lambda at, anchor: jnp.sqrt((matvec(slopes, at.mean - anchor) ** 2).mean(-1))
 
-    def total(self, term: Term, at: Gaussian, rows: Rows, first: Any, size: int) -> Any:
+    def total(self, term: Term, at: Any, rows: Rows, first: Any, size: int) -> Any:
         if self._arm is None or not len(rows.arm):
             return super().total(term, at, rows, first, size)
-        size *= 1 + (at.mean.shape[1] > SMALL)
+        size *= 1 + (self.prior.mean.shape[1] > SMALL)
         return sum_of_arm(functools.partial(term, at), rows, self._arm, first, size)
 
     def members(self, chunk: Rows, at: Gaussian) -> Array:
@@ -111,6 +123,15 @@ class GLM(Structure):
         slopes = self.members(chunk, self.prior).T[..., None] * design[:, None, :-1]
         weights = jax.vmap(self.prior.blocks, out_axes=-1)(thetas).reshape(-1, len(thetas))
         predictors = matmul(slopes.reshape(len(slopes), -1), weights) + design[:, -1:]
+        return -matmul(weight, self.family(predictors, chunk.reward[:, None])[0])
+
+    def log_priors(self, points: Array) -> Array:
+        offsets = points - self.start().mean.T
+        return -(matmul(jnp.asarray(self.prior_factor)[0], offsets) ** 2).sum(0) / 2
+
+    def log_likelihoods_at(self, points: Array, chunk: Rows, weight: Array) -> Array:
+        design = self.design(chunk)
+        predictors = matmul(design[:, :-1], points) + design[:, -1:]
         return -matmul(weight, self.family(predictors, chunk.reward[:, None])[0])
 
     def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:

@@ -14,7 +14,7 @@ from pp_bandits.core.programs import Program, run_now, traced
 from pp_bandits.kernels.random import key_shape, seed_key
 from pp_bandits.model import sites
 from pp_bandits.model.density import Density
-from pp_bandits.model.structure import Structure
+from pp_bandits.model.structure import NormalArms, Structure
 
 REACH, COLLAPSE = 8.0, 0.1
 
@@ -29,6 +29,8 @@ class LearnedScale(NamedTuple):
 def learned_scales(model: Model, structure: Structure) -> tuple[LearnedScale, ...]:
     density = structure.density
     if structure.starts is None or len(density.outline.sites) < 2:
+        return ()
+    if isinstance(structure, NormalArms):  # Each sd scales one mean, and cannot collapse.
         return ()
     return (*_centred(model, density, structure.prior.mean[0]), *_non_centred(density))
 

@@ -14,16 +14,19 @@ from scipy import special
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.programs import Program, run_now, traced
 from pp_bandits.core.runtime import precision
-from pp_bandits.gaussian.blocks import Gaussian
+from pp_bandits.gaussian.blocks import Gaussian, or_intercept
 from pp_bandits.kernels.random import seed_key
 from pp_bandits.model import sites
 from pp_bandits.model.analysis import degree
 from pp_bandits.model.density import Density
 from pp_bandits.model.glm import GLM
-from pp_bandits.model.structure import BetaArms, Structure
+from pp_bandits.model.normal_arms import normal_shapes
+from pp_bandits.model.structure import BetaArms, NormalArms, Structure
 
 MAX_PARAMETERS = 4000
 N_STARTS, FEW_STARTS = 256, 32
+PROBED = 0.37
+"""A reward of no special value."""
 
 
 def find_structure(model: Model, density: Density, forward: Program) -> Structure:
@@ -35,7 +38,10 @@ def find_structure(model: Model, density: Density, forward: Program) -> Structur
         levels = np.random.RandomState(0).uniform(size=(N_STARTS, density.n_arms))
         starts = special.logit(special.betaincinv(*shapes, levels))
         return BetaArms(density, *_prior_from(starts), shapes)
-    return Structure(density, *_prior_from(_draws(forward)))
+    rough = _prior_from(_draws(forward))
+    if not too_large and (shapes := normal_shapes(density)) is not None:
+        return NormalArms(density, *rough, shapes)
+    return Structure(density, *rough)
 
 
 def _prior_from(draws: NDArray[Any]) -> tuple[Gaussian, Any]:
@@ -87,7 +93,7 @@ def _derivatives(density: Density, entries: list[Program]) -> tuple[Array, Array
     arms = jnp.arange(density.n_arms, dtype=jnp.int32)
     each_arm = jax.vmap(jax.value_and_grad(read, 1), (None, None, 0, None))
     prior = density.log_prior
-    found = [each_arm(each, zero, arms, 0.37 * (1 + at)) for at, each in enumerate(entries)]
+    found = [each_arm(each, zero, arms, PROBED * (1 + at)) for at, each in enumerate(entries)]
     return jax.grad(prior)(zero), -jax.hessian(prior)(zero), found
 
 
@@ -99,14 +105,22 @@ def _as_glm(density: Density) -> GLM | None:
     name, affine, affine_value = form
     # The predictor a second time, at another reward.
     names = (name, name, "value") if affine and affine_value else (name,)
-    slope, curvature, ((_, design), *more) = _derivatives(density, [*map(density.entry, names)])
+    slope, curvature, ((offsets, design), *more) = _derivatives(
+        density, [*map(density.entry, names)]
+    )
     index = np.arange(density.outline.size)[None]
     # Only where the design is affine in the row does one row show every weight that an arm reads.
     if affine:
         index = _independent_arms(design != 0, curvature)
-    gains = None
+    gains = link = None
     if more and (more[0][1] == design).all():
-        gains = _gains(density.probe[1][0], index, design, *more[1])
+        gains = _gains(or_intercept(density.probe[1][0]), index, design, *more[1])
+    if gains is not None and name == "logit" and (gains == 1).all() and not offsets.any():
+        link = "logit"
+    elif (
+        gains is not None and name == "residual" and np.allclose(offsets, -PROBED * gains, 1e-6, 0)
+    ):
+        link = "identity"
     blocks = curvature[index[:, :, None], index[:, None]].astype(np.float64)
     try:
         factor = np.linalg.cholesky(blocks, upper=True)
@@ -116,7 +130,7 @@ def _as_glm(density: Density) -> GLM | None:
     in_order = (np.diff(index.ravel()) > 0).all()
     dtype, order = precision(), None if in_order else tuple(index.ravel().tolist())
     prior = Gaussian(mean.astype(dtype), np.linalg.inv(factor).astype(dtype), order)
-    return GLM(density, prior, None, factor.astype(dtype), name, gains)
+    return GLM(density, prior, None, factor.astype(dtype), name, gains, link)
 
 
 def _gains(x: Any, index: Any, design: Any, offsets: Any, slopes: Any) -> NDArray[Any] | None:

@@ -30,5 +30,6 @@ def target_for(model: Model, n_arms: int, n_features: int) -> Target:
 
 def target_to_fit(model: Model, n_arms: int, n_features: int, n_arm_features: int) -> Target:
     """As `target_for`, but in standard units if the model leaves its own to the rewards."""
-    model, units = in_standard_units(model, n_arm_features)
-    return replace(target_for(model, n_arms, n_features), units=units)
+    model, units = in_standard_units(model, n_features, n_arm_features)
+    width = len(units.origin) if units else n_features
+    return replace(target_for(model, n_arms, width), units=units)

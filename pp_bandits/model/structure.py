@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import pytree
@@ -52,6 +54,15 @@ class Structure:
         """Whether the posterior is exactly a Gaussian."""
         return False
 
+    @property
+    def link(self) -> str | None:
+        """What makes an arm's value of its mean reward, if known: "identity" or "logit"."""
+        return None if self.density.has("mean") else "identity"
+
+    @property
+    def blocks(self) -> NDArray[Any]:
+        return np.arange(self.density.outline.size)[None]
+
     def of_arm(self, arm: Array) -> "Structure":
         """One arm's block and rows, to be fitted with `total` or `fold_singly`."""
         raise NotImplementedError
@@ -71,8 +82,8 @@ class Structure:
         unit = jnp.minimum(jnp.asarray(self.prior.sd), 1)
         return lambda at, old: (abs(at.mean - old) / jnp.maximum(unit, at.sd / 2)[None]).max(-1)
 
-    def total(self, term: Term, at: Gaussian, rows: Rows, first: Any, size: int) -> Any:
-        """The sum of `term`, which is `expansion` or `averages`, over the rows from `first` on."""
+    def total(self, term: Term, at: Any, rows: Rows, first: Any, size: int) -> Any:
+        """The sum of `term`, such as `expansion` or `averages`, over the rows from `first` on."""
         # A GPU waits for the host after each chunk.
         size = size if on_cpu() else LARGEST_CHUNK
         return sum_chunks(functools.partial(term, at), rows, first, size)
@@ -84,6 +95,20 @@ class Structure:
     def log_likelihoods(self, thetas: Array, chunk: Rows, weight: Array) -> Array:
         """Of the whole chunk, at each of many points."""
         return random.each(lambda at: self._weighted(at, chunk, weight), thetas)
+
+    def log_priors(self, points: Array) -> Array:
+        """At many points of one block, `[width, n]`."""
+        return jax.vmap(self.density.log_prior, 1)(points)
+
+    def log_likelihoods_at(self, points: Array, chunk: Rows, weight: Array) -> Array:
+        """Of the whole chunk, at many points of one block, `[width, n]`."""
+
+        def add(total: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
+            each = jax.vmap(lambda theta: self.density.row_likelihood(theta, *row[1:]), 1)(points)
+            return total + jnp.where(row[0] > 0, row[0] * each, 0), None
+
+        rows = weight, chunk.x, chunk.arm, chunk.reward
+        return lax.scan(add, jnp.zeros(points.shape[1]), rows)[0]
 
     def total_likelihood(self, theta: Array, rows: Rows, transform: Any = lambda f: f) -> Any:
         """Of all the rows; or with `jax.value_and_grad` as the transform, its gradient too."""
@@ -147,6 +172,17 @@ class Structure:
 @dataclass(frozen=True, eq=False)
 class BetaArms(Structure):
     """Entry k of `theta` is the logit of arm k's chance, whose prior is Beta with these shapes."""
+
+    shapes: Any
+
+
+@pytree("density", "prior", "starts", "shapes")
+@dataclass(frozen=True, eq=False)
+class NormalArms(Structure):
+    """`theta` has each arm's log sd, then each arm's mean, under a normal-inverse-gamma prior.
+
+    `shapes` has the prior's centre, how many rows that is worth, and the variance's shape and rate.
+    """
 
     shapes: Any
 

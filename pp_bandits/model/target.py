@@ -24,6 +24,7 @@ from pp_bandits.model.structure import Structure
 from pp_bandits.model.units import Units
 
 NEGLIGIBLE_WEIGHT = 1e-4
+ROWS_AT_POINTS, NEW_ROWS_AT_POINTS = 8, 4
 _SHAPING = ("scales", "is_users", "discount", "window", "draws_asked")
 
 
@@ -117,6 +118,38 @@ class Target:
         theta = jnp.asarray(theta, float)
         return self.log_prior(theta) + _derivative(0, theta, self.structure, normalised(rows))
 
+    @property
+    def blocks(self) -> NDArray[Any]:
+        """The entries of `theta` in independent blocks, `[n_blocks, width]`: one, or one an arm."""
+        return self.structure.blocks
+
+    def block_log_prior(self, block: Array, points: Array) -> Array:
+        """Return one block's log prior at many points, `[n]`, up to a constant.
+
+        Args:
+            block: The block's position in `blocks`, as an integer scalar.
+            points: Values of its entries, `[width, n]`.
+        """
+        return self._part(block).log_priors(points)
+
+    def block_log_likelihood(
+        self, block: Array, points: Array, rows: Rows, first: Array | None = None
+    ) -> Array:
+        """Return the total log likelihood of one block's rows at many points, `[n]`.
+
+        Args:
+            block: The block's position in `blocks`, as an integer scalar.
+            points: Values of its entries, `[width, n]`.
+            rows: The observations. Their padding is ignored, and their weights are applied.
+            first: The position of the first row to count, or None for all.
+        """
+        part, since = self._part(block), 0 if first is None else first
+        size = ROWS_AT_POINTS if first is None else NEW_ROWS_AT_POINTS
+        return part.total(part.log_likelihoods_at, points, normalised(rows), since, size)
+
+    def _part(self, block: Array) -> Structure:
+        return self.structure.of_arm(block) if len(self.blocks) > 1 else self.structure
+
     def remembered(self, rows: Rows) -> Rows:
         """Return the rows that count under a `window` or a `discount`, with their weights.
 
@@ -138,10 +171,22 @@ class Target:
             theta: The unconstrained parameters, `[size]`.
             x: The context, `[n_features]`.
         """
-        reward = self.density.outline.rewards[0]
+        return self._of_each_arm("value", theta, x)
+
+    def rewards(self, theta: Array, x: Array) -> Array:
+        """Return every arm's mean reward, `[n_arms]`; or its value, if the reward has no mean.
+
+        Args:
+            theta: The unconstrained parameters, `[size]`.
+            x: The context, `[n_features]`.
+        """
+        return self._of_each_arm("mean" if self.density.has("mean") else "value", theta, x)
+
+    def _of_each_arm(self, entry: str, theta: Array, x: Array) -> Array:
+        rewards = jnp.full(self.n_arms, self.density.outline.rewards[0])
         arms = jnp.arange(self.n_arms, dtype=jnp.int32)
         contexts = jnp.broadcast_to(jnp.asarray(x, float), (self.n_arms, self.n_features))
-        return self.density.each_row("value", theta, contexts, arms, jnp.full(self.n_arms, reward))
+        return self.density.each_row(entry, theta, contexts, arms, rewards)
 
     def constrain(self, theta: Array) -> dict[str, Array]:
         """Return the model's latent sites by name, each with its own shape and support.
@@ -215,6 +260,11 @@ def _derivative(order: int, theta: Array, structure: Structure, rows: Rows) -> A
 def _(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     along = matmul(_derivative(order + 1, *primals), tangents[0])
     return _derivative(order, *primals), along
+
+
+def weights_of(target: Target) -> Site:
+    """Of a model in standard units. Its other site, if it has one, is a noise."""
+    return next(site for site in target.sites if site.name in ("w", "mean"))
 
 
 def signature(target: Target) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Let a linear model take the settings that it was not given from the rewards.
+"""Let a model of normal rewards take the settings that it was not given from the rewards.
 
 The model itself is fixed, with a prior and a noise of size 1. It is the rows that are converted, so
 every method sees the same well-scaled problem, whatever the rewards' unit and origin.
@@ -13,6 +13,7 @@ from jax import Array
 
 from pp_bandits.core.programs import kernel
 from pp_bandits.core.trees import pytree
+from pp_bandits.gaussian.blocks import or_intercept
 from pp_bandits.kernels.beta import gamma_quantile
 from pp_bandits.kernels.linalg import factorise, matmul, matvec
 from pp_bandits.model.rows import Rows, sum_chunks
@@ -31,12 +32,14 @@ class Units:
     origin: Any
     scale: Any
     noise: Any
-    has_prior: bool
+    scale_is: Literal["given", "spread", "noise"]
+    """The user's prior; or one round the rewards' mean, which follows their spread or the noise."""
     noise_is: Literal["given", "estimated", "presumed", "learned"]
     """A presumed noise is 1 until the residuals refute that. A learned one is also a site."""
     n_regressions: int
     n_shared: int
     """How many of a row's first features are the same for all arms, as an intercept must be."""
+    is_featureless: bool
     freedom: Any = KNOWN
     """Of the residuals from which the noise was taken."""
 
@@ -49,12 +52,20 @@ class Units:
         """A draw of the noise over its estimate, which makes a Gaussian a Student's t of one sd."""
         return jnp.sqrt((self.freedom / 2 - 1) / gamma_quantile(self.freedom / 2, z))
 
+    @property
+    def has_prior(self) -> bool:
+        return self.scale_is == "given"
+
+    def inputs(self, x: Any) -> Any:
+        """What the weights multiply."""
+        return or_intercept(x[..., :0]) if self.is_featureless else x
+
     def features(self, x: Any) -> Any:
-        return x * (self.scale / self.noise)
+        return self.inputs(x) * (self.scale / self.noise)
 
     def level(self, x: Any) -> Any:
         """The prior mean of a row's reward."""
-        return (x * self.origin.reshape(*[1] * (x.ndim - 1), -1)).sum(-1)
+        return (self.inputs(x) * self.origin.reshape(*[1] * (x.ndim - 1), -1)).sum(-1)
 
     def reward(self, x: Any, reward: Any) -> Any:
         return (reward - self.level(x)) / self.noise
@@ -93,6 +104,7 @@ def measure(units: Units, rows: Rows) -> tuple[Units, Array, Array]:
         units = _with_noise(units, *_residuals(centred, rows), squares / n, mean)
     if not units.has_prior:
         scale = PRIOR_SDS * jnp.maximum(spread, units.noise)
+        scale = scale if units.scale_is == "spread" else units.noise
         units = replace(units, origin=centred.origin, scale=scale)
     return units, mean, squares
 

@@ -1,0 +1,84 @@
+"""The exact posterior of normal arms, each with an unknown mean and sd."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pp_bandits.inference.base import Inference
+from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.kernels import best, random
+from pp_bandits.kernels.beta import gamma_quantile
+from pp_bandits.model.rows import Rows, normalised, sum_chunks
+from pp_bandits.model.structure import FEW_ROWS, NormalArms
+from pp_bandits.model.target import Target
+
+
+class Shapes(NamedTuple):
+    """Each variance is InverseGamma(shape, rate), and its mean Normal(centre, variance / worth)."""
+
+    centre: Array
+    worth: Array
+    shape: Array
+    rate: Array
+
+    def health(self) -> dict[str, Array]:
+        return {}
+
+    def after(self, rows: Rows, first: Array | int) -> "Shapes":
+        def by_arm(term: object, chunk: Rows, weight: Array) -> Array:
+            is_own = jax.nn.one_hot(chunk.arm, len(self.centre), axis=0, dtype=float)
+            return (is_own * (weight * term)[None]).sum(1)
+
+        def sums(chunk: Rows, weight: Array) -> tuple[Array, Array]:
+            return by_arm(1.0, chunk, weight), by_arm(chunk.reward, chunk, weight)
+
+        n, total = sum_chunks(sums, rows, first, FEW_ROWS)
+        centre = self.centre + (total - n * self.centre) / (self.worth + n)
+
+        def squares(chunk: Rows, weight: Array) -> Array:
+            return by_arm((chunk.reward - centre[chunk.arm]) ** 2, chunk, weight)
+
+        misfit = sum_chunks(squares, rows, first, FEW_ROWS)
+        misfit += self.worth * (centre - self.centre) ** 2
+        return Shapes(centre, self.worth + n, self.shape + n / 2, self.rate + misfit / 2)
+
+
+class NormalInverseGamma(Inference):
+    def init(self, target: Target, key: Array) -> Shapes:
+        return Shapes(*jnp.asarray(cast(NormalArms, target.structure).shapes))
+
+    def refit(self, target: Target, state: Shapes, rows: Rows, key: Array) -> Shapes:
+        return self.init(target, key).after(normalised(rows), 0)
+
+    def extend(self, target: Target, state: Shapes, rows: Rows, first: Array, key: Array) -> Shapes:
+        if target.memory:
+            return self.refit(target, state, target.remembered(rows), key)
+        return state.after(normalised(rows), first)
+
+    def draw(self, target: Target, state: Shapes, key: Array) -> Array:
+        return _Students(state).draw(key)
+
+    def posterior(self, target: Target, state: Shapes) -> Posterior:
+        return _Students(state)
+
+
+@dataclass
+class _Students(Posterior):
+    shapes: Shapes
+
+    def draw(self, key: Array) -> Array:
+        centre, worth, shape, rate = self.shapes
+        of_sds, of_means = random.normals(key, 2 * len(centre)).reshape(2, -1)
+        variance = rate / gamma_quantile(shape, of_sds)
+        return jnp.append(jnp.log(variance) / 2, centre + jnp.sqrt(variance / worth) * of_means)
+
+    def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
+        centre, worth, shape, rate = self.shapes
+        return centre, jnp.sqrt(rate / (shape - 1) / worth)
+
+    def marginals(self, target: Target, x: Array) -> best.Marginals:
+        centre, worth, shape, rate = self.shapes
+        return best.student_arms(centre, jnp.sqrt(rate / shape / worth), 2 * shape)
