@@ -38,6 +38,8 @@ from .io.netcdf import save as save
 from .model.rows import Rows as Rows
 from .model.target import Target as Target
 from .run.agent import Agent as Agent
+from .run.assess import assess as assess
+from .run.calibrate import calibrate as calibrate
 from .run.check import check as check
 from .run.replay import replay as replay
 from .run.simulate import simulate as simulate

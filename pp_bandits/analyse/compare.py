@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from pp_bandits.analyse.draws import TAIL, Summary, latent_sites, summarise
+from pp_bandits.analyse.draws import TAIL, Draws, Summary, latent_sites, summarise
 from pp_bandits.analyse.verdict import Verdict, judge
 from pp_bandits.model.target import same_signature
 
@@ -66,7 +66,7 @@ def compare(
 
 def _report(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Dataset:
     approx, reference = ours.fit, theirs.fit
-    errors = _parameter_errors(ours, theirs)
+    errors = parameter_errors(ours, theirs)
     data = {name: (("checkpoint", "parameter"), values) for name, values in errors.items()}
     coords = ours.draws.isel(chain=0, draw=0, drop=True).coords
     report = xr.Dataset(data, coords).merge(_decisions(ours, theirs, by))
@@ -119,8 +119,8 @@ def _require_same_problem(approx: Any, reference: Any) -> None:
         raise ValueError("the reference needs at least 2 chains, or its health cannot be judged")
 
 
-def _parameter_errors(approx: Summary, reference: Summary) -> dict[str, NDArray[Any]]:
-    ours, theirs, over = approx.draws.values, reference.draws.values, (-2, -1)
+def parameter_errors(approx: Draws, reference: Draws) -> dict[str, NDArray[Any]]:
+    ours, theirs, over = approx.values, reference.values, (-2, -1)
     # A constant entry, such as a Cholesky factor's corner, has no error to measure: NaN.
     with np.errstate(all="ignore"):
         sd = theirs.std(over, ddof=1)

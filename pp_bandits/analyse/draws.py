@@ -1,7 +1,9 @@
 """One fit's draws as a table of parameters, and what they say of its health."""
 
 import json
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -19,28 +21,31 @@ def latent_sites(fit: xr.DataTree) -> list[str]:
     return [name for name in names if name in latent]
 
 
+def entries_of(site: str, axes: dict[Any, Any]) -> dict[str, str]:
+    """The name of each entry of a site, such as `w[high, age]`, and that of its arm."""
+    places = (dict(zip(axes, map(str, at), strict=True)) for at in product(*axes.values()))
+    return {f"{site}[{', '.join(p.values())}]" if p else site: p.get("arm", "") for p in places}
+
+
 def flat_draws(fit: xr.DataTree, sites: list[str] | None = None) -> xr.DataArray:
     """Latent draws as (checkpoint, parameter, chain, draw), with names such as `w[high, age]`."""
-    labels, arms, columns = [], [], []
+    labels, arms, columns = list[str](), list[str](), []
     for name in sites or latent_sites(fit):
         site = fit["posterior"].dataset[name].transpose("checkpoint", ..., "chain", "draw")
-        names = {dim: site[dim].values for dim in site.dims[1:-2]}
-        for index in np.ndindex(site.shape[1:-2]):
-            place = {dim: str(names[dim][i]) for dim, i in zip(names, index, strict=True)}
-            labels.append(f"{name}[{', '.join(place.values())}]" if place else name)
-            arms.append(place.get("arm", ""))
-            columns.append(site.values[(slice(None), *index)])
+        entries = entries_of(name, {dim: site[dim].values for dim in site.dims[1:-2]})
+        labels, arms = [*labels, *entries], [*arms, *entries.values()]
+        columns.append(site.values.reshape(len(site), len(entries), *site.shape[-2:]))
     coords: dict[str, Any] = {"parameter": labels, "parameter_arm": ("parameter", arms)}
     coords["checkpoint"] = fit["posterior"]["checkpoint"].values
     dims = ("checkpoint", "parameter", "chain", "draw")
-    return xr.DataArray(np.stack(columns, 1).astype(np.float64), coords, dims)
+    return xr.DataArray(np.concatenate(columns, 1).astype(np.float64), coords, dims)
 
 
-class Summary(NamedTuple):
-    """A fit, its draws, and statistics `[checkpoint, parameter]` that are NaN for a constant."""
+@dataclass(frozen=True)
+class Draws:
+    """`[checkpoint, parameter, chain, draw]`, with statistics that are NaN for a constant."""
 
-    fit: xr.DataTree
-    draws: xr.DataArray
+    values: NDArray[Any]
     mean_se: NDArray[Any]
     sd_se: NDArray[Any]
     tail_ess: NDArray[Any]
@@ -49,36 +54,13 @@ class Summary(NamedTuple):
 
     @property
     def n_draws(self) -> int:
-        return self.draws.sizes["chain"] * self.draws.sizes["draw"]
+        return int(self.values.shape[-2] * self.values.shape[-1])
 
     @property
     def choice_ess(self) -> NDArray[Any]:
         """How many independent draws `p_best` is worth. Being best is an event in the tails."""
         known = np.ma.masked_invalid(np.minimum(self.ess, self.n_draws))
         return np.asarray(np.ma.filled(np.ma.median(known, axis=1), self.n_draws))
-
-    def troubles(self, at: int) -> list[str]:
-        """What went wrong at the checkpoint in position `at`."""
-        found = []
-        broken = ~np.isfinite(self.draws.values[at]).all((1, 2))
-        if broken.any():
-            name = self.draws["parameter"].values[broken.argmax()]
-            found.append(f"draws of {name} are NaN or infinite")
-        elif not np.isfinite(self.fit["decisions"].dataset["p_best"].values[at]).all():
-            found.append("its p_best is NaN")
-        for kind, count in self._counts(at).items():
-            if count > (kind == "divergences") * MAX_DIVERGENT * self.n_draws:
-                words = f"{count} {kind.replace('_', ' ')}"
-                found.append("it did not converge" if kind == "failed_fits" else words)
-        return found
-
-    def is_markov(self, at: int) -> bool:
-        """Whether the fit says that it ran chains, or its R-hat rules out independent draws."""
-        stats = self.fit.children.get("sample_stats", ())
-        halves = 2 * max(2, self.draws.sizes["chain"])
-        ratio = special.chdtri(halves - 1, 1e-4 / self.r_hat.shape[1]) / (halves - 1)
-        by_chance = np.sqrt(1 + (ratio - 1) * halves / self.n_draws)
-        return "acceptance_rate" in stats or bool((self.r_hat[at] > by_chance).any())
 
     def unmixed(self, at: int) -> list[str]:
         """R-hat, if it is too high. Among hundreds of healthy parameters, chance lifts a few."""
@@ -92,12 +74,47 @@ class Summary(NamedTuple):
         least = np.nan_to_num(np.fmin.reduce(self.ess[at]))
         return [f"ESS {least:.0f}"] if least < MIN_ESS else []
 
+
+@dataclass(frozen=True)
+class Summary(Draws):
+    """Of a fit, whose `draws` have their names."""
+
+    fit: xr.DataTree
+    draws: xr.DataArray
+
+    def troubles(self, at: int) -> list[str]:
+        """What went wrong at the checkpoint in position `at`."""
+        found = []
+        broken = ~np.isfinite(self.draws.values[at]).all((1, 2))
+        if broken.any():
+            name = self.draws["parameter"].values[broken.argmax()]
+            found.append(f"draws of {name} are NaN or infinite")
+        elif not np.isfinite(self.fit["decisions"].dataset["p_best"].values[at]).all():
+            found.append("its p_best is NaN")
+        return found + counted_troubles(self._counts(at), self.n_draws)
+
+    def is_markov(self, at: int) -> bool:
+        """Whether the fit says that it ran chains, or its R-hat rules out independent draws."""
+        stats = self.fit.children.get("sample_stats", ())
+        halves = 2 * max(2, self.draws.sizes["chain"])
+        ratio = special.chdtri(halves - 1, 1e-4 / self.r_hat.shape[1]) / (halves - 1)
+        by_chance = np.sqrt(1 + (ratio - 1) * halves / self.n_draws)
+        return "acceptance_rate" in stats or bool((self.r_hat[at] > by_chance).any())
+
     def _counts(self, at: int) -> dict[str, int]:
         """Methods name their own kinds of trouble, so any whole number in `diagnostics` is one."""
         own = self.fit["diagnostics"].dataset.isel(checkpoint=at).data_vars.items()
         numbers = {str(k): float(v) for k, v in own if not v.ndim and v.dtype.kind in "biuf"}
         measures = "seconds", "pareto_k", "estimated_shift", "r_hat", "ess"
         return {k: int(n) for k, n in numbers.items() if k not in measures and n.is_integer()}
+
+
+def counted_troubles(counts: dict[str, Any], n_draws: int) -> list[str]:
+    return [
+        "it did not converge" if kind == "failed_fits" else f"{count} {kind.replace('_', ' ')}"
+        for kind, count in counts.items()
+        if count > (kind == "divergences") * MAX_DIVERGENT * n_draws
+    ]
 
 
 def effective_draws(draws: NDArray[Any]) -> float:
@@ -115,10 +132,23 @@ def mixing(fit: xr.DataTree) -> dict[str, Any]:
 
 def summarise(fit: xr.DataTree, sites: list[str]) -> Summary:
     """`sites` gives the order, so that two fits line up."""
+    draws = flat_draws(fit, sites)
+    return Summary(**vars(of_chains(draws.values)), fit=fit, draws=draws)
+
+
+def of_independent(values: NDArray[Any], worth: NDArray[Any]) -> Draws:
+    """Draws taken independently from posteriors that are each worth so many, `[checkpoint]`."""
+    sd = values.std((2, 3))
+    ess = np.where(sd > 0, 1 / (1 / worth[:, None] + 1 / values[0, 0].size), np.nan)
+    with np.errstate(all="ignore"):
+        squares = (values - values.mean((2, 3), keepdims=True)) ** 2
+        sd_se = squares.std((2, 3)) / (2 * sd * np.sqrt(ess))
+    return Draws(values, sd / np.sqrt(ess), sd_se, ess, ess, np.ones_like(ess))
+
+
+def of_chains(values: NDArray[Any]) -> Draws:
     from arviz_stats.base import array_stats as stats
 
-    draws = flat_draws(fit, sites)
-    values = draws.values
     usable = np.isfinite(values).all((2, 3)) & (values != values[..., :1, :1]).any((2, 3))
     found = np.full((5, *usable.shape), np.nan)
     if usable.any():
@@ -138,4 +168,4 @@ def summarise(fit: xr.DataTree, sites: list[str]) -> Summary:
         worth = np.array([[effective_draws(each.reshape(len(each), -1).T)] for each in values])
         surplus = np.fmax(1, found[2:4] / worth)
         found[:2], found[2:4] = found[:2] * np.sqrt(surplus[1]), found[2:4] / surplus
-    return Summary(fit, draws, *found)
+    return Draws(values, *found)

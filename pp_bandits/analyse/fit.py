@@ -16,7 +16,7 @@ from pp_bandits.analyse import groups
 from pp_bandits.analyse.draws import effective_draws, latent_sites, mixing, summarise
 from pp_bandits.analyse.pareto import estimated_shift, is_gross, pareto_k
 from pp_bandits.analyse.pointwise import pointwise
-from pp_bandits.analyse.sampling import Sampler, Summariser
+from pp_bandits.analyse.sampling import Sampler, Summariser, contexts_from
 from pp_bandits.analyse.standard import in_own_units, rows_in_own_units, standardised, stretches
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Model
@@ -139,11 +139,11 @@ def _draw(request: Request, target: Target, rows: Observation, methods: list[Inf
     """By the first method that has no trouble at any checkpoint, or else by the last."""
     seconds, compiling, reasons = np.zeros(len(request.checkpoints)), 0.0, []
     for method in methods:
-        sample = Sampler(method, target, rows, request.seed, (request.chains, request.draws))
+        sample = Sampler(method, target, rows, (request.chains, request.draws))
         compiling += sample.compile_seconds
         results, path = [], method.path(target)
         for at, count in enumerate(request.checkpoints):
-            result, taken = sample(count)
+            result, taken = sample(rows, count, request.seed)
             seconds[at] += taken
             results.append(result)
             troubles = [kind.replace("_", " ") for kind, n in result.health.items() if n]
@@ -201,13 +201,7 @@ def _run(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
         return np.reshape(values, (*theta.shape[:3], *values.shape[lead:]))
 
     shown = np.linspace(0, n_rows - 1, min(n_rows, DECISION_ROWS)).astype(int)
-    examples = rows.x[shown] if n_rows else target.density.probe[1]
-    contexts = np.resize(examples, (DECISION_ROWS, target.n_features))
-    if of_arms:
-        # A log keeps only the chosen arm's features, so each arm offers those of another row.
-        offers = [np.roll(contexts, -arm, 0) for arm in range(target.n_arms)]
-        is_own = np.arange(target.n_features) >= target.n_features - of_arms
-        contexts = np.where(is_own, np.stack(offers, 1), contexts[:, None])
+    contexts = contexts_from(target, rows.x[shown], of_arms, DECISION_ROWS)
     thetas = theta.reshape(len(checkpoints), -1, target.size).astype(precision())
     summary = executable(Summariser(target), thetas[0], contexts)
     found = map_in_parallel(lambda each: summary(each, contexts), thetas)

@@ -14,9 +14,7 @@ import xarray as xr
 from scipy import special
 
 from pp_bandits.core import validate
-
-__all__ = ["over_seeds", "paired_regret", "regret", "reward", "trial"]
-__all__ += ["arm_shares", "best_arm_share", "stuck"]
+from pp_bandits.core.records import ENDINGS
 
 
 def with_dims(runs: Any, *dims: str) -> Any:
@@ -58,7 +56,7 @@ def regret(runs: xr.Dataset, *, realised: bool = False) -> xr.Dataset:
     return over_seeds(final).assign(median=with_dims(final, "seed").median("seed"))
 
 
-def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
+def paired_regret(runs: xr.Dataset, *, baseline: str, by_step: bool = False) -> xr.Dataset:
     """Each policy's final regret minus a baseline policy's, seed by seed.
 
     Policies meet the same rounds under one seed, so this is sharper than two separate intervals.
@@ -66,6 +64,7 @@ def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
     Args:
         runs: The result of `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
         baseline: The name of the policy to subtract.
+        by_step: Whether to give the difference at every recorded step, as a curve.
 
     Returns:
         `mean`, `se`, `lower` and `upper`, each `(policy,)`. Below 0 is better than the baseline.
@@ -73,7 +72,7 @@ def paired_regret(runs: xr.Dataset, *, baseline: str) -> xr.Dataset:
     if baseline not in runs["policy"]:
         names = validate.listing(runs["policy"].values.tolist())
         raise ValueError(f"no policy {baseline!r} among {names}")
-    final = runs["regret"].isel(step=-1, drop=True)
+    final = runs["regret"] if by_step else runs["regret"].isel(step=-1, drop=True)
     return over_seeds(final - final.sel(policy=baseline, drop=True))
 
 
@@ -149,6 +148,9 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
         `mean`, `se`, `lower` and `upper`, each `(policy, quantity)`. The quantities `winner` and
         `right winner` are the shares of trials that declared one, and that declared the arm whose
         mean is higher than every other's. Then come `size`, and each arm's `share of` it.
+        Then the share of each ending: `superiority`, `futility`, `equivalence` and `limit`; the
+        size's percentiles `size 10%`, `size 50%` and `size 90%`; and the `bias` and the `rmse` of
+        the chosen arm's estimate.
     """
     if "right_winner" not in runs:
         raise ValueError("these runs have no pb.Trial among their policies")
@@ -156,7 +158,31 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
     found = {"winner": declared, "right winner": runs["right_winner"], "size": runs["size"]}
     for arm in runs["arm_name"].values:
         found[f"share of {arm}"] = runs["pulls"].sel(arm_name=arm, drop=True) / runs["size"]
-    return over_seeds(xr.Dataset(found).to_dataarray("quantity")).transpose(..., "quantity")
+    summaries = {name: over_seeds(values) for name, values in found.items()}
+    if "ending" in runs:  # Runs that were stored before format 3 have none.
+        ending = runs["ending"]
+        summaries |= {e: over_seeds((ending == e).where(ending != "")) for e in ENDINGS[1:]}
+    summaries |= {
+        f"size {level}%": _percentile(runs["size"], level / 100) for level in (10, 50, 90)
+    }
+    if "estimate_error" in runs:
+        squares = over_seeds(runs["estimate_error"] ** 2)
+        rmse = squares.clip(0) ** 0.5
+        summaries["bias"] = over_seeds(runs["estimate_error"])
+        summaries["rmse"] = rmse.assign(se=squares["se"] / (2 * rmse["mean"]))
+    whole = xr.concat(summaries.values(), "quantity", coords="minimal", compat="override")
+    return whole.assign_coords(quantity=list(summaries)).transpose(..., "quantity")
+
+
+def _percentile(values: xr.DataArray, level: float) -> xr.Dataset:
+    """With the interval that order statistics give, and a quarter of its width as the error."""
+    values = with_dims(values, "seed")
+    reach = 1.96 * np.sqrt(level * (1 - level) / values.sizes["seed"])
+    levels = np.clip([level, level - reach, level + reach], 0, 1)
+    found = values.quantile(levels, "seed", method="inverted_cdf")
+    mean, lower, upper = (found.isel(quantile=at, drop=True) for at in range(3))
+    lower, upper = (end.where(values.count("seed") > 1) for end in (lower, upper))
+    return xr.Dataset({"mean": mean, "se": (upper - lower) / 3.92, "lower": lower, "upper": upper})
 
 
 def sliding(runs: xr.Dataset, total: str, window: int, at: Any) -> xr.Dataset:

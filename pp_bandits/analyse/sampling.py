@@ -26,10 +26,10 @@ from pp_bandits.model.target import Target
 
 
 class Sampler:
-    """A method's `sample`, compiled for these rows."""
+    """A method's `sample`, compiled for rows like these."""
 
     def __init__(
-        self, method: Inference, target: Target, data: Observation, seed: int, shape: Sequence[int]
+        self, method: Inference, target: Target, data: Observation, shape: Sequence[int]
     ) -> None:
         name, (chains, draws) = type(method).__name__, shape
 
@@ -45,17 +45,27 @@ class Sampler:
             has_shape(f"{name}.sample's theta", found.theta, (chains, draws, target.size))
             return found
 
-        self._data, self._seed, started = data, np.uint32(seed), time.perf_counter()
-        arguments = data, np.int32(0), self._seed
+        started, arguments = time.perf_counter(), (data, np.int32(0), np.uint32(0))
         self._sample = executable(traced(sample, *arguments), *arguments)
         interruptibly(self._sample.compile)
         self.compile_seconds = time.perf_counter() - started
 
-    def __call__(self, count: int) -> tuple[Any, float]:
+    def __call__(self, data: Observation, count: int, seed: int) -> tuple[Any, float]:
         """The sample given the first `count` rows, and the seconds that it took."""
         started = time.perf_counter()
-        result = interruptibly(lambda: self._sample(self._data, np.int32(count), self._seed))
+        result = interruptibly(lambda: self._sample(data, np.int32(count), np.uint32(seed)))
         return result, time.perf_counter() - started
+
+
+def contexts_from(target: Target, x: Any, n_arm_features: int, n: int) -> Any:
+    """`n` contexts, made of these rows' features over and over."""
+    contexts = np.resize(x if len(x) else target.density.probe[1], (n, target.n_features))
+    if not n_arm_features:
+        return contexts
+    # A log keeps only the chosen arm's features, so each arm offers those of another row.
+    offers = [np.roll(contexts, -arm, 0) for arm in range(target.n_arms)]
+    is_own = np.arange(target.n_features) >= target.n_features - n_arm_features
+    return np.where(is_own, np.stack(offers, 1), contexts[:, None])
 
 
 @pytree("target")

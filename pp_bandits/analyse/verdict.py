@@ -38,13 +38,7 @@ def judge(report: xr.Dataset, at: int, approx: Summary, reference: Summary) -> V
         return Verdict(False, False, "no verdict", f"{reason}, or look for a second mode")
 
     own = {name: values.values for name, values in report.isel(checkpoint=at).variables.items()}
-    with np.errstate(divide="ignore", invalid="ignore"):
-        widths = np.log(own["sd_ratio"]), own["sd_ratio_se"] / own["sd_ratio"]
-    shift = _finding(own["mean_shift"], own["mean_shift_se"], MAX_SHIFT)
-    width = _finding(*widths, math.log(MAX_SD_FACTOR))
-    tail = _finding(own["tail_error"], own["tail_error_se"], MAX_TAIL_ERROR)
-    choices = _finding(own["disagreement"], own["disagreement_se"], MAX_DISAGREEMENT)
-    findings = shift, width, tail, choices
+    shift, width, tail, choices = findings = findings_of(own)
 
     few, names = approx.too_few(at), own["parameter"]
     # Independent draws fail these two checks only by being few, which is no fault of the method.
@@ -75,6 +69,18 @@ def judge(report: xr.Dataset, at: int, approx: Summary, reference: Summary) -> V
         return Verdict(False, alike, "no verdict", "; ".join([reason, *few, remarks[0]]))
     within = f"means are within {off:.2f} sd and sds within {abs(ratio - 1):.0%}"
     return Verdict(True, True, "trusted", "; ".join([within, *remarks]))
+
+
+def findings_of(errors: dict[Any, Any]) -> tuple[Finding, ...]:
+    """Of the means, the widths, the tails and the choices, at one checkpoint."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        widths = np.log(errors["sd_ratio"]), errors["sd_ratio_se"] / errors["sd_ratio"]
+    return (
+        _finding(errors["mean_shift"], errors["mean_shift_se"], MAX_SHIFT),
+        _finding(*widths, math.log(MAX_SD_FACTOR)),
+        _finding(errors["tail_error"], errors["tail_error_se"], MAX_TAIL_ERROR),
+        _finding(errors["disagreement"], errors["disagreement_se"], MAX_DISAGREEMENT),
+    )
 
 
 def _finding(errors: Any, se: Any, limit: float) -> Finding:

@@ -73,6 +73,16 @@ class Environment(ABC):
             The next state, with unchanged shapes, and the `pb.Round`.
         """
 
+    def true_parameters(self, state: State) -> dict[str, Array]:
+        """Return a run's true values of a model's sites, by name; by default, none.
+
+        Runs record each as `true_<name>`, and `pb.assess` ranks them in the posterior.
+
+        Args:
+            state: What `init` returned.
+        """
+        return {}
+
 
 class Policy(ABC):
     """The base class of policies: anything that chooses arms and may learn from their rewards.
@@ -216,3 +226,13 @@ class Policy(ABC):
             state: The run's current state.
         """
         return None
+
+    def outcome(self, state: State) -> dict[str, Array]:
+        """Return what else a trial's runs record at their end, by name: scalars, or `[n_arms]`.
+
+        An `ending` of 2, for futility, or 3, for equivalence, stops a trial that has no winner.
+
+        Args:
+            state: The run's current state.
+        """
+        return {}

@@ -19,6 +19,10 @@ _ADVICE = {
     "pb.Auto(), or run NUTS()",
     "failed_checks": "the last posterior has a mean or sd far off, or misses a mode; check a log "
     "with pb.fit and pb.Auto(), or run NUTS()",
+    "unmixed_fits": "the particles could not be moved far enough, and may be too narrow; give the "
+    "model better coordinates, such as non-centred ones, or run NUTS()",
+    "unhealthy_references": "those checkpoints are left out of the errors; if they are many, give "
+    "the reference more warm-up and draws",
     "too_few_draws": "the posterior has too few different draws for what is read of it; keep more",
     "blind_looks": "the posterior had too few different draws for the trial's thresholds, so "
     "those looks decided nothing",

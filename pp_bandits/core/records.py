@@ -22,6 +22,7 @@ class Problem:
         draws: How many posterior draws the probabilities that will be read of the policy need, such
             as an agent's propensities; 0 if none will be.
         is_open_ended: Whether `capacity` will grow when it is reached, as an agent's does.
+        arm_names: The arms' names, for a policy whose settings mention one.
     """
 
     n_arms: int
@@ -30,6 +31,7 @@ class Problem:
     n_arm_features: int = 0
     draws: int = 0
     is_open_ended: bool = False
+    arm_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +43,7 @@ class Round:
         x: The context, `[n_features]`. Without one, pass `jnp.zeros(0)`.
         rewards: Each arm's reward, `[n_arms]`. A policy sees only the chosen arm's.
         means: Each arm's expected reward, `[n_arms]`, from which regret is computed.
-        info: Scalars for the runs to record, by name. Policies never see them.
+        info: Scalars or arrays for the runs to record, by name. Policies never see them.
         available: A mask of the arms that may be chosen, `[n_arms]`, or None for all.
         arm_x: Each arm's own features, `[n_arms, n_arm_features]`, or None.
     """
@@ -147,6 +149,11 @@ class Observation:
     reward: Array
     prob: Array
 
+
+OPEN, SUPERIORITY, FUTILITY, EQUIVALENCE, LIMIT = range(5)
+ENDINGS = "", "superiority", "futility", "equivalence", "limit"
+REASONS = "", "inferiority", "futility", "equivalence"
+"""How a trial ended, and why an arm was dropped. Compiled code holds their positions."""
 
 COLUMNS = {column.name: column.metadata for column in fields(Observation)}
 """A row's columns. Logs, buffers and compiled programs all take them from here."""

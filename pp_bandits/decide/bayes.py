@@ -19,7 +19,7 @@ from pp_bandits.core.trees import snapshot
 from pp_bandits.decide.rescaling import Rescaling, rescaled
 from pp_bandits.decide.rule import SPREADS, Rule, checked_choice, draws_needed_for, reads_of
 from pp_bandits.inference.base import Drawn, Inference
-from pp_bandits.inference.belief import Belief
+from pp_bandits.inference.belief import DRAWS_FOR_CHANCES, Belief
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.conflict import can_conflict, conflicts
 from pp_bandits.model.reading import target_to_fit
@@ -188,14 +188,24 @@ class Bayes(Policy):
 
     def lanes(self, problem: Problem) -> int:
         target, method = self._target_and_method(problem)
-        return method.lanes(target)
+        # Quadrature fills a vector by itself, and many runs of it would overflow the cache.
+        is_heavy = draws_needed_for(self.rule, target.n_arms) >= DRAWS_FOR_CHANCES
+        return min(method.lanes(target), 16) if is_heavy else method.lanes(target)
 
-    def _target_and_method(self, problem: Problem) -> tuple[Target, Inference]:
+    def target(self, problem: Problem) -> Target:
+        """Return the model as the inference method is given it.
+
+        Args:
+            problem: The problem's sizes.
+        """
         sizes = problem.n_arms, problem.n_features, problem.n_arm_features
         discount = None if self.discount in (None, 1) else float(self.discount or 1)
         target = target_to_fit(self.model, *sizes)
         memory: Any = {"discount": discount, "window": self.window, "draws_asked": problem.draws}
-        target = replace(target, units=snapshot(target.units), **memory)
+        return replace(target, units=snapshot(target.units), **memory)
+
+    def _target_and_method(self, problem: Problem) -> tuple[Target, Inference]:
+        target = self.target(problem)
         method = self.inference.specialise(target)
         if reason := method.unsuitable(target):
             raise ValueError(reason)
@@ -219,6 +229,6 @@ class Bayes(Policy):
 
 
 def bayes_states(state: State) -> list[BayesState]:
-    """Those of users' models in any policy's state, however it wraps them."""
+    """Those in any policy's state, however it wraps them."""
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, BayesState))
-    return [leaf for leaf in leaves if isinstance(leaf, BayesState) and leaf.target.is_users]
+    return [leaf for leaf in leaves if isinstance(leaf, BayesState)]

@@ -71,6 +71,9 @@ class Wrapper(Policy):
     def winner(self, state: State) -> Array | None:
         return self.policy.winner(state)
 
+    def outcome(self, state: State) -> dict[str, Array]:
+        return self.policy.outcome(state)
+
 
 def needs_only_last_refit(policy: Policy, problem: Problem) -> bool:
     """Whether, of the refits due within a batch of rows, the others would leave no trace."""

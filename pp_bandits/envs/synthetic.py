@@ -1,5 +1,8 @@
 """Environments with a truth that is given, or drawn from a model's prior."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,16 +23,23 @@ def _context(key: Array, n_features: int) -> Array:
     return random.normals(key, n_features).at[0].set(1) if n_features else jnp.zeros(0)
 
 
+def _in_order(means: Any) -> Any:
+    return list(means.values()) if isinstance(means, Mapping) else means
+
+
 class Bernoulli(Environment):
     """Arms that pay 1 with fixed probabilities, and otherwise 0. There is no context.
 
     One uniform random number in each round decides every arm's reward.
 
     Args:
-        means: Each arm's probability of paying 1, `[n_arms]`.
+        means: Each arm's probability of paying 1, `[n_arms]`; or a dict from names to them.
     """
 
-    def __init__(self, means: ArrayLike) -> None:
+    def __init__(self, means: ArrayLike | Mapping[str, float]) -> None:
+        if isinstance(means, Mapping):
+            self.arm_names = list(means)
+        means = _in_order(means)
         self.means = validate.numbers("means", means, 1)
         self.n_arms = validate.whole("the number of means", len(self.means))
         for arm, mean in enumerate(self.means.tolist()):
@@ -46,22 +56,27 @@ class Gaussian(Environment):
 
     Args:
         means: Each arm's mean, `[n_arms]`; or weights, `[n_arms, n_features]`, on a context that
-            is an intercept followed by standard normal features.
-        noise: The standard deviation of a reward, a scalar.
+            is an intercept followed by standard normal features. A dict names the arms.
+        noise: The standard deviation of a reward: a number, or `[n_arms]`.
     """
 
-    def __init__(self, means: ArrayLike, *, noise: float = 1.0) -> None:
+    def __init__(self, means: ArrayLike | Mapping[str, Any], *, noise: Any = 1.0) -> None:
+        if isinstance(means, Mapping):
+            self.arm_names = list(means)
+        means = _in_order(means)
         self.means = validate.numbers("means", means, 2 if np.ndim(means) == 2 else 1)
         self.n_arms = validate.whole("the number of means", len(self.means))
         self.n_features = self.means.shape[1] if self.means.ndim == 2 else 0
-        validate.between("noise", noise, 0)
+        if np.ndim(noise) and len(noise := validate.numbers("noise", noise, 1)) != self.n_arms:
+            raise ValueError(f"noise has {len(noise)} entries, but there are {self.n_arms} arms")
+        validate.between("noise", noise.min().item() if np.ndim(noise) else noise, 0)
         self.noise = noise
 
     def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
         x, means = _context(fork(key, 0), self.n_features), jnp.asarray(self.means, float)
         if means.ndim == 2:
             means = (means * x[None]).sum(-1)
-        rewards = means + self.noise * random.normals(fork(key, 1), self.n_arms)
+        rewards = means + jnp.asarray(self.noise, float) * random.normals(fork(key, 1), self.n_arms)
         return state, Round(x=x, rewards=rewards, means=means)
 
 
@@ -69,7 +84,7 @@ class FromPrior(Environment):
     """A world in which a model is true, so that mean regret over seeds is Bayesian regret.
 
     Each run draws its parameters from the prior, and its rewards from the likelihood. The context
-    is an intercept followed by standard normal features.
+    is an intercept followed by standard normal features. Runs record each site as `true_<name>`.
 
     Args:
         model: A NumPyro function `model(x, arm, reward=None)` with a proper prior.
@@ -85,6 +100,9 @@ class FromPrior(Environment):
 
     def init(self, key: Array) -> Array:
         return target_for(self.model, self.n_arms, self.n_features).draw_prior(key)
+
+    def true_parameters(self, state: Array) -> dict[str, Array]:
+        return target_for(self.model, self.n_arms, self.n_features).constrain(state)
 
     def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
         outline = target_for(self.model, self.n_arms, self.n_features).density.outline

@@ -1,6 +1,7 @@
 """Run compiled programs on threads, which leaves the caller free to take a Ctrl-C."""
 
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,8 +24,11 @@ def in_parallel(jobs: Sequence[Callable[[Any], T]]) -> Iterator[T]:
 
 def map_in_parallel(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """The results in the items' order, for a function that knows its own device."""
-    jobs: list[Any] = [lambda _, a=at, i=item: (a, function(i)) for at, item in enumerate(items)]
-    found = dict(in_parallel(jobs))
+
+    def job(at: int, item: Any, device: Any) -> tuple[int, T]:
+        return at, function(item)
+
+    found = dict(in_parallel([functools.partial(job, *each) for each in enumerate(items)]))
     return [found[at] for at in range(len(found))]
 
 

@@ -1,7 +1,7 @@
 """Choose the method, by checks in the manner of Yao, Vehtari, Simpson and Gelman (2018)."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,6 +14,8 @@ from pp_bandits.inference import checks
 from pp_bandits.inference.base import Inference, Sample, sample_of
 from pp_bandits.inference.conjugate import Conjugate, is_conjugate
 from pp_bandits.inference.ep import EP
+from pp_bandits.inference.gaussian import GaussianMethod
+from pp_bandits.inference.guarded import WIDEST, Guarded, GuardedState
 from pp_bandits.inference.laplace import Laplace
 from pp_bandits.inference.nested import NestedLaplace, obstacle
 from pp_bandits.inference.nuts import NUTS
@@ -50,9 +52,9 @@ class Auto(Inference):
     `pb.fit` tries the methods that suit the model in turn. `fit.attrs["path"]` names the one that
     passed at every checkpoint, and `fit.attrs["reason"]` says why the cheaper ones did not.
 
-    A policy cannot change its method during a run, so in `pb.Bayes` it takes the most accurate one
-    short of NUTS that the model's structure allows. A simulated run warns if its last posterior
-    fails the diagnostics.
+    In `pb.Bayes` it takes the most accurate Gaussian that the model allows, and checks it as the
+    rows grow. While the posterior is too lopsided for one, it acts on the particles of `pb.SMC`,
+    and the runs' variable `particles` is 1. A conjugate model or a hierarchy has its own method.
 
     Examples:
         >>> log = pb.as_log(arm=[0, 1, 1], reward=[0, 1, 1], n_arms=2)
@@ -97,19 +99,27 @@ class Auto(Inference):
     def health(self, state: State) -> dict[str, Array]:
         return dict(state.health())
 
+    def quantities(self, state: State) -> dict[str, Array]:
+        return {"particles": state.is_lopsided} if isinstance(state, GuardedState) else {}
+
     def final_health(
         self, target: Target, state: State, rows: Rows, key: Array
     ) -> dict[str, Array]:
-        posterior = self.posterior(target, state)
+        method, is_gaussian = self._chosen(target), jnp.array(True)
+        if isinstance(method, Guarded):
+            if target.structure.convex:  # It has one mode, and has been checked all along.
+                return {}
+            method, state, is_gaussian = method.method, state.gaussian, ~state.is_lopsided
+        posterior = method.posterior(target, state)
         if posterior.log_prob is None or is_conjugate(target):
             return {}
         errors = checks.estimate(posterior, target, rows, key, *checks.IN_A_LOOP)
-        return {"failed_checks": errors.too_large_for_a_loop.astype(jnp.int32)}
+        return {"failed_checks": (errors.too_large_for_a_loop & is_gaussian).astype(jnp.int32)}
 
     def sample(
         self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
-        if isinstance(method := self._chosen(target), Conjugate | NUTS):
+        if isinstance(method := self._chosen(target), Conjugate | NUTS | Guarded):
             return method.sample(target, state, rows, key, chains=chains, draws=draws)
         state = method.refit(target, state, rows, fork(key, 0))
         posterior = method.posterior(target, state)
@@ -122,4 +132,8 @@ class Auto(Inference):
         return checks.CheckedSample(**vars(replace(own, health=health)), errors=errors)
 
     def _chosen(self, target: Target) -> Inference:
-        return self._candidate or ladder(target)[-2:][0]
+        if self._candidate:
+            return self._candidate
+        method = ladder(target)[-2:][0]
+        is_guarded = isinstance(method, GaussianMethod) and target.blocks.shape[1] <= WIDEST
+        return Guarded(cast(GaussianMethod, method)) if is_guarded else method

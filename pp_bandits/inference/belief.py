@@ -24,6 +24,7 @@ from pp_bandits.model.target import Target
 
 P_BEST_DRAWS, DRAWS_FOR_CHANCES = 8192, 1024
 _NOISES, _WEIGHTS = roots_hermitenorm(7)
+_WEIGHTS /= _WEIGHTS.sum()
 
 
 class Belief:
@@ -84,7 +85,7 @@ class Belief:
         """The log of `p_best`, which still tells the other arms apart when one is all but sure."""
         if not self._has_own_best and self.posterior.marginals(self.target, self.x):
             logs = self._at_each_noise(lambda arms: best.log_chances(arms, self.available))
-            weights = jnp.asarray(_WEIGHTS / _WEIGHTS.sum(), float)[:, None]
+            weights = jnp.asarray(_WEIGHTS, float)[:, None]
             return logsumexp(logs, 0, weights) if self._stretch else logs
         values, weights = self._weighted_values(DRAWS_FOR_CHANCES)
         wins = shares.wins(values, weights, self.available).sum(0)
@@ -108,11 +109,10 @@ class Belief:
     def rewards_if_best(self) -> tuple[Array, Array]:
         """`p_best`, and every arm's expected reward if each is the best, `[best, n_arms]`."""
         if self._has_formula:
-            chances, totals = self.p_best, self._by_quadrature(best.means_if_best, self.available)
+            found = self._by_quadrature(best.means_if_best, self.available)
         else:
-            joint = self._joint(DRAWS_FOR_CHANCES)
-            chances = shares.wins(joint.values, joint.weights, self.available).sum(0)
-            totals = joint.means_if_best(self.available)
+            found = self._joint(DRAWS_FOR_CHANCES).means_if_best(self.available)
+        chances, totals = found[:, 0], found[:, 1:]
         given = jnp.where(chances[:, None] > 1e-20, totals / chances[:, None], totals.sum(0)[None])
         return chances, jax.vmap(self._in_own_units)(given)
 
@@ -262,6 +262,4 @@ class Belief:
 
 
 def _over_noises(found: Array) -> Array:
-    return jnp.tensordot(
-        jnp.asarray(_WEIGHTS / _WEIGHTS.sum(), float), found, 1, precision="highest"
-    )
+    return jnp.tensordot(jnp.asarray(_WEIGHTS, float), found, 1, precision="highest")

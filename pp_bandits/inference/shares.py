@@ -30,7 +30,9 @@ class Joint(NamedTuple):
     weights: Array
 
     def means_if_best(self, among: Array) -> Array:
-        return matmul(wins(self.values, self.weights, among).T, self.rewards)
+        """As `best.means_if_best`."""
+        terms = jnp.pad(self.rewards, ((0, 0), (1, 0)), constant_values=1)
+        return matmul(wins(self.values, self.weights, among).T, terms)
 
     def ahead(self, margin: Array) -> Array:
         """The values say which arm is ahead, in case a lower reward is better."""

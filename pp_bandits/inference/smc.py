@@ -18,6 +18,7 @@ from pp_bandits.kernels import random
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.slices import entry, with_entry
+from pp_bandits.kernels.sums import running_totals
 from pp_bandits.model.rows import Rows, normalised
 from pp_bandits.model.target import Target
 
@@ -185,8 +186,8 @@ def _advance(
                 return target.draw_prior(key)
             return rough.centre + rough.sd * jax.random.normal(key, (target.size,))
 
-        # Reading the state keeps XLA from doing this work outside its loop, at every refit.
-        keys = jax.random.split(fork(fork(key, 2**31 - 2), now.failed_fits), n)
+        # Reading what it changes keeps XLA from doing this work outside its loop, at every refit.
+        keys = jax.random.split(fork(fork(key, 2**31 - 2), now.is_current), n)
         points = jnp.nan_to_num(jax.vmap(draw, out_axes=1)(keys), posinf=30, neginf=-30)[blocks]
         index = jnp.arange(len(blocks), dtype=jnp.int32)
         densities = lax.map(lambda both: start(*both), (index, points))
@@ -208,7 +209,7 @@ def _advance(
 
         cloud = jax.tree.map(lambda each: entry(each, block), now.clouds)
         cloud, failed, unmixed = bridge(cloud, old, gain, fork(key, block), thin)
-        cumulative = jnp.cumsum(jnp.exp(cloud.log_weights))
+        cumulative = running_totals(jnp.exp(cloud.log_weights))
         both = (now.clouds, now.cumulative), (cloud, cumulative)
         placed = jax.tree.map(lambda whole, own: with_entry(whole, own, block), *both)
         counts = now.failed_fits + jnp.int32(failed), now.unmixed_fits + jnp.int32(unmixed)

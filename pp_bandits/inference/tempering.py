@@ -14,8 +14,8 @@ from jax import Array, lax
 from pp_bandits.kernels import random
 from pp_bandits.kernels.beta import gamma_quantile
 from pp_bandits.kernels.linalg import factorise, matmul
-from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
+from pp_bandits.kernels.sums import running_totals
 
 TEMPERED = 0.3
 """The least effective share that one reweighting may leave."""
@@ -34,7 +34,7 @@ class Cloud(NamedTuple):
 
 
 def pick(cumulative: Array, level: Array) -> Array:
-    return jnp.searchsorted(cumulative, level * cumulative[-1], method="scan_unrolled")
+    return jnp.searchsorted(cumulative, level * cumulative[-1])
 
 
 class _Bridge(NamedTuple):
@@ -76,25 +76,26 @@ def _heated(now: _Bridge) -> _Bridge:
     """Let in all the gain that is left, or else as much as leaves enough of the particles."""
     gain, left = now.gain - now.gain.max(), 1 - now.heat
 
-    def weighed(halvings: Array) -> tuple[Array, Array]:
-        log_weights = now.cloud.log_weights + left * jnp.exp2(-halvings) * gain
+    def weighed(share: Array) -> tuple[Array, Array]:
+        log_weights = now.cloud.log_weights + share * gain
         log_weights -= log_weights.max()
         weights = jnp.exp(log_weights)
-        return log_weights, weights.sum() ** 2 / (weights**2).sum() / len(weights)
+        total = matmul(weights, jnp.ones_like(weights))
+        return log_weights, total**2 / matmul(weights, weights) / len(weights)
 
     def narrow(ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
+        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
         is_safe = weighed(middle)[1] >= TEMPERED
-        return jnp.where(is_safe, ends[0], middle), jnp.where(is_safe, middle, ends[1])
+        return jnp.where(is_safe, middle, ends[0]), jnp.where(is_safe, ends[1], middle)
 
-    def tempered(_: Any) -> tuple[Array, ...]:
-        halvings = lax.while_loop(lambda e: e[1] - e[0] > 0.02, narrow, (0 * left, 100 + 0 * left))[
-            1
-        ]
-        return now.heat + left * jnp.exp2(-halvings), *weighed(halvings)
+    def tempered() -> tuple[Array, ...]:
+        share = lax.while_loop(
+            lambda e: e[1] > 1.03 * e[0], narrow, (0 * left - 1 / IMPOSSIBLE, left)
+        )[0]
+        return now.heat + share, *weighed(share)
 
-    whole = jnp.ones(()), *weighed(jnp.zeros(()))
-    heat, log_weights, effective = when(whole[2] < TEMPERED, tempered, whole)
+    whole = jnp.ones(()), *weighed(left)
+    heat, log_weights, effective = lax.cond(whole[2] < TEMPERED, tempered, lambda: whole)
     cloud = now.cloud._replace(log_weights=log_weights)
     return now._replace(cloud=cloud, heat=heat, effective=effective)
 
@@ -104,7 +105,7 @@ def _resampled(now: _Bridge, key: Array) -> _Bridge:
     levels = (jnp.arange(len(log_weights), dtype=float) + random.uniforms(key, 1)) / len(
         log_weights
     )
-    kept = pick(jnp.cumsum(jnp.exp(log_weights)), levels)
+    kept = pick(running_totals(jnp.exp(log_weights)), levels)
     cloud = Cloud(points[:, kept], log_density[kept], jnp.zeros_like(log_weights), stride)
     return now._replace(cloud=cloud, gain=now.gain[kept], stages=now.stages + 1)
 

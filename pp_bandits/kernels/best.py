@@ -13,6 +13,7 @@ from jax import Array, lax, nn
 
 from pp_bandits.core.programs import kernel
 from pp_bandits.kernels.linalg import matmul
+from pp_bandits.kernels.sums import in_order, running_totals
 
 POINTS_AN_ARM = 32
 LOG_POINTS_AN_ARM, LOG_POINTS_A_MEETING = 14, 6
@@ -98,11 +99,11 @@ def beta_arms(alpha: Array, beta: Array) -> Marginals:
     return Marginals(mode, jnp.minimum(sd, 1.5), below, above, log_density, meeting, 0.0, True)
 
 
-def curves_of(arms: Marginals) -> Curves:
-    grid = jnp.sort(points_over(*arms[:4], POINTS_AN_ARM).ravel(), stable=False)[None]
+def curves_of(arms: Marginals, points_an_arm: int = POINTS_AN_ARM) -> Curves:
+    grid = in_order(points_over(*arms[:4], points_an_arm).ravel())[None]
     log_density, slope = arms.log_density(grid)
     gaps, density = jnp.diff(grid), jnp.exp(log_density)
-    cdf = jnp.pad(jnp.cumsum(_pieces(gaps, density, slope), 1), ((0, 0), (1, 0)))
+    cdf = jnp.pad(running_totals(_pieces(gaps, density, slope)), ((0, 0), (1, 0)))
     return Curves(grid, density / cdf[:, -1:], slope, cdf / cdf[:, -1:])
 
 
@@ -123,15 +124,16 @@ def _where_best(curves: Curves, among: Array) -> Array:
 
 
 def means_if_best(arms: Marginals, among: Array, is_chance: bool) -> Array:
-    """`[best, arm]`: an arm's mean reward where another is best, times the chance of that."""
-    curves = curves_of(arms)
+    """`[best, 1 + arm]`: the chance that each is best, then every arm's mean reward times that."""
+    curves = curves_of(arms, POINTS_AN_ARM // (1 + (len(among) > 4)))
     wins, rewards = _where_best(curves, among), _middles(arms.at(curves.grid, is_chance))
-    below = jnp.pad(jnp.cumsum(jnp.diff(curves.cdf) * rewards, 1), ((0, 0), (1, 0)))
+    below = jnp.pad(running_totals(jnp.diff(curves.cdf) * rewards), ((0, 0), (1, 0)))
     # An arm that loses to a point lies below it.
     beaten = jnp.where(curves.cdf > 1e-12, below / curves.cdf, arms.at(curves.grid, is_chance))
     of_others, own = matmul(wins, _middles(beaten).T), (wins * rewards).sum(1)
     is_rival = ~jnp.eye(len(own), dtype=bool)
-    return jnp.where(is_rival, of_others, own[:, None]) / wins.sum()
+    totals = jnp.column_stack([wins.sum(1), jnp.where(is_rival, of_others, own[:, None])])
+    return totals / wins.sum()
 
 
 def _middles(values: Array) -> Array:
@@ -145,7 +147,7 @@ def log_chances(arms: Marginals, among: Array) -> Array:
     """
     centre, scale = arms.meeting(jnp.where(among, arms.mode, -jnp.inf).argmax())
     meetings = points_over(centre, 2 * scale, 5 * scale, 5 * scale, LOG_POINTS_A_MEETING)
-    grid = jnp.sort(jnp.append(points_over(*arms[:4], LOG_POINTS_AN_ARM), meetings), stable=False)
+    grid = in_order(jnp.append(points_over(*arms[:4], LOG_POINTS_AN_ARM), meetings))
     gaps, (log_density, slope) = jnp.diff(grid)[None], arms.log_density(grid[None])
     # Below the grid, a density is taken to fall as it does at the first point.
     tail = log_density[:, 0] - jnp.log(slope[:, 0].clip(1e-30))

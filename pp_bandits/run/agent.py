@@ -16,7 +16,15 @@ from pp_bandits.analyse.fit import Request, fit_as_asked
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.digits import LARGEST_FEATURE, in_float64, outgrows_float32
-from pp_bandits.core.records import COLUMNS, Choice, Problem, blank_rows, padded_rows
+from pp_bandits.core.records import (
+    COLUMNS,
+    ENDINGS,
+    REASONS,
+    Choice,
+    Problem,
+    blank_rows,
+    padded_rows,
+)
 from pp_bandits.core.trees import identity
 from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.inference.belief import DRAWS_FOR_CHANCES
@@ -180,7 +188,22 @@ class Agent:
     def winner(self) -> int:
         """The arm that has won a `pb.Trial`, and is chosen from then on; else -1."""
         with self._lock:
-            return self._current().winner()
+            return int(self._current().outcome()["winner"])
+
+    @property
+    def ending(self) -> str | None:
+        """How a `pb.Trial` ended: "superiority", "futility", "equivalence" or "limit"; or None."""
+        with self._lock:
+            return ENDINGS[self._current().outcome()["ending"]] or None
+
+    @property
+    def dropped(self) -> dict[str, tuple[int, str]]:
+        """By name, each arm that a `pb.Trial` has dropped: at how many outcomes, and why."""
+        with self._lock:
+            found = self._current().outcome()
+        columns = (found.get(name, ()) for name in ("dropped_at", "dropped_for"))
+        arms = zip(self._form.arm_names, *columns, strict=False)
+        return {name: (int(count), REASONS[why]) for name, count, why in arms if why}
 
     @property
     def health(self) -> dict[str, int]:
@@ -272,10 +295,15 @@ class Agent:
 
     @property
     def _problem(self) -> Problem:
-        sizes: Any = {"n_arms": len(self._form.arm_names), "capacity": len(self._columns["arm"])}
-        sizes |= {"n_features": len(self._form.feature_names)}
-        sizes |= {"n_arm_features": self._form.n_arm_features}
-        return Problem(**sizes, draws=min(self._draws, DRAWS_FOR_CHANCES), is_open_ended=True)
+        return Problem(
+            n_arms=len(self._form.arm_names),
+            n_features=len(self._form.feature_names),
+            capacity=len(self._columns["arm"]),
+            n_arm_features=self._form.n_arm_features,
+            draws=min(self._draws, DRAWS_FOR_CHANCES),
+            is_open_ended=True,
+            arm_names=tuple(self._form.arm_names),
+        )
 
     def _rows(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
         span = slice(start, self._n_rows if stop is None else stop)
@@ -299,7 +327,9 @@ class Agent:
                 return self._steps
             history = self._rows(0, self._n_history) if self._n_history else None
             masked |= self._masked
-            prepared = prepare(self._policy, self._problem, masked, late=True, history=history)
+            prepared = prepare(
+                self._policy, self._problem, masked=masked, late=True, history=history
+            )
             if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
                 self._prepared = prepared
                 return self._steps
@@ -309,7 +339,8 @@ class Agent:
         return self._feed(steps, self._rows(self._n_history), 0)
 
     def _outgrows_float32(self) -> bool:
-        return outgrows_float32(self._rows()["x"], self._rows()["reward"])
+        rows = self._rows()
+        return outgrows_float32(rows["x"], rows["reward"])
 
     def _append(self, new: dict[str, Any]) -> None:
         first, end = self._n_rows, self._n_rows + len(new["arm"])

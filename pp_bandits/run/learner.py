@@ -14,7 +14,16 @@ from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy, State
 from pp_bandits.core.memo import contents
 from pp_bandits.core.programs import run_now
-from pp_bandits.core.records import Choice, Context, Observation, Problem, padded_rows, row_at
+from pp_bandits.core.records import (
+    OPEN,
+    SUPERIORITY,
+    Choice,
+    Context,
+    Observation,
+    Problem,
+    padded_rows,
+    row_at,
+)
 from pp_bandits.core.runtime import on_cpu, precision
 from pp_bandits.core.trees import pytree
 from pp_bandits.decide.wrapper import bayes_within, needs_only_last_refit
@@ -24,7 +33,7 @@ from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.audit import audit
 from pp_bandits.model.density import is_unedited
 from pp_bandits.model.target import Target
-from pp_bandits.run.tracing import FittedRows, TracedPolicy, traced_policy
+from pp_bandits.run.tracing import FittedRows, Inspect, TracedPolicy, traced_policy
 
 _SCATTER = np.uint32(0x9E3779B1)
 
@@ -125,6 +134,12 @@ class Learner:
         found = self.policy.winner(state.policy)
         return jnp.full((), -1, jnp.int32) if found is None else found
 
+    def ending(self, state: Learning) -> Array:
+        """A position in `ENDINGS`."""
+        outcome, zero = self.policy.outcome, jnp.zeros((), jnp.int32)
+        own = outcome["ending"](state.policy) if "ending" in outcome.results else zero + OPEN
+        return jnp.where(self.winner(state) >= 0, SUPERIORITY, own).astype(jnp.int32)
+
     def closing_health(self, state: Learning, keys: Streams) -> dict[str, Array]:
         return self.policy.health(state.policy) | self.closing_checks(state, keys)
 
@@ -132,7 +147,14 @@ class Learner:
         return self.policy.final_health(state.policy, fork(keys.refits, 2**31 - 1))
 
     def run(
-        self, state: Learning, carry: Any, turn: Step, more: Any, keys: Streams, ends: bool = True
+        self,
+        state: Learning,
+        carry: Any,
+        turn: Step,
+        more: Callable[[Any], Array],
+        keys: Streams,
+        *,
+        ends: bool | Array = True,
     ) -> tuple[Learning, Any]:
         """Take turns while `more(carry)`, each observing at most one row, and refit when due.
 
@@ -144,7 +166,8 @@ class Learner:
             now, carried = lax.while_loop(
                 lambda b: more(b[1]) & (b[0].until_refit > 0), lambda b: turn(*b), both
             )
-            return refit(now) if ends else when(now.until_refit <= 0, refit, now), carried
+            is_due = ends | (now.until_refit <= 0)
+            return refit(now) if ends is True else when(is_due, refit, now), carried
 
         return lax.while_loop(lambda b: more(b[1]) | (b[0].until_refit <= 0), block, (state, carry))
 
@@ -198,12 +221,18 @@ class Prepared:
 
 
 def prepare(
-    policy: Policy, problem: Problem, masked: bool = False, late: bool = False, history: Any = None
+    policy: Policy,
+    problem: Problem,
+    *,
+    masked: bool = False,
+    late: bool = False,
+    history: dict[str, Any] | None = None,
+    inspect: Inspect | None = None,
 ) -> Prepared:
     """The policy as it is at this moment. Raises ValueError if it does not suit the problem."""
     validate.instance("a policy", policy, Policy)
     every = validate.whole(f"{type(policy).__name__}.refit_every", policy.refit_every)
-    data, targets = traced_policy(policy, problem, masked, late)
+    data, targets = traced_policy(policy, problem, masked, late, inspect)
     learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
     skips_refits = needs_only_last_refit(policy, problem)
     learner = replace(learner, skips_refits=skips_refits, block=None if on_cpu() else every)

@@ -10,12 +10,12 @@ from jax import Array, lax
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, State
 from pp_bandits.core.digits import Extents
-from pp_bandits.core.records import Context, Observation, Problem, blank_rows, row_at
+from pp_bandits.core.records import LIMIT, OPEN, Context, Observation, Problem, blank_rows, row_at
 from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
-from pp_bandits.run.learner import Learner, Learning, Streams
+from pp_bandits.run.learner import Learner, Learning, Step, Streams
 from pp_bandits.run.tracing import FittedRows, TracedEnvironment, traced_environment
 
 _TOTALS = "regret", "realised_regret", "total_reward"
@@ -29,12 +29,13 @@ def prepare_environment(env: Environment, steps: int) -> tuple[TracedEnvironment
     n_features = validate.whole(f"{name}.n_features", env.n_features, low=0)
     data = traced_environment(env)
     of_arms = 0 if data.round.arm_x is None else data.round.arm_x.shape[1]
-    validate.names(f"{name}.arm_names", env.arm_names, n_arms, "")
+    names = (*validate.names(f"{name}.arm_names", env.arm_names, n_arms, ""),)
     validate.row_names(f"{name}.feature_names", env.feature_names, n_features, of_arms)
     if env.max_steps is not None and steps > env.max_steps:
         raise ValueError(f"steps is {steps:,}, but the environment has {env.max_steps:,} rows")
     width = n_features + of_arms
-    return data, Problem(n_arms=n_arms, n_features=width, capacity=steps, n_arm_features=of_arms)
+    problem = Problem(n_arms=n_arms, n_features=width, capacity=steps, n_arm_features=of_arms)
+    return data, replace(problem, arm_names=names)
 
 
 class _Trial(NamedTuple):
@@ -53,7 +54,7 @@ class _Carry(NamedTuple):
     trial: _Trial | None
 
 
-@pytree("env", "learner")
+@pytree("env", "learner", "stops")
 @dataclass(frozen=True, eq=False)
 class Loop:
     env: TracedEnvironment
@@ -63,6 +64,8 @@ class Loop:
     propensity_draws: int
     delay: int = 0
     as_trial: bool = False
+    stops: Any = None
+    """Numbers of outcomes, up to `steps`, after which the policy is inspected."""
 
     def __call__(self, seeds: Array) -> tuple[dict[str, Any], list[FittedRows]]:
         """The runs of these seeds, and the rows for an audit of the first."""
@@ -86,7 +89,9 @@ class Loop:
         n_records = -(-self.steps // self.record_every)
         shapes = jax.eval_shape(play, state, carry, zero, keys)[2]
         records = jax.tree.map(lambda s: jnp.zeros((n_records, *s.shape), s.dtype), shapes)
-        pending = blank_rows(learner.problem.n_features, delay + 1) if delay else None
+        # The latest rows: those whose rewards are yet to come, or all if they will be inspected.
+        room = delay + 1 if self.stops is None else self.steps + 1
+        latest = blank_rows(learner.problem.n_features, room) if room > 1 else None
 
         def turn(now: Learning, before: Any) -> tuple[Learning, Any]:
             t = before[0]
@@ -95,29 +100,46 @@ class Loop:
                 after, row, record = play(now, so_far[0], t, keys)
                 # Each slot is overwritten until its last step, so any spacing needs no branch.
                 kept = _put(so_far[1], record, t // self.record_every)
-                return (after, kept, so_far[2] and _put(so_far[2], row, t % (delay + 1))), row
+                return (after, kept, so_far[2] and _put(so_far[2], row, t % room)), row
 
             if not delay:
                 after, row = act(before[1])
                 return learner.observe(now, row), (t + 1, after)
             # The last turns play no round, and only deliver the rewards that are still due.
             after = when(t < self.steps, lambda so_far: act(so_far)[0], before[1])
-            due = row_at(after[2], (t + 1) % (delay + 1))
+            due = row_at(after[2], (t - delay) % room)
             return when(t >= delay, lambda s: learner.observe(s, due), now), (t + 1, after)
 
-        start, turns = (zero, (carry, records, pending)), self.steps + delay
-        if learner.block and not delay:
+        start, turns = (zero, (carry, records, latest)), self.steps + delay
+        seen = None
+        if self.stops is not None:
+            (state, last), seen = self._with_stops(state, start, turn, keys)
+        elif learner.block and not delay:
             state, last = learner.run_counted(state, start, turn, turns, keys)
         else:
             state, last = learner.run(state, start, turn, lambda c: c[0] < turns, keys)
-        end, records, _ = last[1]
+        end, records, latest = last[1]
         ending = {
             "health": learner.closing_health(state, keys),
             "outcome": self._outcome(state, end.trial) if end.trial else {},
             "fault": end.first_fault,
             "extents": end.extents,
+            "truth": self.env.truth(carry.env),
         }
+        ending |= {"inspected": (seen, latest)} if seen else {}
         return records | ending, learner.policy.fitted_rows(state.policy)
+
+    def _with_stops(self, state: Learning, start: Any, turn: Step, keys: Streams) -> Any:
+        """The same run in legs, and what `inspect` finds at the end of each."""
+        learner, delay = self.learner, min(self.delay, self.steps)
+
+        def leg(both: tuple[Learning, Any], stop: Array) -> Any:
+            ends = stop == self.steps
+            after = learner.run(*both, turn, lambda c: c[0] < stop + delay, keys, ends=ends)
+            key, inspect = fork(fork(keys.refits, 2**31 - 2), stop), learner.policy.inspect
+            return after, inspect(after[0].policy, key) if inspect else None
+
+        return lax.scan(leg, (state, start), self.stops)
 
     def _play(
         self, state: Learning, carry: _Carry, t: Array, keys: Streams
@@ -148,7 +170,8 @@ class Loop:
         own, was_best, trial = {"arm": arm, "reward": reward, "prob": prob}, gap == 0, carry.trial
         if trial:
             # Runs in lockstep all go on, so one that has stopped is only left out of the record.
-            played = learner.winner(state) < 0
+            ending = learner.ending(state)
+            played = (ending == OPEN) | (ending == LIMIT)
             terms = {name: jnp.where(played, term, 0) for name, term in terms.items()}
             own = {n: jnp.where(played, v, -1 if n == "arm" else jnp.nan) for n, v in own.items()}
             pulled = jnp.arange(len(means), dtype=jnp.int32) == own["arm"]
@@ -169,7 +192,13 @@ class Loop:
         winner, means = self.learner.winner(state), trial.means.value
         right = (winner >= 0) & ((means >= means[winner]).sum() == 1)
         size, is_right = trial.pulls.sum(dtype=jnp.int32), right.astype(jnp.int32)
-        return {"size": size, "winner": winner, "right_winner": is_right, "pulls": trial.pulls}
+        found = {"size": size, "winner": winner, "right_winner": is_right, "pulls": trial.pulls}
+        own, ending = self.learner.policy.outcome(state.policy), self.learner.ending(state)
+        own = {"chosen": winner} | own | {"ending": jnp.where(ending == OPEN, LIMIT, ending)}
+        if "estimate" in own:
+            error = own["estimate"] - means[own["chosen"]] / self.steps
+            own["estimate_error"] = error.astype(float)
+        return _joined(found, own)
 
 
 def _put(series: Any, values: Any, slot: Array) -> Any:

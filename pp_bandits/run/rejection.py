@@ -35,7 +35,7 @@ def probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) -> 
     if isinstance(policy, Agent):
         return _of_agent(policy, log)
     learner = prepare(policy, replace(problem, is_open_ended=True), late=True).learner
-    if learner.policy.winner.results is not None:
+    if learner.policy.is_trial:
         raise ValueError("a trial that stops has no mean reward a step to replay; simulate it")
     steps = Stepwise(learner, 0)
     steps.require_support(log["reward"].values)

@@ -49,7 +49,7 @@ class Stepwise:
         for start in range(0, max(1, n_rows), CHUNK):
             part = {name: each[start:][:CHUNK] for name, each in columns.items()}
             rows = padded_rows(part, CHUNK, self.precision)
-            self._state, report = self._run(_feed, rows, np.int32(n_rows - start))
+            self._state, report = self._run(_feed, rows, np.int32(n_rows - start), changes=True)
         return dict(zip(self._names, np.asarray(report).tolist(), strict=True))
 
     def require_support(self, rewards: NDArray[Any]) -> None:
@@ -87,17 +87,19 @@ class Stepwise:
         """The checks that end a simulated run, on the rows handed over so far."""
         return {kind: int(n) for kind, n in self._run(_closing_checks).items()}
 
-    def winner(self) -> int:
-        return int(self._run(_winner))
+    def outcome(self) -> dict[str, Any]:
+        return jax.device_get(self._run(_outcome))
 
     def in_own_precision(self) -> Any:
         return jax.enable_x64(self.precision == "float64")
 
-    def _run(self, step: Any, *arguments: Any, static: tuple[Any, ...] = ()) -> Any:
+    def _run(
+        self, step: Any, *arguments: Any, static: tuple[Any, ...] = (), changes: bool = False
+    ) -> Any:
         key, given = (step, static, jax.tree.structure(arguments)), (self._fixed, self._state)
         with self.in_own_precision():
             if key not in self._compiled:
-                jitted = _changing if step is _feed else _reading
+                jitted = _changing if changes else _reading
                 with full_precision():
                     trace = jitted.trace(step, static, *given, *arguments)
                 self._compiled[key] = machine_for(trace, active_device()).ready()[0]
@@ -144,8 +146,9 @@ def _closing_checks(learner: Learner, keys: Streams, state: Learning) -> dict[st
     return learner.closing_checks(learner.refit(state, keys), keys)
 
 
-def _winner(learner: Learner, _: Streams, state: Learning) -> Array:
-    return learner.winner(state)
+def _outcome(learner: Learner, _: Streams, state: Learning) -> dict[str, Array]:
+    own = learner.policy.outcome(state.policy)
+    return own | {"winner": learner.winner(state), "ending": learner.ending(state)}
 
 
 def _choose(

@@ -19,6 +19,7 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits, require_resolved
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
+from pp_bandits.core.records import Problem
 from pp_bandits.core.runtime import precision, provenance
 from pp_bandits.core.trees import Packed, numbers_digest
 from pp_bandits.execute import batches, cluster
@@ -53,6 +54,8 @@ class _Cell:
 
 class Study:
     """Its `run` is given a function that adds each point of the grid in order."""
+
+    stops: Any = None
 
     def __init__(
         self,
@@ -105,13 +108,21 @@ class Study:
                 raise ValueError(f"{kind} may grow from point to point, but not change")
         self.environments.append(describe(env))
         for name in self.policies:
-            prepared = prepare(policies[name], problem, masked, self.delay > 0, history)
+            options = {"masked": masked, "late": self.delay > 0, "history": history}
+            prepared = self._prepare(policies[name], problem, **options)
             shape = self.steps, self.record_every, self.draws, self.delay
-            loop = Loop(data, prepared.learner, *shape)
+            loop = Loop(data, prepared.learner, *shape, stops=self.stops)
             prepared.audit_before(self.steps)
             about = policies[name].lanes(problem), policies[name].path(problem)
             label, settings = f"{name}{where}", describe(policies[name])
             self.cells.append(_Cell(label, loop, prepared, type(env).__name__, *about, settings))
+
+    def _prepare(self, policy: Policy, problem: Problem, **options: Any) -> Prepared:
+        return prepare(policy, problem, **options)
+
+    def _completed(self, cell: int, seeds: Any, batch: Batch) -> Batch:
+        """A batch as it is to be kept. This runs on the worker's thread."""
+        return batch
 
     def run(
         self, add_points: Callable[[], None], checkpoint: PathLike | None, progress: bool
@@ -124,7 +135,7 @@ class Study:
         return precisely(attempt)
 
     def _run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
-        if any(cell.loop.learner.policy.winner.results is not None for cell in self.cells):
+        if any(cell.loop.learner.policy.is_trial for cell in self.cells):
             self.cells = [replace(c, loop=replace(c.loop, as_trial=True)) for c in self.cells]
         programs, results = self._programs(), Results(self._layout())
         check_names(self.grid, [program.results for program in programs])
@@ -174,7 +185,8 @@ class Study:
     ) -> Iterator[tuple[int, Batch]]:
         def job(number: int, device: Any) -> tuple[int, Batch, Any]:
             cell, start, stop = jobs[number]
-            return number, *programs[cell](self.seeds[start:stop], device)
+            batch, fitted = programs[cell](self.seeds[start:stop], device)
+            return number, self._completed(cell, self.seeds[start:stop], batch), fitted
 
         audited = set()
         mine = range(jax.process_index(), len(jobs), jax.process_count())
@@ -197,7 +209,9 @@ class Study:
         """Trace each loop, having refused a request that cannot fit in memory."""
         n_seeds, workers = len(self.seeds), local_workers()
         bytes_a_field = -(-self.steps // self.record_every) * np.dtype(precision()).itemsize
+        infos = (jax.tree.leaves(cell.loop.env.round.info) for cell in self.cells)
         shared_fields = len(self.names["feature_names"]) + 2
+        shared_fields += max(sum(each.size for each in info) for info in infos)
         fields = FIELDS_A_POLICY * len(self.cells) + shared_fields * len(self.environments)
         kept, free = n_seeds * bytes_a_field * fields, free_bytes()
         if kept > 0.8 * free:
@@ -261,4 +275,7 @@ def _states(loop: Loop) -> Any:
     """All that a run carries."""
     keys, problem = Streams.of(0), loop.learner.problem
     pending = jnp.zeros((min(loop.delay, loop.steps), problem.n_features + 3))
-    return loop.env.init(keys.env_init), loop.learner.policy.init(keys.policy_init), pending
+    policy = loop.learner.policy
+    state = policy.init(keys.policy_init)
+    seen = [policy.inspect(state, keys.refits) for _ in loop.stops] if policy.inspect else []
+    return loop.env.init(keys.env_init), state, pending, seen

@@ -15,10 +15,14 @@ from pp_bandits.core.errors import explained
 from pp_bandits.core.memo import remembered
 from pp_bandits.core.programs import Program, traced
 from pp_bandits.core.records import Choice, Context, Problem, Round, blank_rows
-from pp_bandits.decide.bayes import bayes_states
+from pp_bandits.decide.bayes import BayesState, bayes_states
 from pp_bandits.kernels.random import key_shape
 from pp_bandits.model.rows import Rows
+from pp_bandits.model.sites import stored_name
 from pp_bandits.model.target import Target
+
+Inspect = Callable[[State, Array], Any]
+"""Reads something of a policy's state, given a key."""
 
 
 class _States:
@@ -72,7 +76,7 @@ class FittedRows(NamedTuple):
 
 
 class TracedPolicy(NamedTuple):
-    """The methods of `Policy`. `masked` is `choose` under a mask, where one is expected."""
+    """The methods of `Policy`. `masked` is `choose` under a mask, and `inspect` a runner's own."""
 
     init: Program
     choose: Program
@@ -84,16 +88,26 @@ class TracedPolicy(NamedTuple):
     final_health: Program
     quantities: Program
     winner: Program
+    outcome: Program
     fitted_rows: Program
+    inspect: Program | None
+
+    @property
+    def is_trial(self) -> bool:
+        return self.winner.results is not None
+
+
+def _of_users(state: State) -> list[BayesState]:
+    return [each for each in bayes_states(state) if each.target.is_users]
 
 
 def _fitted_rows(state: State) -> list[FittedRows]:
-    return [FittedRows(each.rows, each.probe.theta) for each in bayes_states(state) if each.probe]
+    return [FittedRows(each.rows, each.probe.theta) for each in _of_users(state) if each.probe]
 
 
 @remembered
 def traced_policy(
-    policy: Policy, problem: Problem, masked: bool, delayed: bool
+    policy: Policy, problem: Problem, masked: bool, delayed: bool, inspect: Inspect | None
 ) -> tuple[TracedPolicy, list[Target]]:
     """The policy as it is now, and the targets that its `fitted_rows` are about."""
     name, row, key = type(policy).__name__, blank_rows(problem.n_features), key_shape()
@@ -137,15 +151,18 @@ def traced_policy(
         final_health=states.trace("final_health", policy.final_health, key),
         quantities=states.trace("quantities", quantities),
         winner=states.trace("winner", policy.winner),
+        outcome=states.trace("outcome", policy.outcome),
+        inspect=states.trace("posterior", inspect, key) if inspect else None,
         fitted_rows=states.trace("init", _fitted_rows),
         masked=states.trace("choose", choose, with_mask, key) if masked else None,
     )
-    return data, [each.target for each in bayes_states(states.first)]
+    return data, [each.target for each in _of_users(states.first)]
 
 
 class TracedEnvironment(NamedTuple):
     init: Program
     step: Program
+    truth: Program
 
     @property
     def round(self) -> Round:
@@ -165,7 +182,7 @@ def traced_environment(env: Environment) -> TracedEnvironment:
         for part, size in (("x", env.n_features), ("rewards", env.n_arms), ("means", env.n_arms)):
             has_shape(f"{name}.step's {part}", getattr(now, part), (size,))
         for part, value in now.info.items():
-            has_shape(f"{name}.step's info {part!r}", value, ())
+            has_shape(f"{name}.step's info {part!r}", value, getattr(value, "shape", ()))
         if now.available is not None:
             has_shape(f"{name}.step's available", now.available, (env.n_arms,))
             now = replace(now, available=jnp.asarray(now.available, bool))
@@ -181,4 +198,9 @@ def traced_environment(env: Environment) -> TracedEnvironment:
         after, now = step(state, t, key)
         return states.checked("step", state, after), now
 
-    return TracedEnvironment(states.init, states.trace("step", advance, *arguments))
+    def truth(state: State) -> dict[str, Array]:
+        found = env.true_parameters(state).items()
+        return {f"true_{stored_name(site)}": jnp.asarray(value, float) for site, value in found}
+
+    programs = states.trace("step", advance, *arguments), states.trace("true_parameters", truth)
+    return TracedEnvironment(states.init, *programs)
