@@ -24,7 +24,7 @@ from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 
-REACH, MOST_LOPSIDED = 3.5, 4.0
+REACH, MOST_LOPSIDED = 3.5, 2.0
 """In sds; and how many times as far the log density may fall on one side as on the other."""
 WIDEST = 40
 """The most parameters in a block for which particles are worth their cost."""
