@@ -1,4 +1,4 @@
-"""Ordinal Thompson beside the published warfarin bandits, on the published features.
+"""The ordinal model beside the published warfarin bandits, on the published features.
 
 The table is Figure 4d of Bastani, Bayati and Khosravi, Management Science 67(3), 2021.
 """
@@ -27,6 +27,7 @@ def run(path: Path, seeds: int) -> xr.Dataset:
     model = pb.models.Ordinal(3, env.n_features, prior_scale=0.5, log_h_loc=0.4)
     policies = {
         "ordinal Thompson": pb.Bayes(model, pb.Laplace(), pb.rules.Thompson(), refit_every=10),
+        "ordinal greedy": pb.Bayes(model, pb.Laplace(), pb.rules.Greedy(), refit_every=10),
         "always medium": pb.policies.Fixed(1),
     }
     return pb.simulate(

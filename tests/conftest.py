@@ -11,6 +11,8 @@ from pp_bandits.core import runtime
 from pp_bandits.core.runtime import OLDER_GENERATOR
 
 os.environ["MPLBACKEND"] = "agg"
+# Workers and commands share a GPU, of which each would otherwise take three quarters.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # For the tests' own programs, such as NumPyro's samplers. The package makes its own choice.
 os.environ["XLA_FLAGS"] = " ".join(
     [os.environ.get("XLA_FLAGS", ""), *(f"--{k}={v}".lower() for k, v in OLDER_GENERATOR.items())]

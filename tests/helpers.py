@@ -16,6 +16,9 @@ import pp_bandits as pb
 from pp_bandits.model.reading import target_for
 
 RULES = {
+    "BayesUCB": pb.rules.BayesUCB(),
+    "IDS": pb.rules.IDS(),
+    "Proportional": pb.rules.Proportional(),
     "EpsilonGreedy": pb.rules.EpsilonGreedy(),
     "Floored": pb.rules.Floored(pb.rules.Thompson(), floor=0.05),
     "Greedy": pb.rules.Greedy(),

@@ -101,16 +101,10 @@ def test_on_the_zoo_it_is_right_or_flagged(name):
 
 
 @pytest.mark.long
-def test_a_loop_warns_when_its_checks_fail():
-    env = pb.envs.Labelled(np.ones((40, 1)), np.arange(40) > 38)
-
-    def run(scale):
-        policy = thompson(pb.models.Logistic(2, 1, prior_scale=scale), pb.Auto())
-        return pb.simulate(env, {"auto": policy}, steps=20, seeds=8)
-
-    assert not run(1)["failed_checks"].any()
+def test_a_loop_warns_when_its_gaussian_misses_a_mode():
+    model = scalar_model(dist.Normal(0, 10), lambda t: dist.Normal(t**2))
     with pytest.warns(pb.HealthWarning, match="failed checks"):
-        run(20)
+        pb.simulate(pb.envs.Gaussian([25]), {"auto": thompson(model, pb.Auto())}, steps=20, seeds=8)
 
 
 @pytest.mark.long

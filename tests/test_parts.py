@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import RULES, thompson
+from numpyro.infer import BarkerMH
 from numpyro.infer.autoguide import AutoNormal
 
 import pp_bandits as pb
@@ -43,14 +44,20 @@ METHODS = {
     "Variational": thompson(pb.models.Linear(3, 2, noise=None), pb.Variational(restarts=0)),
     "NestedLaplace": thompson(pb.models.Hierarchical(3, 2, scale=None), pb.NestedLaplace()),
     "SVI": thompson(LOGISTIC, pb.SVI(AutoNormal, steps_per_refit=10)),
+    "SMC": thompson(LOGISTIC, pb.SMC()),
+    "MCMC": thompson(LOGISTIC, pb.MCMC(BarkerMH)),
+    "Conjugate, normal": thompson(pb.models.Normal(3), pb.Conjugate()),
     "Auto": thompson(LOGISTIC, pb.Auto()),
 }
+MARGINS = {"control": 0, "futility": (0.1, 0.8), "equivalence": (0.2, 0.8)}
 CASES = {
     **{f"envs.{name}": (POLICIES["UCB1"], env) for name, env in ENVS.items()},
     **{f"policies.{name}": (policy, TABLE) for name, policy in POLICIES.items()},
     **{f"rules.{n}": (pb.Bayes(BETA, pb.Conjugate(), rule), TABLE) for n, rule in RULES.items()},
     **{name: (policy, TABLE) for name, policy in METHODS.items()},
     "Trial": (pb.Trial(thompson(BETA, pb.Conjugate()), looks=[20, 40]), ENVS["Bernoulli"]),
+    "Trial, control": (pb.Trial(thompson(BETA, pb.Conjugate()), looks=[20, 40], **MARGINS), TABLE),
+    "Trial, equivalence": (pb.Trial(METHODS["SMC"], looks=[20, 40], equivalence=(0.2, 0.8)), TABLE),
     "Trial, covariates": (pb.Trial(METHODS["Laplace"], looks=[20, 40]), TABLE),
     "Bayes": (thompson(BETA, pb.Conjugate()), TABLE),
     "discount": (replace(METHODS["Laplace"], discount=0.9), TABLE),

@@ -149,5 +149,5 @@ def test_learners_on_real_patients(name, right):
 @pytest.mark.long
 def test_ordinal_thompson_beats_the_published_bandits():
     runs = warfarin_published.run(data_file("warfarin_bbk2021_features.csv"), seeds=32)
-    ordinal, medium = 1 - pb.metrics.reward(runs)["mean"].values
-    assert ordinal <= 0.335 and medium == pytest.approx(0.4587, abs=2e-4)
+    ordinal, greedy, medium = 1 - pb.metrics.reward(runs)["mean"].values
+    assert greedy <= 0.322 < ordinal <= 0.335 and medium == pytest.approx(0.4587, abs=2e-4)

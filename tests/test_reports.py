@@ -11,8 +11,8 @@ import xlsxwriter
 
 import pp_bandits as pb
 from pp_bandits.cli import main
+from pp_bandits.cli.estimates import study as estimates
 from pp_bandits.cli.report import Report, ranking
-from pp_bandits.cli.trials import estimates
 
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 SCALES = [(1, 0), (6e-4, 0), (1e-14, 0), (1e6, 0), (1e20, 0), (1, 1e7), (1e-3, -1e7)]

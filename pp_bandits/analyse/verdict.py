@@ -54,8 +54,8 @@ def judge(report: xr.Dataset, at: int, approx: Summary, reference: Summary) -> V
         (k > pareto_limit(approx.n_draws), f"Pareto k is {k:.2f}"),
     ]
     faults = [text for failed, text in tests if failed]
-    differs = f"{own['disagreement']:.1%} ± {own['disagreement_se']:.1%}"
-    remarks = [f"Thompson would choose differently {differs} of the time"]
+    differs = f"{own['disagreement']:.1%} of the time (standard error {own['disagreement_se']:.1%})"
+    remarks = [f"Thompson would choose differently {differs}"]
     failures = len(faults) + choices.fails
     if any(each.close and failures == each.fails for each in findings):
         remarks.append("the verdict is within Monte Carlo error of a limit")

@@ -54,12 +54,18 @@ def _flag(help: str, metavar: str | None = None, **options: Any) -> dict[str, An
     return {"help": help + " (default: %(default)s)" * ("default" in options), **options}
 
 
+def _numbers(help: str, **options: Any) -> dict[str, Any]:
+    return _flag(help, "LIST", type=_list_of(float), **options)
+
+
 _TYPES = {"FILE": Path, "DIR": Path, "LIST": _list_of(str), "N": _whole(1), "P": float}
-_NUMBERS, _ENDS = _list_of(float), ("exclusive", "inclusive")
-_METHODS = "laplace", "ep", "variational", "nested", "svi", "auto", "nuts"
+_ENDS = "exclusive", "inclusive"
+_METHODS = "laplace", "ep", "variational", "nested", "svi", "auto", "smc", "nuts"
 _FLAGS = {
     "file": _flag("a CSV, TSV, Parquet or xlsx file", "FILE"),
-    "--means": _flag("the arms' means, such as 0.6,0.2,0.9", "LIST", type=_NUMBERS),
+    "--means": _numbers(
+        "the arms' means, such as 0.6,0.2,0.9; trial takes several, the null first", action="append"
+    ),
     "--data": _flag("the IWPC file, for real patients", "FILE"),
     "--boundary": _flag("inclusive: 21 mg is low, 49 high", choices=_ENDS, default="exclusive"),
     "--log": _flag("your own log of decisions", "FILE"),
@@ -72,10 +78,26 @@ _FLAGS = {
         type=_looks,
     ),
     "--delay": _flag("patients enrolled before an outcome comes", "N", type=_whole(0), default=0),
-    "--floor": _flag("each open arm's least share", "P", default=0.0),
-    "--superiority": _flag("an arm wins above this chance of being best", "P", default=0.99),
-    "--inferiority": _flag("an arm is dropped below this chance", "P", default=0.01),
-    "--bounds": _flag("the rewards' least and greatest", "LIST", type=_NUMBERS, default="0,1"),
+    "--floor": _numbers("an open arm's least share, or each arm's", default="0"),
+    "--power": _flag(
+        "allocate by the chance of being best to this power; 0 is equal", "P", default=1.0
+    ),
+    "--superiority": _numbers(
+        "an arm wins above this chance, or one for each look (default: 0.99)"
+    ),
+    "--inferiority": _numbers("an arm is dropped below this chance (default: 0.01)"),
+    "--control": _flag(
+        "the arm that others are compared with: a name, or a position from 0", "ARM"
+    ),
+    "--futility": _numbers(
+        "MARGIN,P: drop an arm that leads the control by less; P may be one a look"
+    ),
+    "--equivalence": _numbers("MARGIN,P: drop an arm that is as near as this; P may be one a look"),
+    "--sds": _numbers("for a normal outcome: its sd, or each arm's"),
+    "--calibrate": _flag(
+        "find the superiority that gives the first scenario this share of winners", "P"
+    ),
+    "--bounds": _numbers("the rewards' least and greatest", default="0,1"),
     "--by": _flag("also report by the groups in this column", "COL"),
     "--arm": _flag("the column of the arm chosen", "COL"),
     "--reward": _flag("the column of the reward", "COL"),
@@ -129,7 +151,8 @@ _COMMANDS = {
     ),
     "trial": (
         "the operating characteristics of an adaptive trial",
-        "--means! --looks --delay --floor --superiority --inferiority --steps --checkpoint",
+        "--means! --sds --arms --looks --delay --floor --power --superiority --inferiority "
+        "--control --futility --equivalence --calibrate --steps --checkpoint",
     ),
     "estimate": (
         "each arm's value from a log, with intervals that hold under adaptive allocation",
@@ -155,6 +178,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
             required: dict[str, Any] = {"required": True} if flag.endswith("!") else {}
             command.add_argument(flag.rstrip("!"), **_FLAGS[flag.rstrip("!")], **required)
     args = parser.parse_args(argv)
+    if args.command == "bernoulli" and len(args.means or ()) > 1:
+        raise ValueError("bernoulli takes --means once")
     if args.log and (args.data or args.steps or not (args.arm and args.reward)):
         raise ValueError("--log needs --arm and --reward, and does not go with --data or --steps")
     columns = args.arm, args.reward, args.features, args.drop, args.categorical, args.arms

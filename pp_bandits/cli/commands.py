@@ -16,7 +16,7 @@ import jax
 import matplotlib as mpl
 
 import pp_bandits as pb
-from pp_bandits.cli import arguments, bernoulli, cache, dose, own_data, trials, trust
+from pp_bandits.cli import arguments, bernoulli, cache, design, dose, estimates, own_data, trust
 from pp_bandits.cli.options import Options, announce
 from pp_bandits.cli.report import Report, plain_json
 from pp_bandits.cli.wording import with_flags
@@ -109,11 +109,11 @@ def _study(name: str, args: argparse.Namespace) -> Callable[[], Report]:
     reading = {"features": args.features, "arms": args.arms, "format": format}
     reading |= {"drop": args.drop or (), "categorical": args.categorical or ()}
     if name == "bernoulli":
-        return lambda: bernoulli.study(options, args.means or bernoulli.MEANS)
+        return lambda: bernoulli.study(options, (args.means or [bernoulli.MEANS])[0])
     if name == "table":
         return lambda: own_data.table(options, args, format)
     if name == "trial":
-        return lambda: trials.design(options, args)
+        return lambda: design.study(options, args)
     if name in ("dose", "compare") and not args.log:
         people = dose.patients(args.data, args.boundary, format)
         if name == "dose":
@@ -124,7 +124,7 @@ def _study(name: str, args: argparse.Namespace) -> Callable[[], Report]:
     reading |= {"arm": args.arm, "reward": args.reward, "propensity": args.propensity}
     log = pb.tables.read_log(args.log or args.file, **reading)
     if name == "estimate":
-        return lambda: trials.estimates(log, args.file.name, args.bounds)
+        return lambda: estimates.study(log, args.file.name, args.bounds)
     if name == "replay":
         return lambda: own_data.replay(options, log, args)
     # With a fixed noise, a linear model would leave Laplace nothing to approximate.

@@ -57,15 +57,16 @@ def policies(options: Options, people: Patients) -> dict[str, pb.Policy]:
     # The ordinal model has neither one linear predictor nor a learned scale.
     inference = "variational" if options.inference in ("ep", "nested") else options.inference
     ordinal = replace(options, model="ordinal", inference=inference)
-    known["ordinal"] = ordinal.learners(people.model(ordinal))["thompson"]
+    by_rule = ordinal.learners(people.model(ordinal))
+    known |= {"ordinal": by_rule["thompson"], "ordinal-greedy": by_rule["greedy"]}
     return known | {"oracle": pb.policies.Oracle()}
 
 
 def study(options: Options, people: Patients) -> Report:
     env, stem, known = people.env, people.stem, policies(options, people)
-    default = [name for name in known if name != "ordinal" or options.model is None]
+    default = [name for name in known if "ordinal" not in name or options.model is None]
     chosen = options.chosen(known, default) | {"oracle": known["oracle"]}
-    seeds = NUTS_SEEDS if options.inference in ("nested", "svi", "nuts") else SEEDS
+    seeds = NUTS_SEEDS if options.inference in ("nested", "svi", "smc", "nuts") else SEEDS
     runs = options.simulate(env, chosen, people.steps, seeds)
     steps = runs.attrs["steps"]
     edges = recorded(runs, (200, 1000, 3000))
@@ -73,6 +74,7 @@ def study(options: Options, people: Patients) -> Report:
     whom = f"patients {edges[-2] + 1}-{steps} whom the oracle gives the high dose"
 
     regret = regret_table(runs).join(columns(pb.metrics.regret(runs, realised=True), "realised"))
+    regret["worst run"] = runs["regret"].isel(step=-1).max("seed").to_pandas().astype(float)
     doses = columns(pb.metrics.arm_shares(runs, where=minority))
     report = Report(
         f"Warfarin dose: {counted(runs.sizes['seed'], 'run')} of {counted(steps, 'patient')}. "

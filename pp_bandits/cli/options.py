@@ -33,6 +33,7 @@ METHODS = {
     "nested": pb.NestedLaplace(),
     "svi": pb.SVI(AutoMultivariateNormal),
     "auto": pb.Auto(),
+    "smc": pb.SMC(),
     "nuts": pb.NUTS(),
 }
 
@@ -101,7 +102,7 @@ class Options:
                 f"unknown model {spec!r}; choose logistic, ordinal, linear, hierarchical or beta, "
                 "or give file.py:function"
             )
-        learns_scales = self.inference in ("nested", "auto", "nuts")
+        learns_scales = self.inference in ("nested", "auto", "smc", "nuts")
         settings = {"hierarchical": {"scale": None} if learns_scales else {}} | settings
         return getattr(pb.models, name.title())(n_arms, n_features, **settings.get(name, {}))  # type: ignore[no-any-return]
 

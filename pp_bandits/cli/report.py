@@ -19,7 +19,8 @@ from pp_bandits.io.files import atomic
 from pp_bandits.plots.digits import last_place, measured
 
 # Columns in the unit of the one before them, whose digits they share.
-COMPANIONS = ("95% from", "to", "median")
+COMPANIONS = ("95% from", "to", "median", "worst run")
+OF_A_TRIAL = ("size", "winner", "right_winner", "ending", "chosen", "estimate", "estimate_error")
 
 
 @dataclass
@@ -76,7 +77,7 @@ def regret_table(runs: xr.Dataset) -> pd.DataFrame:
 def policy_data(runs: xr.Dataset) -> dict[str, Any]:
     summaries = {"regret": metrics.regret(runs), "reward": metrics.reward(runs)}
     counts = [name for name in runs.data_vars if runs[name].dims == ("policy", "seed")]
-    health = [name for name in counts if name not in ("size", "winner", "right_winner")]
+    health = [name for name in counts if name not in OF_A_TRIAL]
     policies: dict[str, Any] = {}
     for name in runs["policy"].values.tolist():
         run, own = runs.sel(policy=name), policies.setdefault(name, {})

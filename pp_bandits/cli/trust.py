@@ -1,7 +1,5 @@
-"""Can Laplace be trusted here, and if not, what can? Fits on one log, then a race in the loop."""
+"""Can Laplace be trusted here, and if not, what can? Fits on one log, then many runs."""
 
-import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,50 +10,35 @@ import xarray as xr
 
 import pp_bandits as pb
 from pp_bandits.analyse.fit import checked_checkpoints
-from pp_bandits.cli.dose import NUTS_SEEDS, Patients
-from pp_bandits.cli.options import METHODS, Options, announce, checkpoints, spacing
-from pp_bandits.cli.report import Report, policy_data, ranking, regret_table
+from pp_bandits.cli import races
+from pp_bandits.cli.dose import Patients
+from pp_bandits.cli.options import METHODS, Options, announce, checkpoints
+from pp_bandits.cli.report import Report
 from pp_bandits.core.contracts import Model
 from pp_bandits.inference.nested import obstacle
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.target import Target
 from pp_bandits.plots.digits import counted
 from pp_bandits.plots.reports import cost
-from pp_bandits.plots.studies import race
 
 
 def on_patients(options: Options, people: Patients, at: Sequence[int] | None) -> Report:
     env, model, steps = people.env, people.model(options), options.steps or people.steps
     at = checked_checkpoints(at or checkpoints(steps), steps)
     target = target_for(model, env.n_arms, env.n_features)
-    names = ["laplace"] * (not target.scales) + _between(target)[:1] + ["nuts"]
+    names = ["laplace"] * (not target.scales) + _between(target)[:1] + ["smc"]
     racers = {name: replace(options, inference=name).learners(model)["thompson"] for name in names}
     announce("simulating a log")
     log = options.first_run(env, racers[names[0]], steps)
     groups = np.char.add("oracle: ", log["arm_name"].values.astype(str))[log["best_arm"].values]
     stem = "compare" if people.stem == "dose" else f"compare_{people.stem}"
     report = on_log(model, log, at, stem, f"one Thompson run of {steps:,} {people.label}", groups)
-    report.heading += f" {people.about}"
+    report.heading += f" {people.about} ± is a standard error over runs."
 
-    announce("racing Thompson with each method")
-    seeds = options.seed_range(NUTS_SEEDS)
-    course: dict[str, Any] = {"steps": steps, "record_every": spacing(env, steps, len(seeds))}
-    # One run of each compiles them side by side, and outside the race's times.
-    with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):
-        pb.simulate(env, racers, seeds=seeds[:1], **course)
-    seconds, each = {}, []
-    for name, policy in racers.items():
-        started = time.perf_counter()
-        runs = pb.simulate(env, {name: policy}, seeds=seeds, progress=options.progress, **course)
-        seconds[name] = time.perf_counter() - started
-        each.append(runs)
-    both = xr.merge(each, join="outer", compat="no_conflicts")
-    title = f"Regret of Thompson with each method: {counted(both.sizes['seed'], 'paired run')}"
-    report.table(f"{stem}_race", title, regret_table(both).assign(seconds=pd.Series(seconds)))
-    title = f"Thompson with each method, on {people.label}"
-    report.figures[f"{stem}_race"] = race(both, seconds, title)
-    report.findings += ranking(both, list(racers))
-    report.data |= policy_data(both) | {"race_seconds": seconds}
+    races.add_errors(report, options, people, {names[0]: racers[names[0]]}, at, stem)
+    races.add_race(report, options, people, racers, stem)
+    if stem == "compare":
+        races.add_rare_rewards(report, options)
     return report
 
 
@@ -120,9 +103,11 @@ def on_log(
     report.figures[f"{stem}_forest"] = pb.plots.forest(fits, checkpoint=worst_at, title=title)
     title = f"Laplace's error against NUTS, on {source}"
     report.figures[f"{stem}_errors"] = pb.plots.errors(found, title=title)
-    if len(names) > 1:
-        title = f"The two of {len(names):,} parameters that Laplace shifts most\non {source}"
-        pair = {"checkpoint": worst_at, "parameters": names[ranked[:2]].tolist()}
+    owners = found["parameter_arm"].values[ranked]
+    if len(own := ranked[owners == owners[0]]) > 1:
+        title = f"Where Laplace shifts most: two weights of one arm\non {source}"
+        title = title if owners[0] else f"The two parameters that Laplace shifts most\non {source}"
+        pair = {"checkpoint": worst_at, "parameters": names[own[:2]].tolist()}
         report.figures[f"{stem}_pair"] = pb.plots.pair(fits, title=title, **pair)
     if others:
         _add_methods(report, every, stem, source)

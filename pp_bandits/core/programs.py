@@ -19,7 +19,7 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.fingerprint import fingerprint
-from pp_bandits.core.runtime import OLDER_GENERATOR, full_precision
+from pp_bandits.core.runtime import OLDER_GENERATOR, full_precision, known_options
 from pp_bandits.core.trees import pytree, snapshot
 
 P = ParamSpec("P")
@@ -157,12 +157,15 @@ def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
 def run_now(function: Callable[..., Any]) -> Callable[..., Any]:
     """For small checks: compiled quickly, once for each structure, and run even within a trace."""
-    options = OLDER_GENERATOR | {"xla_backend_optimization_level": 0}
-    jitted = jax.jit(function, compiler_options=options)
+
+    @functools.cache
+    def jitted() -> Any:
+        options = OLDER_GENERATOR | known_options({"xla_backend_optimization_level": 0})
+        return jax.jit(function, compiler_options=options)
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         with jax.core.eval_context(), trace_epoch(None), full_precision():
-            return jax.device_get(jitted(*arguments))
+            return jax.device_get(jitted()(*arguments))
 
     return run

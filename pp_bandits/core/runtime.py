@@ -11,6 +11,21 @@ OLDER_GENERATOR: Any = {"xla_cpu_use_fusion_emitters": False} if _IS_OLDER else 
 """JAX 0.10 still has XLA's older CPU code generator, which takes half the time to compile."""
 
 
+@functools.cache
+def _is_known(option: str, value: Any) -> bool:
+    with jax.core.eval_context(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        try:
+            jax.jit(lambda: None).lower().compile({option: value})
+        except (RuntimeError, ValueError):
+            return False
+    return True
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
+    """XLA may rename its internal options in any release, which must cost only speed."""
+    return {option: value for option, value in options.items() if _is_known(option, value)}
+
+
 def precision() -> str:
     return "float64" if jax.enable_x64.value else "float32"
 

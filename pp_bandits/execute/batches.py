@@ -22,18 +22,15 @@ def size_in_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def choose_lanes(
-    lanes: int, seeds_a_worker: int, state_bytes: int, bytes_a_run: int, batch_size: int | None
-) -> int:
+def choose_lanes(lanes: int, seeds_a_worker: int, bytes_a_run: int, batch_size: int | None) -> int:
     """How many runs advance in lockstep.
 
-    On a CPU, a policy with 16 lanes or fewer gets the same width whatever is asked for, and so the
-    same machine code and the same rounding.
+    On a CPU, a policy with 16 lanes or fewer gets the same width whatever seeds are asked for, and
+    so the same machine code and the same rounding.
     """
     wanted = 1 << (min(seeds_a_worker, batch_size or seeds_a_worker) - 1).bit_length()
     if on_cpu():
-        most = min(lanes, CPU_BATCH_BYTES // max(1, state_bytes))
-        most = min(most, max(16, min(wanted, CPU_BATCH_BYTES // bytes_a_run)))
+        most = min(lanes, CPU_BATCH_BYTES // bytes_a_run, max(16, wanted))
     else:
         room = free_bytes(active_device()) // (2 * WORKING_COPIES * bytes_a_run)
         most = min(wanted, batch_size or GPU_LANES, room)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pp_bandits.core.runtime import OLDER_GENERATOR, active_device, full_precision
+from pp_bandits.core.runtime import OLDER_GENERATOR, active_device, full_precision, known_options
 from pp_bandits.core.trees import Packed
 from pp_bandits.execute.fusing import all_loops_fit, fuse_loops
 from pp_bandits.execute.resources import cores
@@ -45,7 +45,7 @@ def _tune(module: Any) -> dict[str, Any]:
     # The older generator's own kernels are not vectorised where they work in place.
     older = bool(OLDER_GENERATOR) and all_loops_fit(module)
     fuse_loops(module, scatters=older)
-    return _CPU_OPTIONS | dict.fromkeys(OLDER_GENERATOR, not older)
+    return known_options(_CPU_OPTIONS) | dict.fromkeys(OLDER_GENERATOR, not older)
 
 
 class _Machine:

@@ -124,7 +124,8 @@ class Conjugate(Inference):
     def posterior(self, target: Target, state: State) -> Posterior:
         if not isinstance(state, Counts):
             return _by_rows(target).posterior(target, state)
-        return Betas(state.alpha, state.beta, least=_prior(target).min())
+        are_small = cast(BetaArms, target.structure).has_small_shapes
+        return Betas(state.alpha, state.beta, least=0 if are_small else 1)
 
     def health(self, state: State) -> dict[str, Array]:
         return dict(state.health())

@@ -207,13 +207,14 @@ class Betas(Posterior):
     Args:
         alpha: The first shapes, `[n_arms]`.
         beta: The second shapes, `[n_arms]`.
-        least: A bound below all the shapes. Draws are faster if it is at least 1 in every run.
+        least: A bound below all the shapes, as a Python number. From 1, draws are faster.
     """
 
-    def __init__(self, alpha: Array, beta: Array, least: Array | None = None) -> None:
-        least = jnp.minimum(alpha, beta).min() if least is None else least
+    def __init__(self, alpha: Array, beta: Array, least: float = 0) -> None:
         self.alpha, self.beta = alpha, beta
-        self._logits = functools.partial(beta_logits, alpha=alpha, beta=beta, least=least)
+        self._logits = functools.partial(
+            beta_logits, alpha=alpha, beta=beta, small_shapes=least < 1
+        )
 
     def draw(self, key: Array) -> Array:
         return self._logits(key)

@@ -4,7 +4,7 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.polynomial.polynomial import polyvander2d
 from numpy.typing import NDArray
 from scipy import special
@@ -43,17 +43,17 @@ def gamma_quantile(shape: Array, z: Array) -> Array:
     return shape * cube_root**3
 
 
-@kernel("order_only")
+@kernel("small_shapes", "order_only")
 def beta_logits(
-    key: Array, alpha: Array, beta: Array, least: Array, order_only: bool = False
+    key: Array, alpha: Array, beta: Array, small_shapes: bool, order_only: bool = False
 ) -> Array:
     """The logit of one Beta draw for each arm. Logits stay apart where draws round to 0 or 1.
 
-    If `least` is under 1, it uses Gamma(a) = Gamma(a + 1) * U**(1/a). With `order_only`, the result
+    For shapes under 1, it uses Gamma(a) = Gamma(a + 1) * U**(1/a). With `order_only`, the result
     may be any increasing function of the logits.
     """
 
-    def one(small_shapes: bool, arguments: tuple[Array, Array, Array]) -> Array:
+    def one(arguments: tuple[Array, Array, Array]) -> Array:
         arm, a, b = arguments
         u, v = map(random.to_normal, random.uniform_pair(key, 2 * arm))
         if not small_shapes:
@@ -63,8 +63,4 @@ def beta_logits(
         ratio = gamma_quantile(a + 1, u) / gamma_quantile(b + 1, v)
         return jnp.log(ratio) + jnp.log(boost_a) / a - jnp.log(boost_b) / b
 
-    def every(small_shapes: bool) -> Array:
-        arms = jnp.arange(len(alpha)), alpha, beta
-        return random.each(functools.partial(one, small_shapes), arms)
-
-    return lax.cond(least < 1, lambda: every(True), lambda: every(False))
+    return random.each(one, (jnp.arange(len(alpha)), alpha, beta))

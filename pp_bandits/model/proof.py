@@ -37,7 +37,7 @@ def find_structure(model: Model, density: Density, forward: Program) -> Structur
         # Quantiles of the logit in closed form spare the compilation of a Beta sampler.
         levels = np.random.RandomState(0).uniform(size=(N_STARTS, density.n_arms))
         starts = special.logit(special.betaincinv(*shapes, levels))
-        return BetaArms(density, *_prior_from(starts), shapes)
+        return BetaArms(density, *_prior_from(starts), shapes, bool(shapes.min() < 1))
     rough = _prior_from(_draws(forward))
     if not too_large and (shapes := normal_shapes(density)) is not None:
         return NormalArms(density, *rough, shapes)

@@ -174,6 +174,8 @@ class BetaArms(Structure):
     """Entry k of `theta` is the logit of arm k's chance, whose prior is Beta with these shapes."""
 
     shapes: Any
+    has_small_shapes: bool
+    """Whether any is under 1. It shapes the program, so that no step has a branch."""
 
 
 @pytree("density", "prior", "starts", "shapes")

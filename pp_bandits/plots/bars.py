@@ -10,11 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pp_bandits.analyse import metrics
+from pp_bandits.core.records import ENDINGS
 from pp_bandits.plots.curves import one_point, setting
 from pp_bandits.plots.digits import counted, last_place, rounded
-from pp_bandits.plots.palette import Looks, arm_looks, looks, words
+from pp_bandits.plots.palette import Looks, arm_looks, looks, unmarked, words
 from pp_bandits.plots.sheet import LETTERS_AN_INCH, Panels, Sheet, literal
-from pp_bandits.plots.style import styled
+from pp_bandits.plots.style import LIMIT, styled
 
 MOST_BARS, MOST_NUMBERED = 50, 16
 HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
@@ -107,14 +108,15 @@ def trial(
     bands: bool = True,
     ax: Panels | None = None,
 ) -> Figure:
-    """Plot each trial design's winners, size and allocation.
+    """Plot each trial design's endings, size, allocation, and the error of its estimate.
 
     Args:
         runs: The result of `pb.simulate` with a `pb.Trial` among the policies,
             `(policy, seed, step)`.
         title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
         bands: Whether to draw the 95% intervals of the means over trials.
-        ax: Three Axes to draw on, `(3,)`. By default, a new figure in the house style.
+        ax: Four Axes to draw on, or three for the first three panels. By default, a new figure in
+            the house style.
 
     Returns:
         The figure.
@@ -123,28 +125,40 @@ def trial(
     found, arms = metrics.trial(runs), list(map(str, runs["arm_name"].values))
     hatched = zip(looks(runs["policy"].values).items(), itertools.cycle(HATCHES))
     designs = {name: look | {"hatch": hatch} for (name, look), hatch in hatched}
-    most = int(runs["step"][-1])
-    panels = (
-        (["winner", "right winner"], ["Any arm", "Best arm"], "Share of trials", 1),
-        (["size"], [""], "Mean number of patients", most),
-        ([f"share of {arm}" for arm in arms], arms, "Share of patients", 1),
-    )
-    sheet = Sheet(ax, 3, height=2.6, width_ratios=[2, 1.2, 3])
-    for axes, (quantities, groups, label, top) in zip(sheet.panels, panels, strict=True):
-        own = found.sel(quantity=quantities)
-        handles = _draw_bars(axes, own, "policy", designs, groups, bands)
-        axes.set(ylabel=label, ylim=(0, 1.1 * top))
+    most, has_error = int(runs["step"][-1]), "estimate_error" in runs
+    count = 3 + (has_error and (ax is None or np.size(np.array(ax, object)) == 4))
+    sheet = Sheet(ax, count, columns=2, height=5)
+    endings = {"winner": "Any winner", "right winner": "Best arm wins"}
+    endings |= {
+        e: e.capitalize() for e in ENDINGS[2:] if "ending" in runs and (runs["ending"] == e).any()
+    }
+    shares = {f"share of {arm}": arm for arm in arms}
+    for axes, groups, whole in zip(
+        sheet.panels[::2], (endings, shares), ("trials", "patients"), strict=True
+    ):
+        own = found.sel(quantity=list(groups))
+        handles = _draw_bars(axes, own, "policy", designs, list(groups.values()), bands)
+        axes.set(ylabel=f"Share of {whole}", ylim=(0, 1.1))
         # An error rate of 2% is a sliver, and the number that a protocol quotes.
-        has_room = len(designs) * len(arms) <= 8 and len(designs) <= 2
-        for at, bars in enumerate(handles if has_room else ()):
+        for at, bars in enumerate(handles if len(designs) * len(groups) <= 10 else ()):
             pairs = zip(*(own[name].isel(policy=at).values for name in ("mean", "se")), strict=True)
             texts = [rounded(mean, last_place(mean, se) + int(se > 0)) for mean, se in pairs]
             axes.bar_label(bars, texts, fontsize="x-small", padding=2)
-    sheet.panels[0].set_xlabel("Winner")
-    sheet.panels[1].set_xticks([])
+    for name, look in looks(designs).items():
+        sizes = np.sort(runs["size"].sel(policy=name).dropna("seed").values)
+        steps = np.unique(np.hstack([0, sizes, most]))
+        stopped = np.searchsorted(sizes, steps, "right") / max(1, len(sizes))
+        sheet.panels[1].step(steps, stopped, where="post", **unmarked(look))
+    sheet.panels[1].set(xlabel="Patients", ylabel="Share of trials ended", ylim=(0, 1.1))
     sheet.panels[2].set_xlabel("Arm")
+    for axes in sheet.panels[3:]:
+        _draw_bars(
+            axes, found.sel(quantity=["bias", "rmse"]), "policy", designs, ["Bias", "RMSE"], bands
+        )
+        axes.axhline(0, **LIMIT)
+        axes.set_ylabel("Error of its mean reward")
     about = f"{len(arms)} arms, {counted(runs.sizes['seed'], 'trial')} of at most {most:,} patients"
     legend = list(zip(map(words, designs), handles, strict=True)) if len(designs) > 1 else []
-    names = ["Winner declared", "Size", "Allocation"]
+    names = ["Endings", "Size", "Allocation", "The chosen arm's estimate"][:count]
     about += "; 95% intervals" * bands
     return sheet.finish(title, setting=about, names=names, legend=legend)

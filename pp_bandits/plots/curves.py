@@ -12,7 +12,7 @@ from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
 from pp_bandits.plots.digits import counted, last_place, measured
 from pp_bandits.plots.palette import Look, looks, unmarked, words
-from pp_bandits.plots.sheet import MOST_BESIDE, Sheet
+from pp_bandits.plots.sheet import MOST_BESIDE, Sheet, literal
 from pp_bandits.plots.style import styled
 
 MOST_POINTS, MOST_UNMARKED, MOST_BANDS, MOST_COLUMNS = 500, 7, 2, 5
@@ -110,6 +110,40 @@ def regret(
     sheet.panels += _draw_apart(sheet.figure, cells, summary, apart)
     names = ["All policies", *map(words, apart)]
     return sheet.finish(title, setting=setting(runs), names=names, legend=legend)
+
+
+@styled
+def paired_regret(
+    runs: xr.Dataset,
+    *,
+    baseline: str,
+    title: str | None = "Paired difference in regret",
+    bands: bool = True,
+    ax: Axes | None = None,
+) -> Figure:
+    """Plot each policy's regret less a baseline's on the same seed, which parts close policies.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.assess`, `(policy, seed, step)`.
+        baseline: The name of the policy to subtract.
+        title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
+        bands: Whether to draw the 95% interval of the mean over runs.
+        ax: One Axes to draw on. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    runs, sheet = one_point(runs), Sheet(ax)
+    legend = draw_differences(sheet.panels[0], runs, baseline, bands=bands)
+    return sheet.finish(title, setting=setting(runs), legend=legend)
+
+
+def draw_differences(axes: Axes, runs: xr.Dataset, baseline: str, *, bands: bool) -> Any:
+    shown = runs.isel(step=shown_steps(runs))
+    found = metrics.paired_regret(shown, baseline=baseline, by_step=True)
+    label = f"Regret less that of {literal(words(baseline))}" + "\n(95% interval)" * bands
+    axes.set(xlabel="Step", ylabel=label)
+    return draw_curves(axes, found, bands=bands)
 
 
 def _draw_apart(figure: Figure, cells: Any, summary: xr.Dataset, apart: list[Any]) -> list[Axes]:

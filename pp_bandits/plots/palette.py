@@ -26,6 +26,7 @@ _KNOWN = {
     "ucb": _Known("UCB", "#2166AC", "-.", "^"),
     "thompson": _Known("Thompson", "#4DAC26", "-", "o"),
     "ordinal": _Known("Ordinal Thompson", "#E08214", (0, (7, 1.5)), "P"),
+    "ordinal-greedy": _Known("Ordinal greedy", "#5C3A00", (0, (4, 1, 1, 1)), "d"),
     "oracle": _Known("Oracle", "#000000", (0, (1, 0.8)), "*"),
     "fixed": _Known("Fixed choice", "#8C510A", (0, (2, 3)), "X"),
     "uniform": _Known("Uniformly random", "#9DB4C8", (0, (4, 4)), "h"),
@@ -38,6 +39,7 @@ _KNOWN = {
     "variational": _Known("Variational", "#F768A1", ":", "^"),
     "nested": _Known("Nested Laplace", "#7F0A2A", (0, (3, 1, 1, 1, 1, 1)), "D"),
     "svi": _Known("Stochastic variational", "#75750A", (0, (2, 3)), "P"),
+    "smc": _Known("SMC", "#1B7837", (0, (5, 3)), "*"),
     "conjugate": _Known("Exact posterior", "#3F6470", (0, (7, 1.5)), "X"),
     # Models
     "logistic model": _Known("Logistic model", "#9C8CF0", "-", "o"),
@@ -50,7 +52,9 @@ _SPARE_COLOURS = (
     *("#2F4F1F", "#FF9478", "#4A4A4A", "#C49BD9", "#A9B800"),
 )
 _LINES = ("-", "--", "-.", ":")
-_MARKERS = "Dp>X<dP*h"
+# No name above has any of these dashes or marks, so a user's own stays apart in greyscale too.
+_SPARE_LINES = (0, (11, 2)), (0, (1, 1, 1, 3)), (0, (8, 1.5, 3, 1.5)), (0, (2, 0.8))
+_MARKERS = "p8Hx+1234"
 _ARM_RAMP = LinearSegmentedColormap.from_list("arms", ["#D6A77A", "#A3617A", "#40263F"])
 
 
@@ -70,7 +74,7 @@ def looks(names: Iterable[Any]) -> Looks:
         >>> pb.plots.looks(["thompson"])
         {'thompson': {'color': '#4DAC26', 'linestyle': '-', 'marker': 'o'}}
     """
-    spare = zip(*map(itertools.cycle, (_SPARE_COLOURS, _LINES, _MARKERS)), strict=False)
+    spare = zip(*map(itertools.cycle, (_SPARE_COLOURS, _SPARE_LINES, _MARKERS)), strict=False)
     unused, found = dict(_KNOWN), {}
     for name in map(str, names):
         known = unused.pop(_ALIASES.get(name.lower(), name.lower()), None)

@@ -20,7 +20,7 @@ from pp_bandits.plots.sheet import Panels, Sheet, literal
 from pp_bandits.plots.style import styled
 
 Fits = xr.DataTree | Mapping[str, xr.DataTree]
-MOST_PARAMETERS, MOST_DOTS = 24, 1500
+MOST_PANELS, MOST_ROWS, MOST_DOTS = 6, 24, 1500
 MASSES = (0.5, 0.95)
 LEVELS = np.array([0.05, 0.5, 0.95])
 
@@ -40,6 +40,9 @@ def _shared(fits: Mapping[str, Marginals], kind: str, wanted: Sequence[Any] | No
     first, *others = (getattr(fit, f"{kind}s") for fit in fits.values())
     known = [name for name in first if all(name in other for other in others)]
     chosen = known if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+    if kind == "parameter":  # A site's name stands for all its entries.
+        entries = ([each for each in known if each.startswith(f"{name}[")] for name in chosen)
+        chosen = [each for name, own in zip(chosen, entries, strict=True) for each in own or [name]]
     if unknown := [name for name in chosen if name not in known]:
         raise ValueError(f"no {kind} {unknown[0]!r} among {validate.listing(known)}")
     if not chosen:
@@ -54,17 +57,20 @@ def _unshared(fits: Mapping[str, Marginals], kind: str) -> list[str]:
 
 
 def _parameters(
-    fits: Mapping[str, Marginals], wanted: Sequence[str] | None, checkpoints: Sequence[int]
+    fits: Mapping[str, Marginals],
+    wanted: Sequence[str] | None,
+    checkpoints: Sequence[int],
+    most: int,
 ) -> tuple[list[str], list[str]]:
     """The wanted parameters, or else those that matter most; and what that leaves out."""
     names = _shared(fits, "parameter", wanted)
     if wanted is not None:
         return names, []
     omitted = _unshared(fits, "parameter")
-    if (extra := len(names) - MOST_PARAMETERS) <= 0:
+    if (extra := len(names) - most) <= 0:
         return names, omitted
     score, which = _importance(_quantiles(fits, names, checkpoints))
-    kept = np.sort(np.argsort(-score, kind="stable")[:MOST_PARAMETERS])
+    kept = np.sort(np.argsort(-score, kind="stable")[:most])
     omitted.append(f"Left out: {extra:,} of {len(names):,} parameters, those {which}")
     return [names[at] for at in kept], omitted
 
@@ -135,8 +141,8 @@ def evolution(
 
     Args:
         fits: A result of `pb.fit`, or a dict of them by name, which are overlaid.
-        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, at most 24:
-            those on which the fits differ most, or that change most in a single fit.
+        parameters: Names such as `"w[high, age]"`, or a site's, such as `"w"`. By default, the six
+            on which the fits differ most, or that change most in a single fit.
         title: The heading. None leaves it out.
         ax: An Axes for each parameter, `(parameters,)`. By default, a new figure in the house
             style.
@@ -146,7 +152,7 @@ def evolution(
     """
     found = _read(fits)
     checkpoints = _shared(found, "checkpoint", None)
-    names, omitted = _parameters(found, parameters, checkpoints)
+    names, omitted = _parameters(found, parameters, checkpoints, MOST_PANELS)
     names, columns = _by_arm(next(iter(found.values())), names) if ax is None else (names, 1)
     rows = -(-len(names) // columns)
     height = 0.3 + max(1.8, rows * (0.5 + 0.2 * len(checkpoints)))
@@ -187,8 +193,8 @@ def forest(
     Args:
         fits: A result of `pb.fit`, or a dict of them by name.
         checkpoint: The number of rows seen. By default, the last checkpoint.
-        parameters: Names such as `"w[high, age]"`, `(parameters,)`. By default, at most 24:
-            those on which the fits differ most, or that are most clearly not 0 in a single fit.
+        parameters: Names such as `"w[high, age]"`, or a site's, such as `"w"`. By default, the 24
+            on which the fits differ most, or that are most clearly not 0 in a single fit.
         title: The heading, over a line that gives the checkpoint. None leaves out both.
         ax: One Axes to draw on. By default, a new figure in the house style.
 
@@ -197,7 +203,7 @@ def forest(
     """
     found = _read(fits)
     count = _checkpoint(found, checkpoint)
-    names, omitted = _parameters(found, parameters, [count])
+    names, omitted = _parameters(found, parameters, [count], MOST_ROWS)
     omitted += _undrawn(_quantiles(found, names, [count]))
     sheet = Sheet(ax, height=0.9 + (0.1 + 0.085 * len(found)) * len(names))
     (axes,), places, legend = sheet.panels, -np.arange(len(names)), []
@@ -229,7 +235,7 @@ def pair(
 
     Args:
         fits: A result of `pb.fit`, or a dict of them by name, which are overlaid.
-        parameters: Two to six names such as `"w[high, age]"`, `(n,)`.
+        parameters: Two to six names such as `"w[high, age]"`, `(n,)`, or a site of so many.
         checkpoint: The number of rows seen. By default, the last checkpoint.
         title: The heading, over a line that gives the checkpoint. None leaves out both.
         ax: A grid of Axes `(n, n)`, of which those above the diagonal are hidden. For two

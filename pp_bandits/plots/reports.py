@@ -13,14 +13,14 @@ from scipy import special
 
 from pp_bandits.analyse import metrics
 from pp_bandits.analyse.verdict import MAX_DISAGREEMENT, MAX_SD_FACTOR, MAX_SHIFT, MAX_TAIL_ERROR
+from pp_bandits.plots.assessments import errors_over_seeds
 from pp_bandits.plots.palette import Look, arm_looks, looks, words
 from pp_bandits.plots.sheet import Panels, Sheet
-from pp_bandits.plots.style import styled
+from pp_bandits.plots.style import LIMIT, percent, styled
 
 MOST_ARMS = 6
 # An axis that must reach past FAR is linear up to NEAR, and logarithmic from there.
 NEAR, FAR = 1, 10
-LIMIT: Any = {"color": "black", "linewidth": 0.9}
 OFF_SCALE: Any = {"marker": "$↑$", "markersize": 8, "linestyle": "none", "clip_on": False}
 WHOLE = {"color": "#555555", "linestyle": "-", "marker": "D"}
 VERDICTS: Any = {
@@ -98,20 +98,25 @@ def errors(
 
     A line gives the worst error among an arm's parameters, and shading marks the checkpoints that
     are not trusted. Past the six worst arms, the rest share a line, and the figure counts them. In
-    a report on several fits, each fit has a line, and nothing is shaded.
+    a report on several fits, each fit has a line, and nothing is shaded. For the runs of
+    `pb.assess`, each of up to five arms has a panel of its worst shift, then come the choices
+    changed, and each policy has a line.
 
     Args:
         report: The result of `pb.compare`, `(checkpoint, parameter)` or
-            `(method, checkpoint, parameter)`.
+            `(method, checkpoint, parameter)`; or that of `pb.assess`.
         title: The heading. None leaves it out.
-        bands: Whether to draw the 95% Monte Carlo intervals.
-        ax: Four Axes to draw on, `(4,)` or `(2, 2)`. By default, a new figure in the house style.
+        bands: Whether to draw the 95% intervals, of Monte Carlo error or over seeds.
+        ax: Four Axes to draw on, `(4,)` or `(2, 2)`; for runs, one for each panel. By default, a
+            new figure in the house style.
 
     Returns:
         The figure.
     """
     if not isinstance(report, xr.Dataset) or "mean_shift" not in report:
-        raise ValueError("plots.errors takes a result of pb.compare")
+        raise ValueError("plots.errors takes a result of pb.compare, or of pb.assess")
+    if "seed" in report.coords:
+        return errors_over_seeds(report, title, bands, ax)
     report = metrics.with_dims(report, "checkpoint")
     if "method" in report["mean_shift"].dims:
         styles = looks(report["method"].values)
@@ -139,16 +144,12 @@ def errors(
         axes.set(ylabel=error.label, xlim=(-0.5, len(places) - 0.5))
         axes.grid(axis="x", visible=False)
     for axes in sheet.panels[2:]:
-        axes.yaxis.set_major_formatter(_percent)
+        axes.yaxis.set_major_formatter(percent)
     sheet.label(x="Rows seen")
     legend |= keys | {"Limit of trust": Line2D([], [], **LIMIT)}
     legend |= {v.capitalize(): Patch(**look) for v, look in VERDICTS.items() if v in verdicts}
     about, names = "with 95% Monte Carlo intervals" * bands, [e.name for e in ERRORS.values()]
     return sheet.finish(title, setting=about, omitted=omitted, names=names, legend=legend.items())
-
-
-def _percent(share: float, _: Any) -> str:
-    return f"{100 * share:.4g}%"
 
 
 def _draw_limits(axes: Axes, limits: tuple[float, ...]) -> None:
@@ -186,12 +187,13 @@ def cost(report: xr.Dataset, title: str) -> Figure:
         worst = [*error.max("parameter").values, noise.values]
         for (name, look), x, y in zip(styles.items(), seconds, worst, strict=True):
             y = _on_scale(axes, x, y, look, keys)
-            legend["NUTS (noise alone)" if name == "NUTS" else name] = axes.scatter(
+            legend[name] = axes.scatter(
                 x, y, sizes, marker=look["marker"], facecolors="none", edgecolors=look["color"]
             )
+        keys["Within NUTS's own noise"] = axes.axhspan(0, noise.max(), color="#E4E4E4", zorder=0)
         axes.set(xscale="log", ylabel=label)
         _draw_limits(axes, (limit,))
-    sheet.panels[1].yaxis.set_major_formatter(_percent)
+    sheet.panels[1].yaxis.set_major_formatter(percent)
     sheet.label(x="Seconds for a fit, once compiled")
     legend |= keys | {"Limit of trust": Line2D([], [], **LIMIT)}
     about, names = "one mark a checkpoint, larger for more rows", [ERRORS[k].name for k in panels]

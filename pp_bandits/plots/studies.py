@@ -9,12 +9,11 @@ import xarray as xr
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from pp_bandits.analyse import metrics
 from pp_bandits.analyse.marginals import Marginals
 from pp_bandits.envs.dose import LEVELS
 from pp_bandits.plots.arviz_layer import draw_densities
-from pp_bandits.plots.curves import draw_curves, setting, shown_steps
-from pp_bandits.plots.digits import counted
+from pp_bandits.plots.curves import draw_differences, setting
+from pp_bandits.plots.digits import counted, given
 from pp_bandits.plots.palette import arm_looks, looks, unmarked, words
 from pp_bandits.plots.sheet import Sheet, literal
 from pp_bandits.plots.style import styled
@@ -91,16 +90,42 @@ def race(runs: xr.Dataset, seconds: Mapping[str, float], title: str) -> Figure:
     """Regret and wall time of the same policy under each inference method."""
     sheet = Sheet(None, 2, height=2.7, width_ratios=[3, 2])
     left, right = sheet.panels
-    regret = metrics.over_seeds(runs["regret"].isel(step=shown_steps(runs)))
-    legend = draw_curves(left, regret.sel(policy=list(seconds)), bands=True)
-    left.set(xlabel="Step", ylabel="Expected regret (95% interval)", ylim=(0, None))
+    legend = draw_differences(left, runs.sel(policy=list(seconds)), list(seconds)[-1], bands=True)
     labels = [literal(words(name), 12) for name in seconds]
     colours = [look["color"] for look in looks(seconds).values()]
     right.bar_label(right.bar(labels, list(seconds.values()), color=colours), fmt="%.3g s")
     right.set(ylabel="Seconds for all runs, once compiled")
     right.margins(y=0.12)
     right.grid(axis="x", visible=False)
-    return sheet.finish(title, setting=setting(runs), names=["Regret", "Time"], legend=legend)
+    return sheet.finish(
+        title, setting=setting(runs), names=["Paired regret", "Time"], legend=legend
+    )
+
+
+@styled
+def headline(
+    regret: xr.Dataset, fits: Mapping[str, xr.DataTree], best: float, about: str
+) -> Figure:
+    """Regret against the prior's width, beside some posteriors of an arm with no success."""
+    sheet = Sheet(None, 2, height=2.8)
+    left, right = sheet.panels
+    scales, legend = regret["prior_sd"].values, {}
+    for name, look in looks(regret["policy"].values).items():
+        own = regret.sel(policy=name)
+        half = own["upper"] - own["mean"]
+        legend[words(name)] = left.errorbar(scales, own["mean"], half, elinewidth=0.8, **look)[0]
+    left.set(xscale="log", xlabel="Prior sd of each arm's logit", ylim=(0, None))
+    left.set(ylabel="Regret (95% interval)", xticks=scales, xticklabels=list(map(given, scales)))
+    left.minorticks_off()
+    for name, look in looks(fits).items():
+        found = Marginals(fits[name])
+        curve = found.of(found.parameters[0], found.checkpoints[-1]).curve()
+        draw_densities([right], [curve], unmarked(look), floors=0)
+    legend["The best arm's logit"] = right.axvline(best, color="black", linestyle=":", linewidth=1)
+    right.set(xlabel="The arm's logit", ylabel="Density", ylim=(0, None), xlim=(-16, 4))
+    names = ["Thompson with each posterior", f"No success in {found.checkpoints[-1]}, prior sd 5"]
+    title = "With rare rewards, Laplace goes on trying bad arms"
+    return sheet.finish(title, setting=about, names=names, legend=legend.items())
 
 
 @styled

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from pp_bandits.io.files import PathLike, atomic
 
 P = ParamSpec("P")
+LIMIT: Any = {"color": "black", "linewidth": 0.9}
 _OTHER_SCRIPTS = ("Noto Serif CJK SC", "Noto Sans CJK SC", "Arial Unicode MS", "Microsoft YaHei")
 
 
@@ -40,6 +41,10 @@ def _settings() -> Any:
         "text.usetex": False,
         "pdf.fonttype": 42,
     }
+
+
+def percent(share: float, _: Any) -> str:
+    return f"{100 * share:.4g}%"
 
 
 def house_style() -> AbstractContextManager[None]:

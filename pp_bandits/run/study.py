@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from tqdm.auto import tqdm
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy
@@ -19,8 +18,9 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits, require_resolved
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
+from pp_bandits.core.progress import progress_of
 from pp_bandits.core.records import Problem
-from pp_bandits.core.runtime import precision, provenance
+from pp_bandits.core.runtime import active_device, precision, provenance
 from pp_bandits.core.trees import Packed, numbers_digest
 from pp_bandits.execute import batches, cluster
 from pp_bandits.execute.compiled import call
@@ -156,16 +156,15 @@ class Study:
         cluster.agree(repr((settings, jobs)))
 
         total, done, mine = results.done.size, results.done.sum(), dict[int, Batch]()
-        bar = tqdm(total=total, initial=done, unit="run", disable=not progress, leave=False)
         # Other processes learn of a need for float64 from the batches that are missing.
-        with bar, contextlib.suppress(NeedsFloat64):
+        with progress_of(total, int(done), progress) as advance, contextlib.suppress(NeedsFloat64):
             for number, batch in self._finished(programs, jobs):
                 cell, start, stop = jobs[number]
                 if folder:
                     folder.write(cell, start, batch)
                 results.add(cell, start, batch)
                 mine |= {number: batch} if is_shared else {}
-                bar.update(stop - start)
+                advance(stop - start)
         for number, batch in cluster.exchange(mine).items():
             results.add(*jobs[number][:2], batch)
         if folder:
@@ -226,7 +225,7 @@ class Study:
         for cell in self.cells:
             state = batches.size_in_bytes(_states.eval_shape(cell.loop))
             a_run = state + bytes_a_field * (FIELDS_A_POLICY + shared_fields)
-            lanes = batches.choose_lanes(cell.lanes, a_worker, state, a_run, self.batch_size)
+            lanes = batches.choose_lanes(cell.lanes, a_worker, a_run, self.batch_size)
             at_once = min(workers.count(workers[0]), -(-n_seeds // lanes) * len(self.cells))
             if (working := batches.WORKING_COPIES * a_run * lanes * at_once) > room:
                 raise ValueError(
@@ -265,6 +264,8 @@ class Study:
             "propensity_draws": self.draws,
             "delay": self.delay,
             "dtype": precision(),
+            # They round differently, so their runs would not be one study's.
+            "the kind of device, CPU or GPU,": active_device().platform,
             "the traced code": hashlib.sha256("".join(code).encode()).hexdigest(),
             "a number that the code reads": numbers_digest([cell.loop for cell in self.cells]),
         }
