@@ -11,6 +11,7 @@ import functools
 import multiprocessing
 import os
 import platform
+import resource
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from typing import Any
 from unittest import mock
 
 import benchmark_designs
+import benchmark_exact
 import benchmark_methods
 import numpy as np
 import pandas as pd
@@ -53,7 +55,8 @@ def work(name: str, n_arms: int = 0, n_features: int = 0) -> tuple[pb.Environmen
         return env, pb.policies.UCB1() if name == "UCB1" else beta
     kind = pb.models.Ordinal if name == "Ordinal Thompson" else pb.models.Logistic
     model = kind(n_arms or 3, n_features or 6)
-    policy = thompson(model, pb.NUTS() if name == "NUTS Thompson" else pb.Laplace())
+    method = name.split()[0].replace("Ordinal", "Laplace")
+    policy = thompson(model, getattr(pb, method)())
     if n_arms:
         return pb.envs.FromPrior(model, n_arms=n_arms, n_features=n_features), policy
     return pb.envs.Dose(), policy
@@ -128,6 +131,30 @@ def many_seeds() -> Row:
     seconds = timed(ours("Beta Thompson", 100_000, 2000, every=100))[0]
     what = "100,000 Bernoulli seeds, record_every=100, peak GB"
     return limit(what, float(peak_gb()), 1, f"{seconds:.1f} s with compilation", seconds)
+
+
+def one_long_run() -> Row:
+    seconds = timed(ours("Beta Thompson", 1, 2_000_000, every=1))[0]
+    return limit("One seed of 2,000,000 steps, peak GB", float(peak_gb()), 0.8, f"{seconds:.1f} s")
+
+
+def wide_file() -> Row:
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder) / "log.csv").open("w") as file:
+            print("arm,reward", *(f"c{at}" for at in range(998)), sep=",", file=file)
+            for _ in range(16_000):
+                print(
+                    *rng.integers(2, size=2),
+                    *rng.normal(size=998).round(3).tolist(),
+                    sep=",",
+                    file=file,
+                )
+        command = [sys.executable, "-m", "pp_bandits", "estimate", path, "--out", folder]
+        command += ["--arm", "arm", "--reward", "reward"]
+        seconds = timed(lambda: subprocess.run(command, capture_output=True, check=True))[0]
+        what = f"estimate on two columns of 1,000, in {path.stat().st_size / 1e6:.0f} MB, peak GB"
+    return limit(what, float(peak_gb(resource.RUSAGE_CHILDREN)), 0.6, f"{seconds:.1f} s")
 
 
 def agent_latency() -> Row:
@@ -213,6 +240,7 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
         (against_plain, "Ordinal Thompson", 128, 8, 5000, 5),
         (against_plain, "NUTS Thompson", 16, 8, 5000, 1 / 8),
     ],
+    "particles": [(against_plain, "SMC Thompson", 32, 8, 5000, 3)],
     "limits": [
         (ten_times_the_steps, BETA, 2048, 2000),
         (ten_times_the_steps, LAPLACE, 64, 5000),
@@ -238,6 +266,8 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
         *((scaling, LAPLACE, 64, 5000, *sizes) for sizes in ((3, 6), (10, 6), (3, 20), (3, 60))),
     ],
     "reading": [(table_read, 100_000), (table_read, 1_000_000)],
+    "exact": benchmark_exact.ROWS,
+    "memory": [(one_long_run,), (wide_file,)],
     "designs": benchmark_designs.ROWS,
     "wide": [
         (wide_table, 3, 20, 32, 15),
@@ -264,7 +294,12 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
 IN_THE_RELEASE = ("targets", "limits", "scaling", "reading", "wide", "starts", "demo")
 IN_ONE_PROCESS = ("fits", "loops")
 """Their rows share the measurements of a baseline."""
-OVER_THE_RELEASE = {agent_latency: 1 / 3}
+OVER_THE_RELEASE = {
+    (agent_latency,): 1 / 3,
+    (cold_demo,): 1,
+    **dict(zip(SECTIONS["targets"], (0.95, 0.95, 1.25, 1.5), strict=False)),
+    **dict.fromkeys(SECTIONS["wide"], 0.95),
+}
 """The least speed over the release's; for other rows it is 0.85."""
 
 
@@ -330,9 +365,9 @@ def main() -> None:
                 cost = row.pop("cost", None)
                 if theirs:
                     ratio = theirs[0]["cost"] / cost
-                    least = OVER_THE_RELEASE.get(job[0], 0.85)
+                    least = OVER_THE_RELEASE.get(job, 0.85)
                     row["over the release"] = f"{ratio:.2f}"
-                    row["at least"] = f"{least:.2g}" + " MISSED" * (ratio < least)
+                    row["at least"] = f"{least:.3g}" + " MISSED" * (ratio < least)
                 if not number:
                     print("|", " | ".join(row), "|\n|" + "---|" * len(row))
                 print("|", " | ".join(map(str, row.values())), "|", flush=True)

@@ -1,5 +1,6 @@
 """The benchmark's rows for sweeps, users' own models, trials, delays, masks and discounts."""
 
+import functools
 import subprocess
 import sys
 import tempfile
@@ -154,11 +155,58 @@ def trial(n: int = 4096) -> Row:
     return limit("The three-arm trial, over the time of vectorised NumPy", ours / theirs, 1, detail)
 
 
+def numpy_futility(n: int, looks: range) -> float:
+    """The share of futile trials: all at once, a block of patients at a time, on a grid."""
+    rng, grid, margin = np.random.default_rng(0), (np.arange(400) + 0.5) / 400, 16
+    counts, active, control = np.ones((2, n, 3)), np.ones((n, 3), bool), np.zeros(n, int)
+    running, futile = np.ones(n, bool), np.zeros(n, bool)
+    for more in np.diff([0, *looks]):
+        kept, own, runs = active[running], control[running], np.arange(running.sum())
+        pulls = rng.multinomial(more, kept / kept.sum(1, keepdims=True))
+        wins = rng.binomial(pulls, TRIAL_MEANS)
+        counts[:, running] += wins, pulls - wins
+        a, b = counts[:, running, :, None]
+        mass = special.softmax((a - 1) * np.log(grid) + (b - 1) * np.log1p(-grid), -1)
+        cdf = mass.cumsum(-1) - mass / 2
+        ahead, far_ahead = mass @ cdf.mT, mass[..., margin:] @ cdf[..., :-margin].mT
+        for _ in range(3):
+            better = np.where(kept, ahead[runs, :, own], 0)
+            kept &= better >= 0.01
+            kept[runs, own] = better.max(1) <= 0.99
+            own = np.where(better.max(1) > 0.99, better.argmax(1), own)
+        dropped = kept & (far_ahead[runs, :, own] < 0.1) & (np.arange(3) != own[:, None])
+        kept &= ~dropped
+        active[running], control[running], goes_on = kept, own, kept.sum(1) > 1
+        futile[running] = dropped.any(1) & ~goes_on
+        running[running] = goes_on
+    return float(futile.mean())
+
+
+def futility(against: str, n: int = 8192) -> Row:
+    looks, env = range(400, 2001, 200), pb.envs.Bernoulli(TRIAL_MEANS)
+    policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Proportional(power=0))
+    run = simulation(env, pb.Trial(policy, looks=looks, control=0, futility=(0.04, 0.9)), 2000, n)
+    if against == "vectorised NumPy":
+        other, most = functools.partial(numpy_futility, n, looks), 1
+    else:
+        other, most = simulation(env, pb.Trial(policy, looks=looks), 2000, n), 2
+    ours, theirs = best_times(run, other)
+    futile = (
+        f"{float((run()['ending'] == 'futility').mean()):.3f} and {numpy_futility(n, looks):.3f}"
+    )
+    detail = (
+        f"{n / ours:,.0f} trials/s against {n / theirs:,.0f}; {futile} futile, ours and NumPy's"
+    )
+    return limit(f"The futility design, over the time of {against}", ours / theirs, most, detail)
+
+
 ROWS: list[tuple[Any, ...]] = [
     (cold_sweep,),
     (own_model,),
     (own_agent,),
     (trial,),
+    (futility, "vectorised NumPy"),
+    (futility, "one with no control"),
     *(
         (overhead, feature, work)
         for work in ("Beta Thompson", "Laplace Thompson")

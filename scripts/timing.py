@@ -56,6 +56,6 @@ def mean_and_se(values: Any) -> str:
 
 def limit(what: str, found: float, most: float, detail: str, cost: float | None = None) -> Row:
     """`cost` is the time to set beside another commit's."""
-    verdict = f"{most:g}" + ("" if found <= most else " MISSED")
-    row = {"work": what, "measured": f"{found:.2f}", "at most": verdict, "detail": detail}
+    verdict = f"{most:.3g}" + ("" if found <= most else " MISSED")
+    row = {"work": what, "measured": f"{found:.3g}", "at most": verdict, "detail": detail}
     return row | {"cost": cost}

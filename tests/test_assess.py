@@ -31,7 +31,7 @@ def judged():
 
 def test_the_runs_are_those_of_simulate(judged):
     plain = pb.simulate(ARMS, judged[0], steps=30, seeds=6, delay=2)
-    xr.testing.assert_equal(judged[1][list(plain.data_vars)], plain)
+    xr.testing.assert_equal(judged[1][list(plain.data_vars)], plain.drop_vars("arm_name"))
 
 
 def test_it_judges_the_state_that_was_acted_on_and_not_a_fresh_fit(judged):

@@ -58,15 +58,49 @@ def trials(env, policy, design, seeds, steps=2000):
 def test_it_agrees_with_adaptr(case):
     *study, superiority, other, size = ADAPTR[case]
     runs = trials(*study, seeds=8192)
-    found = (
-        runs["ending"] == "superiority",
-        runs["ending"].isin(["futility", "equivalence"]),
-        runs["size"],
-    )
+    has_won = runs["ending"] == "superiority"
+    stopped = runs["ending"].isin(["futility", "equivalence"])
+    assert ((runs["winner"] >= 0) == has_won).all()
+    if "futility" in study[2]:
+        # adaptr also tests an arm that it has just dropped as inferior for futility, which that arm
+        # cannot fail to meet. So it counts a trial as futile if the last to go was not the control.
+        went = runs["dropped_at"]
+        relabelled = has_won & (went[:, 1:].max("arm_name") >= went[:, 0])
+        print(f"{float(has_won.mean()):.4f} have a winner before relabelling")
+        has_won, stopped = has_won & ~relabelled, stopped | relabelled
+    found = has_won, stopped, runs["size"]
     print([round(float(each.mean()), 4) for each in found])
     for values, known in zip(found, (superiority, other, size), strict=True):
         assert_mean(values, *known)
-    assert ((runs["winner"] >= 0) == found[0]).all()
+
+
+def plain_trial(rng, means):
+    """The futility design by its written rules, with draws."""
+    wins, losses, active, control = np.ones(3), np.ones(3), {0, 1, 2}, 0
+    for more in np.diff([0, *LOOKS]):
+        pulls = np.bincount(rng.choice(sorted(active), more), minlength=3)
+        won = rng.binomial(pulls, means)
+        wins, losses = wins + won, losses + pulls - won
+        draws = rng.beta(wins, losses, (4000, 3))
+        while True:
+            lead = draws - draws[:, [control]]
+            better = (lead > 0).mean(0)
+            active = {arm for arm in active if arm == control or better[arm] >= 0.01}
+            if better[best := max(active, key=better.__getitem__)] <= 0.99:
+                break
+            active, control = active - {control}, best
+        futile = {arm for arm in active - {control} if (lead[:, arm] < 0.04).mean() > 0.9}
+        if len(active := active - futile) == 1:
+            return "futility" if futile else "superiority"
+    return "limit"
+
+
+@pytest.mark.slow
+def test_the_futility_design_ends_as_the_plain_loop_does():
+    rng, ours = np.random.default_rng(0), trials(BETTER, counts(3, EQUAL), FUTILE, 8192)["ending"]
+    plain = np.array([plain_trial(rng, BETTER.means) for _ in range(1500)])
+    for ending in ("superiority", "futility", "limit"):
+        assert_mean(plain == ending, float((ours == ending).mean()), 0.5 / 8192**0.5)
 
 
 def after(wins, **design):
@@ -191,9 +225,7 @@ def test_a_calibrated_design_errs_in_5_percent_of_fresh_trials():
     fresh = range(10**6, 10**6 + 20_000)
     runs = pb.simulate(env, policies, steps=2000, seeds=fresh, record_every=2000)
     rate = pb.metrics.trial(runs).sel(quantity="winner").squeeze()
-    print(
-        f"{found['value'].item():.4f} gives {rate['lower'].item():.4f} to {rate['upper'].item():.4f}"
-    )
+    print(found["value"].item(), rate.reset_coords(drop=True).to_pandas())
     assert rate["lower"] < 0.05 < rate["upper"]
 
 

@@ -1,6 +1,9 @@
 """What can be known of the GPU path without a GPU: its programs are lowered, or run on the CPU."""
 
+import os
 import re
+import tomllib
+from importlib import metadata
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +15,15 @@ import xarray as xr
 from helpers import assert_mean, thompson
 from jax import lax
 from jax.extend.core import subjaxprs
-from test_parts import CASES, LOGISTIC, TABLE
+from pages import ROOT
+from test_parts import CASES, LOGISTIC, METHODS, TABLE
 
 import pp_bandits as pb
+from pp_bandits.core.runtime import known_options
 from pp_bandits.core.trees import Packed
-from pp_bandits.execute import batches
+from pp_bandits.execute import batches, compiled
 from pp_bandits.execute.compiled import call, executable
-from pp_bandits.run.learner import prepare
+from pp_bandits.run.learner import Streams, prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 
 DOSE_POLICY = thompson(pb.models.Logistic(3, 6))
@@ -49,8 +54,12 @@ QUICK = ("Laplace", "own model")
 )
 def test_for_cuda_products_are_in_full_precision_and_nothing_calls_the_host(name):
     text = trace_of(*ALL[name]).lower(lowering_platforms=("cuda",)).as_text()
+    assert "dot_general" in text or name not in QUICK
+    assert_suits_cuda(text)
+
+
+def assert_suits_cuda(text):
     products = re.findall(r"stablehlo.dot_general.*", text)
-    assert products or name not in QUICK
     assert all("precision = [HIGHEST, HIGHEST]" in each for each in products)
     assert not re.search("callback|lapack", text)
 
@@ -61,12 +70,80 @@ def equations(jaxpr):
         yield from equations(inner)
 
 
+def waits_in(jaxpr):
+    """A loop of unknown length waits for the host, and so does a conditional."""
+    return {each.primitive.name for each in equations(jaxpr)} & {"while", "cond"}
+
+
 @pytest.mark.usefixtures("as_on_a_gpu")
-def test_a_conjugate_run_has_no_loop_of_unknown_length():
-    policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), 7)
-    jaxpr = trace_of(policy, pb.envs.Bernoulli([0.4, 0.5])).jaxpr.jaxpr
-    kinds = [each.primitive.name for each in equations(jaxpr)]
-    assert "scan" in kinds and "while" not in kinds
+@pytest.mark.parametrize("alpha", [1, 0.5])
+def test_a_conjugate_run_never_waits_for_the_host(alpha):
+    policy = thompson(pb.models.BetaBernoulli(2, alpha=alpha), pb.Conjugate(), 7)
+    assert not waits_in(trace_of(policy, pb.envs.Bernoulli([0.4, 0.5])).jaxpr.jaxpr)
+    assert waits_in(trace_of(DOSE_POLICY, pb.envs.Dose()).jaxpr.jaxpr)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("name", ALL)
+def test_between_refits_no_part_waits_for_the_host(name):
+    loop = loop_of(*ALL[name])
+
+    def step(state, seed):
+        keys = Streams.of(seed)
+        now = loop.env.step(loop.env.init(keys.env_init), 0, keys.rounds)[1]
+        shown = pb.Context(x=now.means if loop.learner.sees_means else now.x)
+        arm = loop.learner.act(state, shown, keys.choices).arm
+        row = pb.Observation(x=now.x, arm=arm, reward=now.rewards[arm], prob=now.means[arm])
+        return loop.learner.observe(state, row)
+
+    seeds = np.arange(4, dtype=np.uint32)
+    states = jax.eval_shape(jax.vmap(lambda seed: loop.learner.start(Streams.of(seed))), seeds)
+    assert not waits_in(jax.make_jaxpr(jax.vmap(step))(states, seeds).jaxpr)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
+@pytest.mark.parametrize("name", METHODS)
+def test_every_program_of_fit_and_assess_suits_cuda(name, monkeypatch):
+    policy, texts, machine_for = METHODS[name], [], compiled.machine_for
+
+    def lowering(trace, device):
+        texts.append(trace.lower(lowering_platforms=("cuda",)).as_text())
+        return machine_for(trace, device)
+
+    monkeypatch.setattr(compiled, "machine_for", lowering)
+    monkeypatch.setattr(compiled, "active_device", lambda: jax.devices("cpu")[0])
+    options = {"steps": 20, "seeds": 2, "reference": policy.inference, "draws": 25}
+    assert pb.assess(TABLE, {"p": policy}, **options)["p_best"].notnull().all()
+    assert len(texts) >= 3  # The loop, and the two programs of a fit.
+    for text in texts:
+        assert_suits_cuda(text)
+
+
+def test_a_checkpoint_from_another_kind_of_device_is_refused_for_that(request, tmp_path):
+    def run():
+        policies = {"ts": thompson(pb.models.BetaBernoulli(3), pb.Conjugate())}
+        pb.simulate(TABLE, policies, steps=5, seeds=2, checkpoint=tmp_path)
+
+    run()
+    request.getfixturevalue("as_on_a_gpu")
+    with pytest.raises(ValueError, match="kind of device"):
+        run()
+
+
+def test_an_option_that_xla_has_dropped_costs_only_speed(monkeypatch):
+    assert known_options(compiled._CPU_OPTIONS) == compiled._CPU_OPTIONS
+    monkeypatch.setitem(compiled._CPU_OPTIONS, "xla_cpu_renamed_since", True)
+    runs = pb.simulate(pb.envs.Bernoulli([0, 1]), {"p": pb.policies.Fixed(0)}, steps=13, seeds=3)
+    assert (runs["regret"][..., -1] == 13).all()
+
+
+def test_the_suite_shares_a_gpu_and_the_extra_is_one_that_jax_has():
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["cuda"] == ["jax[cuda13]"]
+    assert "cuda13" in metadata.metadata("jax").get_all("Provides-Extra")
 
 
 @pytest.mark.slow

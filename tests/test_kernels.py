@@ -86,7 +86,7 @@ def test_beta_draws_follow_their_distribution(small):
     )
     logits = over_keys(
         lambda key: beta.beta_logits(
-            key, jnp.float32(a), jnp.float32(b), least=jnp.float32(a.min())
+            key, jnp.float32(a), jnp.float32(b), small_shapes=bool(a.min() < 1)
         ),
         100_000,
     )

@@ -260,8 +260,10 @@ def test_a_folder_with_other_settings_is_refused(tmp_path):
 def test_two_processes_give_the_runs_of_one(whole_study, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
+    # The second has more workers, and so would choose smaller batches.
+    devices = [{"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": count} for count in "15"]
     processes = [
-        start_study(tmp_path / f"{rank}.nc", "", address, rank, JAX_PLATFORMS="cpu")
+        start_study(tmp_path / f"{rank}.nc", "", address, rank, **devices[rank])
         for rank in range(2)
     ]
     try:

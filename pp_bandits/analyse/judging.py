@@ -52,7 +52,7 @@ class Judge:
 
     def entries(self, labels: dict[str, list[str]]) -> dict[str, str]:
         """Each parameter's name and its arm's, given the names along some axes."""
-        found, shapes = {}, self._target.density.entry("sites").results
+        found, shapes = dict[str, str](), self._target.density.entry("sites").results
         for site in self._target.sites:
             sizes = dict(zip(site.dims, shapes[site.name].shape, strict=False))
             axes = {
@@ -102,7 +102,7 @@ class Judge:
             "trusted": is_judged and passes and not ours.too_few(0),
         }
 
-    def _contexts(self, x: NDArray[Any]) -> NDArray[Any]:
+    def _contexts(self, x: Any) -> NDArray[Any]:
         spaced = x[np.linspace(0, len(x) - 1, CONTEXTS).astype(int)].astype(self._dtype)
         return contexts_from(self._target, spaced, self._of_arms, CONTEXTS)
 
@@ -121,7 +121,7 @@ class Judge:
         parts = []
         for site in self._target.sites:
             shape = self._target.density.entry("sites").results[site.name].shape
-            given = truth.get(f"true_{stored_name(site.name)}")
+            given: Any = truth.get(f"true_{stored_name(site.name)}")
             is_known = given is not None and given.shape == shape
             parts.append(np.ravel(given if is_known else np.full(shape, np.nan)))
         true = np.concatenate(parts)

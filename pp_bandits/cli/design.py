@@ -30,8 +30,8 @@ def study(options: Options, args: argparse.Namespace) -> Report:
             measured(found["rate"].item(), found["se"].item()),
         )
         findings.append(
-            f"A superiority of {given(superiority)} gives a winner in {rate} of fresh trials of the "
-            f"first scenario (95% interval {found['lower']:.4f} to {found['upper']:.4f})."
+            f"A superiority of {given(superiority)} gives a winner in {rate} of fresh trials of "
+            f"the first scenario (95% interval {found['lower']:.4f} to {found['upper']:.4f})."
         )
         data["calibration"] = {
             name: found[name].item() for name in ("value", "rate", "lower", "upper")
@@ -127,7 +127,8 @@ def _rules(trial: pb.Trial) -> str:
     if trial.control is None:
         text = (
             f"An arm is dropped when its chance of being best is under {low}, and wins when that "
-            f"chance is over {high}. Its last rivals are dropped only when each is under 1 minus that."
+            f"chance is over {high}. Its last rivals are dropped only when each is under 1 "
+            "minus that."
         )
     else:
         text = (
@@ -136,7 +137,8 @@ def _rules(trial: pb.Trial) -> str:
         )
     for name in ("futility", "equivalence"):
         if margin := getattr(trial, name):
-            text += f" For {name}, the margin is {given(margin[0])} and the chance {_listed(margin[1])}."
+            size, chance = map(_listed, margin)
+            text += f" For {name}, the margin is {size} and the chance {chance}."
     return text
 
 

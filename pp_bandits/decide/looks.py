@@ -79,7 +79,10 @@ def _promoted(belief: Belief, limits: Thresholds, control: Array) -> tuple[Array
         active &= is_control | ~(better < limits.inferiority)
         better = jnp.where(active & ~is_control, better, 0)
         is_beaten = better.max() > limits.superiority
-        successor = jnp.where(is_beaten, better.argmax().astype(jnp.int32), control)
+        # Several may be sure to beat it, to within rounding. They are then held against each other.
+        are_surest = (better > limits.superiority) & (better > better.max() - 1e-5)
+        highest = jnp.where(are_surest, ahead.sum(1), -1).argmax().astype(jnp.int32)
+        successor = jnp.where(is_beaten, highest, control)
         return active & ~(is_control & is_beaten), successor
 
     return lax.fori_loop(0, belief.n_arms, turn, (belief.available, control))

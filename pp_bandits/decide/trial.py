@@ -206,7 +206,7 @@ class Trial(Wrapper):
         belief = self.policy.belief(inner, typical, fork(key, 1)).among(before.dropped_for == 0)
         if state.blind_looks is not None:
             blind = ~(belief.effective_draws >= ENOUGH_OF_THE_DRAWS * inner.target.draws_asked)
-            limits = limits.unreachable_if(blind)
+            limits = limits.unreachable_if(jnp.asarray(blind))
             state = state._replace(blind_looks=state.blind_looks + jnp.int32(blind & is_open))
         if self.control is None:
             reasons, leader, ending = without_control(belief, limits)

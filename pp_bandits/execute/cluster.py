@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 from typing import Any
 
 import jax
@@ -21,6 +22,12 @@ def agree(settings: str) -> None:
             "the processes of this job differ in their settings, or in the batches that their "
             "checkpoint folders hold; give all the same arguments and one shared folder"
         )
+
+
+def least_of_all(numbers: list[int]) -> list[int]:
+    """Each number's least value in any process, as long as all give as many."""
+    others = (json.loads(each) for each in _from_the_others(json.dumps(numbers).encode()))
+    return list(map(min, zip(numbers, *others, strict=False)))
 
 
 def exchange(batches: dict[int, Batch]) -> dict[int, Batch]:

@@ -28,7 +28,7 @@ class Shapes(NamedTuple):
         return {}
 
     def after(self, rows: Rows, first: Array | int) -> "Shapes":
-        def by_arm(term: object, chunk: Rows, weight: Array) -> Array:
+        def by_arm(term: Array | float, chunk: Rows, weight: Array) -> Array:
             is_own = jax.nn.one_hot(chunk.arm, len(self.centre), axis=0, dtype=float)
             return (is_own * (weight * term)[None]).sum(1)
 

@@ -213,7 +213,7 @@ def _advance(
         both = (now.clouds, now.cumulative), (cloud, cumulative)
         placed = jax.tree.map(lambda whole, own: with_entry(whole, own, block), *both)
         counts = now.failed_fits + jnp.int32(failed), now.unmixed_fits + jnp.int32(unmixed)
-        return SMCState(*placed, now.is_current & ~failed, *counts)
+        return SMCState(placed[0], placed[1], now.is_current & ~failed, *counts)
 
     def note(row: Array, pulled: Array) -> Array:
         return pulled | (jnp.minimum(entry(rows.arm, row), len(blocks) - 1) == index)

@@ -123,8 +123,8 @@ class Results:
             for group, arrays in self.arrays.items()
             for name, values in arrays.items()
         }
-        for name in self.arrays["outcome"].keys() & _WORDS.keys():
-            variables[name] = variables[name][0], np.array(_WORDS[name])[variables[name][1]]
+        for coded in self.arrays["outcome"].keys() & _WORDS.keys():
+            variables[coded] = variables[coded][0], np.array(_WORDS[coded])[variables[coded][1]]
         coords: dict[str, Any] = {
             **layout.grid,
             "policy": layout.policies,

@@ -105,7 +105,7 @@ def p_best(
     found = metrics.over_seeds(runs["p_best"])
     arms, omitted = _highest(found["mean"], "arm_name", "least likely to be best")
     sheet = _sheet(ax, len(arms))
-    ring = {"linestyle": "none", "marker": "o", "markersize": 8, "markerfacecolor": "none"}
+    ring: Any = {"linestyle": "none", "marker": "o", "markersize": 8, "markerfacecolor": "none"}
     for axes, arm in zip(sheet.panels, arms, strict=True):
         legend = _by_checkpoint(axes, found.sel(arm_name=arm), styles, bands)
         if "reference_p_best" in runs:
@@ -147,7 +147,7 @@ def ranks(
         raise ValueError(f"no checkpoint {count!r} among {known}")
     sheet, levels = _sheet(ax, len(styles), sharey=True), np.linspace(0, 1, 201)
     for axes, (name, look) in zip(sheet.panels, styles.items(), strict=True):
-        own = runs["rank"].sel(policy=name, checkpoint=count).dropna("parameter", how="all")
+        own: Any = runs["rank"].sel(policy=name, checkpoint=count).dropna("parameter", how="all")
         own = own.dropna("seed").transpose("parameter", "seed").values
         for each in np.sort(own):
             excess = np.searchsorted(each, levels, "right") / len(each) - levels

@@ -126,13 +126,13 @@ class _Assessment(Study):
 
     def _prepare(self, policy: Policy, problem: Problem, **options: Any) -> Prepared:
         validate.instance("a policy", policy, Policy)
-        bayes = bayes_within(policy)
-        inspect = bayes and functools.partial(_inspect, bayes, self.shape[0] * self.shape[1])
-        prepared = prepare(policy, problem, inspect=inspect, **options)
-        self.judges.append(
-            bayes and Judge(bayes.target(problem), problem, self.reference, self.shape)
-        )
         self.earlier = options["history"]
+        if not (bayes := bayes_within(policy)):
+            self.judges.append(None)
+            return prepare(policy, problem, **options)
+        inspect = functools.partial(_inspect, bayes, self.shape[0] * self.shape[1])
+        prepared = prepare(policy, problem, inspect=inspect, **options)
+        self.judges.append(Judge(bayes.target(problem), problem, self.reference, self.shape))
         return prepared
 
     def _completed(self, cell: int, seeds: Any, batch: Batch) -> Batch:

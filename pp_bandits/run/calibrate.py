@@ -94,8 +94,8 @@ def calibrate(
     if excess(ends[0]) * excess(ends[1]) > 0:
         raise ValueError(
             f"the rate is {tried[ends[0]]:.3g} at {ends[0]:g} and {tried[ends[1]]:.3g} at "
-            f"{ends[1]:g}, so the target {target:g} lies outside that range; widen between=, or see "
-            "whether another rule makes the errors"
+            f"{ends[1]:g}, so the target {target:g} lies outside that range; widen between=, or "
+            "see whether another rule makes the errors"
         )
     finest = 1e-6 * (ends[1] - ends[0])
     optimize.brentq(excess, *ends, xtol=finest, maxiter=MOST_TRIES, disp=False)

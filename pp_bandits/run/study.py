@@ -20,7 +20,7 @@ from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.progress import progress_of
 from pp_bandits.core.records import Problem
-from pp_bandits.core.runtime import active_device, precision, provenance
+from pp_bandits.core.runtime import on_cpu, precision, provenance
 from pp_bandits.core.trees import Packed, numbers_digest
 from pp_bandits.execute import batches, cluster
 from pp_bandits.execute.compiled import call
@@ -147,10 +147,11 @@ class Study:
             for stored in folder.batches():
                 results.add(*stored)
 
+        # Nodes that differ in cores or memory choose other widths, and must share one list of jobs.
+        sizes = cluster.least_of_all([self.batch_size or each.lanes for each in programs])
         jobs = []
-        for cell, program in enumerate(programs):
-            spans = batches.spans(~results.done[cell], self.batch_size or program.lanes)
-            jobs += [(cell, *span) for span in spans]
+        for cell, size in enumerate(sizes):
+            jobs += [(cell, *span) for span in batches.spans(~results.done[cell], size)]
         # Interleaved, so that threads compile different policies at the same time.
         jobs.sort(key=lambda job: job[1])
         cluster.agree(repr((settings, jobs)))
@@ -242,7 +243,8 @@ class Study:
             seeds=self.seeds,
             steps=self.steps,
             record_every=self.record_every,
-            **self.names,
+            arm_names=self.names["arm_names"],
+            feature_names=self.names["feature_names"],
             environments=self.environments,
             paths=[cell.path for cell in self.cells],
             settings=[cell.settings for cell in self.cells],
@@ -265,7 +267,7 @@ class Study:
             "delay": self.delay,
             "dtype": precision(),
             # They round differently, so their runs would not be one study's.
-            "the kind of device, CPU or GPU,": active_device().platform,
+            "the kind of device, CPU or GPU,": "CPU" if on_cpu() else "GPU",
             "the traced code": hashlib.sha256("".join(code).encode()).hexdigest(),
             "a number that the code reads": numbers_digest([cell.loop for cell in self.cells]),
         }

@@ -15,7 +15,7 @@ from pp_bandits.io.tables import grid
 from pp_bandits.io.tables.grid import note
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
-CHUNK_ROWS = 10_000
+CHUNK_CELLS = 300_000
 
 
 def read(path: Path, encoding: str, separator: str | None) -> grid.Grid:
@@ -54,10 +54,10 @@ def _regularity(lines: list[str], separator: str) -> float:
 
 
 def _frame(rows: Iterator[tuple[int, Sequence[str]]]) -> pd.DataFrame:
-    chunks, n_rows = [], 0
-    while chunk := dict(itertools.islice(rows, CHUNK_ROWS)):
-        n_rows += len(chunk)
-        grid.check_size(n_rows, max(map(len, chunk.values())))
+    chunks, n_rows, width = [], 0, grid.MAX_COLUMNS
+    while chunk := dict(itertools.islice(rows, CHUNK_CELLS // width)):
+        n_rows, width = n_rows + len(chunk), max(map(len, chunk.values()))
+        grid.check_size(n_rows, width)
         texts = itertools.zip_longest(*chunk.values())
         columns = (pyarrow.array(each, "large_string") for each in texts)
         cells = dict(enumerate(map(pd.arrays.ArrowStringArray, columns)))
