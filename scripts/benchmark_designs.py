@@ -191,12 +191,9 @@ def futility(against: str, n: int = 8192) -> Row:
     else:
         other, most = simulation(env, pb.Trial(policy, looks=looks), 2000, n), 2
     ours, theirs = best_times(run, other)
-    futile = (
-        f"{float((run()['ending'] == 'futility').mean()):.3f} and {numpy_futility(n, looks):.3f}"
-    )
-    detail = (
-        f"{n / ours:,.0f} trials/s against {n / theirs:,.0f}; {futile} futile, ours and NumPy's"
-    )
+    futile = float((run()["ending"] == "futility").mean()), numpy_futility(n, looks)
+    detail = f"{n / ours:,.0f} trials/s against {n / theirs:,.0f}; "
+    detail += "{:.3f} are futile, and {:.3f} of NumPy's".format(*futile)
     return limit(f"The futility design, over the time of {against}", ours / theirs, most, detail)
 
 

@@ -43,10 +43,8 @@ def assess(seeds: int = 100, looped: int = 10) -> Row:
             pb.compare(fits[0], reference=fits[1])
 
     run(seeds=2), loop(1)
-    before, ours, after = (
-        timed(job)[0]
-        for job in (lambda: loop(looped // 2), lambda: run(seeds=seeds), lambda: loop(looped // 2))
-    )
+    half = functools.partial(loop, looped // 2)
+    before, ours, after = (timed(job)[0] for job in (half, lambda: run(seeds=seeds), half))
     theirs = (before + after) * seeds / looped
     what = "assess, 100 seeds by four checkpoints, over fit and compare in a loop"
     return limit(what, ours / theirs, 1 / 3, f"{ours:.0f} s against {theirs:.0f} s")

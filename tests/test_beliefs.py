@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import pp_bandits as pb
 from pp_bandits.kernels import best, tails
+from pp_bandits.kernels.beta import beta_quantiles
 
 SHAPES = st.lists(st.floats(0, 3.7).map(lambda e: 10**e / 2), min_size=6, max_size=6)
 RNG, N = np.random.default_rng(0), 200_000
@@ -20,7 +21,7 @@ RNG, N = np.random.default_rng(0), 200_000
 def _of_betas(alpha, beta, level, margin):
     arms, everyone = best.beta_arms(alpha, beta), jnp.ones(3, bool)
     return (
-        tails.quantiles(arms, level),
+        (tails.quantiles(arms, level), beta_quantiles(alpha, beta, jax.scipy.special.ndtri(level))),
         tails.ahead(arms, margin, True),
         tails.within(arms, margin, everyone, True),
     )
@@ -31,7 +32,8 @@ def test_quadrature_on_betas(shapes, level, margin):
     alpha, beta = np.float32(shapes).reshape(2, 3)
     quantiles, ahead, within = _of_betas(alpha, beta, np.float32(level), np.float32(margin))
     exact = stats.beta(alpha, beta)
-    assert (abs(quantiles - exact.ppf(level)) < 0.06 * exact.std() + 1e-6).all()
+    are_near = abs(np.array(quantiles) - exact.ppf(level)) < 0.06 * exact.std() + 1e-6
+    assert are_near[0].all() and are_near[1, np.minimum(alpha, beta) >= 1].all()
     draws = np.random.default_rng(0).beta(alpha, beta, (N, 3))
     shares = (draws[:, :, None] - draws[:, None] > margin).mean(0)
     assert np.asarray(ahead) == pytest.approx(shares, abs=0.008)
@@ -100,13 +102,14 @@ def first_chances(rule, alpha, beta, **context):
     return agent.choose(**context).probs
 
 
-def test_ids_plays_the_mixture_with_the_least_ratio():
-    alpha, beta = [60, 2, 1], [40, 3, 9]
-    draws = np.random.default_rng(0).beta(alpha, beta, (10**6, 3))
+@pytest.mark.parametrize("n_arms", [3, 10])
+def test_ids_plays_the_mixture_with_the_least_ratio(n_arms):
+    alpha, beta = [60, 2, *[2] * (n_arms - 2)], [40, 3, *range(7, 5 + n_arms)]
+    draws = np.random.default_rng(0).beta(alpha, beta, (10**6, n_arms))
     p_best = np.bincount(draws.argmax(1)) / len(draws)
-    given = np.array([draws[draws.argmax(1) == arm].mean(0) for arm in range(3)])
+    given = np.array([draws[draws.argmax(1) == arm].mean(0) for arm in range(n_arms)])
     regret, information = draws.max(1).mean() - draws.mean(0), p_best @ (given - draws.mean(0)) ** 2
-    mixtures = np.random.default_rng(1).dirichlet([0.1] * 3, 100_000)
+    mixtures = np.random.default_rng(1).dirichlet([0.1] * n_arms, 100_000)
     chances = first_chances(pb.rules.IDS(), alpha, beta)
     least = ((mixtures @ regret) ** 2 / (mixtures @ information)).min()
     assert (chances @ regret) ** 2 / (chances @ information) < 1.005 * least

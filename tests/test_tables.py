@@ -220,3 +220,17 @@ def test_a_shuffled_index_is_no_feature_and_percentages_keep_their_spelling(tmp_
     env = pb.tables.read_labelled(tmp_path / "sample.csv", label="off", categorical=["v"])
     assert env.feature_names == ["intercept", "v=1.1", "v=1.10", "v=1.2"]
     assert env.arm_names == ["5%", "10%"]
+
+
+def test_a_few_columns_of_a_wide_file_read_as_they_do_of_a_frame(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(80, 120)).round(2)).add_prefix("c")
+    frame["c70"], frame["c119"] = rng.choice(["a", "b"], 80), rng.integers(2, size=80)
+    text = "A title\n" + frame.to_csv(index=False, sep=";", decimal=",")
+    (path := tmp_path / "wide.csv").write_text(text)
+    for options in ({"arm": "C70", "features": ["c90", "c3"]}, {"arm": 71, "features": ["c90"]}):
+        logs = (pb.tables.read_log(each, reward="c119", **options) for each in (path, frame))
+        assert next(logs).equals(next(logs))
+    path.write_text(text + "1;" * 120 + "1\n")
+    with pytest.raises(ValueError, match="line 83 .* more cells than the header"):
+        pb.tables.read_log(path, arm="c70", reward="c119", features=())

@@ -17,9 +17,16 @@ from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Choice, Context, Observation, Problem
 from pp_bandits.core.trees import snapshot
 from pp_bandits.decide.rescaling import Rescaling, rescaled
-from pp_bandits.decide.rule import SPREADS, Rule, checked_choice, draws_needed_for, reads_of
+from pp_bandits.decide.rule import (
+    CHANCES,
+    SPREADS,
+    Rule,
+    checked_choice,
+    draws_needed_for,
+    reads_of,
+)
 from pp_bandits.inference.base import Drawn, Inference
-from pp_bandits.inference.belief import DRAWS_FOR_CHANCES, Belief
+from pp_bandits.inference.belief import Belief
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.conflict import can_conflict, conflicts
 from pp_bandits.model.reading import target_to_fit
@@ -189,7 +196,7 @@ class Bayes(Policy):
     def lanes(self, problem: Problem) -> int:
         target, method = self._target_and_method(problem)
         # Quadrature fills a vector by itself, and many runs of it would overflow the cache.
-        is_heavy = draws_needed_for(self.rule, target.n_arms) >= DRAWS_FOR_CHANCES
+        is_heavy = CHANCES & {*reads_of(self.rule, target.n_arms)}
         return min(method.lanes(target), 16) if is_heavy else method.lanes(target)
 
     def target(self, problem: Problem) -> Target:

@@ -11,11 +11,12 @@ from pp_bandits.core.conformance import is_choice
 from pp_bandits.core.errors import explained
 from pp_bandits.core.overrides import reset_shortcuts
 from pp_bandits.core.records import Choice
-from pp_bandits.inference.belief import DRAWS_FOR_CHANCES, Belief
-from pp_bandits.inference.posteriors import DRAWS_FOR_MOMENTS
+from pp_bandits.inference.belief import Belief
+from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES, DRAWS_FOR_MOMENTS
 from pp_bandits.kernels.random import fork, key_shape
 
-SPREADS = {"sd", "p_best", "log_p_best", "quantile", "rewards_if_best", "p_ahead", "p_within"}
+CHANCES = {"p_best", "log_p_best", "rewards_if_best", "p_ahead", "p_within"}
+SPREADS = CHANCES | {"sd", "quantile"}
 
 
 class Rule(ABC):

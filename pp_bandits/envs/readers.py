@@ -117,7 +117,10 @@ def read_log(
         ([1, 0, 1], [1.0, 0.0, 0.0])
     """
     wanted = [column for column in (arm, reward, propensity) if column is not None]
-    table = Table(source, [str(column) for column in wanted], format)
+    lists = features, drop, categorical
+    is_listed = like is None and not drop and all(isinstance(each, list | tuple) for each in lists)
+    used = [*wanted, *(features or ()), *categorical] if is_listed else []
+    table = Table(source, list(map(str, wanted)), format, list(map(str, used)))
     roles = [table.find(column) for column in wanted]
     if len(set(roles)) < len(roles):
         raise ValueError("the arm, the reward and the propensity must be different columns")

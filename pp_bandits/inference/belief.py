@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr, logsumexp, ndtri
+from jax.scipy.special import log_ndtr, logsumexp
 from scipy.special import roots_hermitenorm
 
 from pp_bandits.core.contracts import State
@@ -16,13 +16,13 @@ from pp_bandits.core.records import Context
 from pp_bandits.core.trees import changed
 from pp_bandits.inference import shares
 from pp_bandits.inference.base import Inference
-from pp_bandits.inference.posteriors import Posterior, weighted_moments
+from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES, Gaussian, Posterior, weighted_moments
 from pp_bandits.kernels import best, select, tails
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.random import fork, normals
 from pp_bandits.model.target import Target
 
-P_BEST_DRAWS, DRAWS_FOR_CHANCES = 8192, 1024
+P_BEST_DRAWS = 8192
 _NOISES, _WEIGHTS = roots_hermitenorm(7)
 _WEIGHTS /= _WEIGHTS.sum()
 
@@ -152,15 +152,12 @@ class Belief:
         Args:
             q: The probability below it, a scalar between 0 and 1.
         """
-        level, units = jnp.asarray(q, float), self.target.units
-        is_normal = self.posterior.is_normal(self.target, self.x)
-        if is_normal and units and self._stretch:
+        level, units = jnp.asarray(q, float).clip(1e-12, 1 - 2.0**-24), self.target.units
+        if not (units and self._stretch):
+            found = self.posterior.quantile(self.target, self.x, self._key, level)
+        elif isinstance(self.posterior, Gaussian):
             (mean, sd), dof = self._moments, units.freedom
             found = tails.quantiles(best.student_arms(mean, sd * jnp.sqrt(1 - 2 / dof), dof), level)
-        elif is_normal:
-            found = self._moments[0] + self._moments[1] * ndtri(level.clip(1e-12, 1 - 2.0**-24))
-        elif arms := self.posterior.marginals(self.target, self.x):
-            found = tails.quantiles(arms, level)
         else:
             found = shares.quantiles(*self._weighted_values(DRAWS_FOR_CHANCES), level)
         return self._masked(self._in_own_units(found))

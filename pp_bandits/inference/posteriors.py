@@ -9,18 +9,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import ndtri
 
 from pp_bandits.gaussian import blocks
 from pp_bandits.gaussian.quadrature import points
-from pp_bandits.kernels import best, random, select
-from pp_bandits.kernels.beta import beta_logits
+from pp_bandits.inference import shares
+from pp_bandits.kernels import best, random, select, tails
+from pp_bandits.kernels.beta import beta_logits, beta_quantiles
 from pp_bandits.kernels.linalg import factorise, matmul
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.analysis import degree
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 
-DRAWS_FOR_MOMENTS, POINTS_FOR_MOMENTS, MOST_CORRELATED = 128, 48, 256
+DRAWS_FOR_MOMENTS, DRAWS_FOR_CHANCES = 128, 1024
+POINTS_FOR_MOMENTS, MOST_CORRELATED = 48, 256
 
 
 class Posterior(ABC):
@@ -105,14 +108,18 @@ class Posterior(ABC):
         """
         return self.draws(key, n), jnp.full(n, 1 / n, float)
 
-    def is_normal(self, target: Target, x: Array) -> bool:
-        """Return whether each arm's value is normal, so that its quantiles follow from `moments`.
+    def quantile(self, target: Target, x: Array, key: Array, q: Array) -> Array:
+        """Return a quantile of each arm's value, `[n_arms]`.
 
         Args:
             target: The model.
             x: The context, as in `draw_values`.
+            key: A JAX random key.
+            q: The probability below it, a scalar.
         """
-        return False
+        if arms := self.marginals(target, x):
+            return tails.quantiles(arms, q)
+        return shares.quantiles(*self.weighted_values(target, x, key, DRAWS_FOR_CHANCES), q)
 
     def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
         """Return the mean and sd of each arm's value, both `[n_arms]`.
@@ -183,7 +190,7 @@ class Gaussian(Posterior):
         def values(z: Array) -> Array:
             return target.values(self.blocks.at(z), x)
 
-        if not self.is_normal(target, x):
+        if not self._is_normal(target, x):
             found = jax.vmap(values)(jnp.asarray(points(target.size, POINTS_FOR_MOMENTS), float))
             return found.mean(0), found.std(0)
         mean, pullback = jax.vjp(values, jnp.zeros(target.size))
@@ -192,7 +199,13 @@ class Gaussian(Posterior):
     def marginals(self, target: Target, x: Array) -> best.Marginals | None:
         return best.normal_arms(*self.blocks.along(x)) if self._is_by_arm(target) else None
 
-    def is_normal(self, target: Target, x: Array) -> bool:
+    def quantile(self, target: Target, x: Array, key: Array, q: Array) -> Array:
+        if not self._is_normal(target, x):
+            return super().quantile(target, x, key, q)
+        mean, sd = self.moments(target, x, key)
+        return mean + sd * ndtri(q)
+
+    def _is_normal(self, target: Target, x: Array) -> bool:
         return self.at_mode or degree(target.values, self.blocks.centre, x) <= 1
 
     def _is_by_arm(self, target: Target) -> bool:
@@ -211,7 +224,7 @@ class Betas(Posterior):
     """
 
     def __init__(self, alpha: Array, beta: Array, least: float = 0) -> None:
-        self.alpha, self.beta = alpha, beta
+        self.alpha, self.beta, self._are_small = alpha, beta, least < 1
         self._logits = functools.partial(
             beta_logits, alpha=alpha, beta=beta, small_shapes=least < 1
         )
@@ -230,6 +243,11 @@ class Betas(Posterior):
     def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
         total = self._for(target).alpha + self.beta
         return self.alpha / total, jnp.sqrt(self.alpha / total * self.beta / total / (total + 1))
+
+    def quantile(self, target: Target, x: Array, key: Array, q: Array) -> Array:
+        if self._are_small:
+            return super().quantile(target, x, key, q)
+        return beta_quantiles(self._for(target).alpha, self.beta, ndtri(q))
 
     def marginals(self, target: Target, x: Array) -> best.Marginals:
         return best.beta_arms(self._for(target).alpha, self.beta)

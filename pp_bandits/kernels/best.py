@@ -125,7 +125,8 @@ def _where_best(curves: Curves, among: Array) -> Array:
 
 def means_if_best(arms: Marginals, among: Array, is_chance: bool) -> Array:
     """`[best, 1 + arm]`: the chance that each is best, then every arm's mean reward times that."""
-    curves = curves_of(arms, POINTS_AN_ARM // (1 + (len(among) > 4)))
+    # This is asked at every step, and many arms share each other's points.
+    curves = curves_of(arms, min(POINTS_AN_ARM, max(12, 120 // len(among))))
     wins, rewards = _where_best(curves, among), _middles(arms.at(curves.grid, is_chance))
     below = jnp.pad(running_totals(jnp.diff(curves.cdf) * rewards), ((0, 0), (1, 0)))
     # An arm that loses to a point lies below it.

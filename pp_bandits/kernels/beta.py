@@ -1,10 +1,10 @@
-"""Beta draws with no rejection loop: each is a ratio of two polynomial Gamma quantiles."""
+"""Beta draws with no rejection loop, each a ratio of two polynomial Gamma quantiles; quantiles."""
 
 import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.polynomial.polynomial import polyvander2d
 from numpy.typing import NDArray
 from scipy import special
@@ -13,6 +13,7 @@ from pp_bandits.core.programs import kernel
 from pp_bandits.kernels import random
 
 _DEGREES = (12, 3)
+NEWTON_STEPS, NEAR_THE_MODE = 4, 0.05
 
 
 @functools.cache
@@ -64,3 +65,33 @@ def beta_logits(
         return jnp.log(ratio) + jnp.log(boost_a) / a - jnp.log(boost_b) / b
 
     return random.each(one, (jnp.arange(len(alpha)), alpha, beta))
+
+
+@kernel()
+def beta_quantiles(alpha: Array, beta: Array, z: Array) -> Array:
+    """Each arm's, at the standard normal's CDF of `z`, for shapes of 1 and up.
+
+    It inverts Barndorff-Nielsen's r*, a saddlepoint CDF, in a tenth of the time of quadrature.
+    """
+
+    def one(shapes: tuple[Array, Array]) -> Array:
+        # From the smaller shape's side, so that no large terms cancel.
+        side = jnp.where(shapes[0] <= shapes[1], 1.0, -1.0)
+        small, total = jnp.minimum(*shapes), shapes[0] + shapes[1]
+        mean = small / total
+        sd, skew = lax.rsqrt(small * (1 - mean)), 1 - 2 * mean
+
+        def step(_: Array, logit: Array) -> Array:
+            """The logit is measured from the mode."""
+            rise = mean * (jnp.exp(logit) - 1)
+            root = jnp.sign(logit) * jnp.sqrt(2 * (total * jnp.log1p(rise) - small * logit))
+            slope = (total - small) * rise / (1 + rise)
+            far = logit + (side * z - root - jnp.log(slope * sd / root) / root) * root / slope
+            near = logit + sd * (side * z - skew * sd / 3) - logit * (1 + skew * logit / 6)
+            return jnp.where(abs(logit) < NEAR_THE_MODE, near, far)
+
+        logit = lax.fori_loop(0, NEWTON_STEPS, step, side * z * sd)
+        odds = mean / (1 - mean) * jnp.exp(logit)
+        return jnp.where(side > 0, odds, 1) / (1 + odds)
+
+    return random.each(one, (alpha, beta))

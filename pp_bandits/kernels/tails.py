@@ -64,7 +64,7 @@ def _cubic(share: Array, start: Array, end: Array, slopes: tuple[Array, Array]) 
 
 def quantiles(arms: Marginals, level: Array) -> Array:
     """Each arm's, as a value."""
-    table, level = table_of(arms), level.clip(1e-12, 1 - 2.0**-24)
+    table = table_of(arms)
     passed = table.below * (1 - level) < table.above * level
     cell = (passed.sum(1, jnp.int32) - 1).clip(0, POINTS - 2)
     index, odds, slopes = jnp.arange(POINTS, dtype=jnp.int32)[None], [], []

@@ -27,7 +27,7 @@ from pp_bandits.core.records import (
 )
 from pp_bandits.core.trees import identity
 from pp_bandits.decide.wrapper import bayes_within
-from pp_bandits.inference.belief import DRAWS_FOR_CHANCES
+from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter

@@ -26,7 +26,7 @@ from pp_bandits.execute import batches, cluster
 from pp_bandits.execute.compiled import call
 from pp_bandits.execute.resources import free_bytes, local_workers
 from pp_bandits.execute.threads import in_parallel
-from pp_bandits.inference.belief import DRAWS_FOR_CHANCES
+from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES
 from pp_bandits.io.checkpoints import WHOLE_STUDY, BatchFolder
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import checked_log

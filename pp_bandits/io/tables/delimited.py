@@ -15,10 +15,12 @@ from pp_bandits.io.tables import grid
 from pp_bandits.io.tables.grid import note
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
-CHUNK_CELLS = 300_000
+CHUNK_CELLS, ALWAYS_KEPT = 300_000, 50
+Rows = Iterator[tuple[int, Sequence[str]]]
 
 
-def read(path: Path, encoding: str, separator: str | None) -> grid.Grid:
+def read(path: Path, encoding: str, separator: str | None, used: Sequence[str] = ()) -> grid.Grid:
+    """If the only columns `used` are named, most others of a wide file are not kept."""
     grid.check_bytes(path, grid.MAX_BYTES)
     codec = "utf-8-sig" if grid.key(encoding) in ("utf-8", "utf8") else encoding
     try:
@@ -28,7 +30,7 @@ def read(path: Path, encoding: str, separator: str | None) -> grid.Grid:
                 raise UnicodeError("it holds zero bytes")
             separator = separator or max(SEPARATORS, key=lambda each: _regularity(top, each))
             file.seek(0)
-            frame = _frame(_rows(file, separator, path.name))
+            frame = _frame(_narrowed(_rows(file, separator, path.name), used))
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"{path.name} is not {encoding} text ({error}); name its encoding with "
@@ -53,7 +55,20 @@ def _regularity(lines: list[str], separator: str) -> float:
     return max(counts.values(), default=0) * (0.5 if separator == " " else 1)
 
 
-def _frame(rows: Iterator[tuple[int, Sequence[str]]]) -> pd.DataFrame:
+def _narrowed(rows: Rows, used: Sequence[str]) -> Rows:
+    """The first columns stay, to settle a decimal mark, and so does any cell past the header's."""
+    top, names = list(itertools.islice(rows, grid.TOP_ROWS)), set(map(grid.key, used))
+    rows = itertools.chain(top, rows)
+    header = next((row for _, row in top if names <= set(map(grid.key, row))), ())
+    # Longer rows may start with row names, which only their full width shows.
+    if not names or len(header) <= ALWAYS_KEPT or max(len(row) for _, row in top) > len(header):
+        return rows
+    last = len(header) - 1
+    kept = [at for at in range(last) if at < ALWAYS_KEPT or grid.key(header[at]) in names]
+    return ((line, (*(row[at] for at in kept if at < len(row)), *row[last:])) for line, row in rows)
+
+
+def _frame(rows: Rows) -> pd.DataFrame:
     chunks, n_rows, width = [], 0, grid.MAX_COLUMNS
     while chunk := dict(itertools.islice(rows, CHUNK_CELLS // width)):
         n_rows, width = n_rows + len(chunk), max(map(len, chunk.values()))
@@ -65,7 +80,7 @@ def _frame(rows: Iterator[tuple[int, Sequence[str]]]) -> pd.DataFrame:
     return pd.concat(chunks) if chunks else pd.DataFrame()
 
 
-def _rows(file: Iterable[str], separator: str, name: str) -> Iterator[tuple[int, Sequence[str]]]:
+def _rows(file: Iterable[str], separator: str, name: str) -> Rows:
     """The line on which each filled row starts, and that row without its last empty cells."""
     lines: list[str] = []
 

@@ -15,7 +15,7 @@ import pyarrow.parquet
 
 MAX_BYTES, MAX_WORKBOOK_BYTES = 2 * 10**9, 10**8
 MAX_ROWS, MAX_COLUMNS = 5_000_000, 2000
-SAMPLE_LINES = 200
+SAMPLE_LINES, TOP_ROWS = 200, 50
 TEXT = "string[pyarrow]"
 note = logging.getLogger("pp_bandits").warning
 """Tells the user what was changed or left out while reading."""

@@ -8,10 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pp_bandits.io.tables import delimited
-from pp_bandits.io.tables.grid import SAMPLE_LINES, TEXT, Grid, key, note
+from pp_bandits.io.tables.grid import SAMPLE_LINES, TEXT, TOP_ROWS, Grid, key, note
 from pp_bandits.io.tables.numbers import GAPS, looks_numeric
-
-TOP_ROWS = 50
 
 
 def split(found: Grid, wanted: Sequence[str], header: bool | None, name: str) -> tuple[Any, Any]:

@@ -43,9 +43,14 @@ class Format:
 
 
 class Table:
-    """`wanted` names columns that the header must have, which is how a title is told from it."""
+    """`wanted` names columns that the header must have, which is how a title is told from it.
 
-    def __init__(self, source: Source, wanted: Sequence[str], format: Format | None) -> None:
+    `used`, unless it is empty, names all the columns that will be read.
+    """
+
+    def __init__(
+        self, source: Source, wanted: Sequence[str], format: Format | None, used: Sequence[str] = ()
+    ) -> None:
         self.format, self.name = format or Format(), "the table"
         self.categorical: set[str] = set()
         """Columns declared to be categories, in which each spelling is a value of its own."""
@@ -59,7 +64,9 @@ class Table:
             elif suffix in (".xlsx", ".xlsm"):
                 found = workbook.read(path, self.format.sheet, wanted)
             else:
-                found = delimited.read(path, self.format.encoding, self.format.separator)
+                by_position = any(name.lstrip("-").isdigit() for name in used)
+                used = () if by_position or self.format.header is False else used
+                found = delimited.read(path, self.format.encoding, self.format.separator, used)
         names: list[str] | None = None
         if isinstance(source, pd.DataFrame):
             found = grid.from_frame(source)
