@@ -38,7 +38,9 @@ def _patient(key: Array) -> Round:
     vkorc1 = (u[2] > 0.35).astype(float) + (u[2] > 0.80).astype(float)
     cyp2c9, amiodarone = (u[3] < 0.2).astype(float), (u[4] < 0.08).astype(float)
     mg = 55 - 2.2 * decades + 0.4 * 15 * weight_z - 10 * vkorc1 - 9 * cyp2c9 - 9 * amiodarone
-    low, not_high = ndtr((LOW_BELOW_MG - mg) / NOISE_MG), ndtr((HIGH_ABOVE_MG - mg) / NOISE_MG)
+    # In a loop, or XLA would work these out again for each use.
+    edges = jnp.array([LOW_BELOW_MG, HIGH_ABOVE_MG], float)
+    low, not_high = random.each(ndtr, (edges - mg) / NOISE_MG)
     level = (u[5] > low).astype(jnp.int32) + (u[5] > not_high).astype(jnp.int32)
     x = [1.0, (decades - 5.5) / 2.3, weight_z, vkorc1 - 0.85, cyp2c9 - 0.2, amiodarone - 0.08]
     rewards = (jnp.arange(3, dtype=jnp.int32) == level).astype(float)

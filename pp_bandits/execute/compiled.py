@@ -23,8 +23,6 @@ _CPU_OPTIONS = {
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     # At level 3, LLVM unrolls short loops over exp and log before it can vectorise them.
     "xla_backend_optimization_level": 2,
-    # Where a processor has no such vectors, LLVM takes the widest that it has.
-    "xla_cpu_prefer_vector_width": 512,
     # This library's kernels cannot be called from within a fused loop.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }

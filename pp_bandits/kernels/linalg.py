@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 # Up to this size, calling LAPACK for each matrix costs more than the arithmetic.
-SMALL, JACOBI_SWEEPS = 24, 8
+SMALL, JACOBI_SWEEPS, SETTLED = 24, 8, 1e-6
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -93,8 +93,14 @@ def eigen(matrices: Array) -> tuple[Array, Array]:
         return matmul(rotation.T, matmul(matrix, rotation)), matmul(both[1], rotation)
 
     def solve(matrix: Array) -> tuple[Array, Array]:
-        ends = jnp.int32(0), jnp.int32(JACOBI_SWEEPS * size)
-        matrix, vectors = lax.fori_loop(*ends, rotate, (matrix, identity))
+        def sweep(so_far: tuple[Array, Any]) -> tuple[Array, Any]:
+            return so_far[0] + 1, lax.fori_loop(jnp.int32(0), jnp.int32(size), rotate, so_far[1])
+
+        def is_unsettled(so_far: tuple[Array, Any]) -> Array:
+            left = abs(so_far[1][0] * (1 - identity)).max()
+            return (so_far[0] < JACOBI_SWEEPS) & (left > SETTLED * abs(matrix).max())
+
+        matrix, vectors = lax.while_loop(is_unsettled, sweep, (jnp.int32(0), (matrix, identity)))[1]
         return jnp.diagonal(matrix), vectors
 
     return jnp.vectorize(solve, signature="(n,n)->(n),(n,n)")(matrices)

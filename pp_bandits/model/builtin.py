@@ -310,13 +310,12 @@ class Ordinal(_Regression):
             h = jnp.asarray(numpyro.sample("h", prior.to_event()))
         # With the rows last, derivatives vectorise over them.
         past = arm[None] - jnp.arange(1, self.n_arms - 1)[:, None]
-        centre, half = h @ jnp.sign(past) - w.ravel() @ or_intercept(x).T, h @ (past == 0)
+        centre, is_inside = h @ jnp.sign(past) - w.ravel() @ or_intercept(x).T, past == 0
         # The log odds of landing between the cuts. Going through probabilities would lose the
-        # gradient near a logit of 18.
-        inside = (arm > 0) & (arm < self.n_arms - 1)
-        safe = jnp.where(inside, half, 1.0)
-        outside = jnp.logaddexp(jnp.logaddexp(centre, -centre), jnp.log(2.0) - safe) - safe
-        between = jnp.log(-jnp.expm1(-2 * safe)) - outside
-        logit = jnp.where(inside, between, jnp.where(arm == 0, centre, -centre))
+        # gradient near a logit of 18, and `abs` has none at 0.
+        distance = jnp.where(centre > 0, centre, -centre)
+        fall, width = jnp.exp(-distance), (h + jnp.log(-jnp.expm1(-2 * h))) @ is_inside
+        between = width - distance - jnp.log(1 + fall * (fall + 2 * jnp.exp(-h) @ is_inside))
+        logit = jnp.where(arm == 0, centre, jnp.where(arm == self.n_arms - 1, -centre, between))
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
         numpyro.deterministic("value", logit)

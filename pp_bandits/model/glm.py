@@ -22,6 +22,7 @@ from pp_bandits.gaussian.sequential import fold_row
 from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.slices import entry
+from pp_bandits.model.logits import logistic_loss
 from pp_bandits.model.rows import Rows, by_column, rows_at, sum_of_arm
 from pp_bandits.model.structure import FEW_ROWS, Structure, Term, quadratic
 
@@ -53,7 +54,7 @@ class GLM(Structure):
     @property
     def family(self) -> Callable[[Array, Array], tuple[Array, Array, Array]]:
         """Minus a row's log likelihood, up to a constant, and its two derivatives."""
-        return {"residual": _normal, "logit": _logistic}[self.predictor]
+        return {"residual": _normal, "logit": logistic_loss}[self.predictor]
 
     @property
     def is_separate_regressions(self) -> bool:
@@ -231,14 +232,3 @@ class GLM(Structure):
 def _normal(residual: Array, reward: Array) -> tuple[Array, Array, Array]:
     """The predictor is the standardised residual."""
     return residual**2 / 2, residual, jnp.ones_like(residual)
-
-
-def _logistic(logit: Array, reward: Array) -> tuple[Array, Array, Array]:
-    sign = 1 - 2 * reward
-    surprise = sign * logit
-    # Written with `where`, since abs and maximum give the wrong gradient at exactly 0.
-    wrong = surprise > 0
-    odds = jnp.exp(jnp.where(wrong, -surprise, surprise))
-    likelier = 1 / (1 + odds)
-    loss = jnp.where(wrong, surprise, 0) + jnp.log(1 + odds)
-    return loss, sign * jnp.where(wrong, likelier, odds * likelier), odds * likelier**2

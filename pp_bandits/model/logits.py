@@ -56,3 +56,15 @@ def ordered_log_chances(predictor: Array, cutpoints: Array) -> Array:
     below, above = nn.log_sigmoid(room), nn.log_sigmoid(-room)
     between = below[..., 1:] + above[..., :-1] + jnp.log(-jnp.expm1(-gaps))
     return jnp.concatenate([below[..., :1], between, above[..., -1:]], -1)
+
+
+def logistic_loss(logit: Array, reward: Array) -> tuple[Array, Array, Array]:
+    """Minus a Bernoulli's log likelihood, and its two derivatives."""
+    sign = 1 - 2 * reward
+    surprise = sign * logit
+    # Written with `where`, since abs and maximum give the wrong gradient at exactly 0.
+    wrong = surprise > 0
+    odds = jnp.exp(jnp.where(wrong, -surprise, surprise))
+    likelier = 1 / (1 + odds)
+    loss = jnp.where(wrong, surprise, 0) + jnp.log(1 + odds)
+    return loss, sign * jnp.where(wrong, likelier, odds * likelier), odds * likelier**2

@@ -18,7 +18,7 @@ from numpyro import handlers
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
 from pp_bandits.core.programs import one_tracer
-from pp_bandits.model.logits import logits_behind, ordered_log_chances
+from pp_bandits.model.logits import logistic_loss, logits_behind, ordered_log_chances
 
 Trace = dict[str, dict[str, Any]]
 _CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
@@ -181,7 +181,10 @@ def log_prob(site: dict[str, Any]) -> Array:
     family = site["fn"]
     if type(family) is dist.OrderedLogistic:
         family = dist.CategoricalLogits(ordered_log_chances(family.predictor, family.cutpoints))
-    density = jnp.asarray(family.log_prob(value), float)
+    if type(family) is dist.BernoulliLogits and site["name"] == "reward":
+        density = -logistic_loss(jnp.asarray(family.logits, float), value)[0]
+    else:
+        density = jnp.asarray(family.log_prob(value), float)
     return density if site["scale"] is None else site["scale"] * density
 
 
