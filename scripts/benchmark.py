@@ -25,6 +25,7 @@ from unittest import mock
 import benchmark_designs
 import benchmark_exact
 import benchmark_methods
+import benchmark_rules
 import numpy as np
 import pandas as pd
 import peers
@@ -266,6 +267,7 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
         *((scaling, LAPLACE, 64, 5000, *sizes) for sizes in ((3, 6), (10, 6), (3, 20), (3, 60))),
     ],
     "reading": [(table_read, 100_000), (table_read, 1_000_000)],
+    "rules": benchmark_rules.ROWS,
     "exact": benchmark_exact.ROWS,
     "memory": [(one_long_run,), (wide_file,)],
     "designs": benchmark_designs.ROWS,

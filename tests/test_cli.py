@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -6,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import data_file, run_cli
+from pages import PAGES
 from test_references import BERNOULLI, DOSE
 
 from pp_bandits.cli import main
@@ -33,6 +35,16 @@ def table(tmp_path):
         tmp_path / "t.csv", index=False, sep=";", decimal=","
     )
     return tmp_path / "t.csv"
+
+
+def test_progress_in_a_file_is_a_few_plain_lines(tmp_path):
+    done = run_cli(
+        "bernoulli", "--seeds", 5000, "--steps", 20, "--policies", "ucb", "--out", tmp_path
+    )
+    counts = [line for line in done.stderr.split("\n") if line.endswith(" runs")]
+    assert (
+        1 <= len(counts) <= 4 and counts[-1] == "10,000 of 10,000 runs" and "%|" not in done.stderr
+    )
 
 
 def test_bernoulli(tmp_path):
@@ -153,6 +165,12 @@ def test_compare_on_a_log(table, tmp_path):
         ("bernoulli --policies ucb,nope", "unknown policy 'nope'"),
         ("bernoulli --out {file}/inside", "cannot write to the folder"),
         ("bernoulli --seeds 90000000", "GB"),
+        ("trial --means 0.2,0.3 --futility 0.04,0.9", "needs --control"),
+        ("trial --means 0.2,0.3 --looks 10,20,30 --superiority 0.99,0.98", "there are 3 looks"),
+        ("trial --means 0.2,0.3 --floor 0.6,0.5", "add up to 1.1"),
+        ("trial --means 0.2,0.3 --means 0.2", "every --means needs 2"),
+        ("trial --means 0.2,0.3 --calibrate 0.05", "to be a null"),
+        ("trial --means 0.2,0.3 --arms a,b --control c", "not one of 'a', 'b'"),
         ("dose --data absent.csv", "no such file"),
         ("dose --data {file}", "no column 'Therapeutic Dose"),
         ("dose --model nope", "unknown model"),
@@ -194,11 +212,11 @@ def test_the_demo_meets_the_references(tmp_path):
     for study, references in (("bernoulli", BERNOULLI), ("dose", DOSE)):
         for name, (regret, *_) in references.items():
             assert_regret(found[f"{study}/{name}"], *regret)
-    assert_regret(found["compare/nuts"], 254, 7)
+    assert_regret(found["compare/smc"], 240, 4)
     committed = {file.name for file in (EXAMPLES.parents[1] / "figures").iterdir()}
-    assert committed == {
-        file.name for file in tmp_path.iterdir() if file.suffix in (".pdf", ".png")
-    }
+    shown = {name for page in PAGES for name in re.findall(r"figures/([\w.]+)", page.read_text())}
+    assert committed == shown and shown <= {file.name for file in tmp_path.iterdir()}
+    assert_regret(found["dose/ordinal-greedy"], 13.7, 0.3)
 
 
 @pytest.mark.long

@@ -260,4 +260,13 @@ def test_a_trial_with_covariates_errs_alike_under_laplace_and_smc():
     gap = pb.metrics.over_seeds((1.0 * (runs["winner"] >= 0)).diff("policy"))
     print(gap.reset_coords(drop=True).to_dataframe().round(4))
     assert (abs(gap["mean"]) < 0.01 + 2 * gap["se"]).all() and not runs["blind_looks"].any()
-    assert (abs(found["mean"].sel(quantity="bias")) < 0.03).all()
+
+
+@pytest.mark.long
+def test_with_covariates_the_estimate_is_the_mean_over_patients():
+    policy = pb.Bayes(pb.models.Logistic(2, 2, prior_scale=10), pb.Laplace(), EQUAL)
+    design = {"looks": [2000], "control": 0, "superiority": 1, "inferiority": 0}
+    # A patient of the mean age has 0.25, and patients have 0.275 on average.
+    runs = trials(Patients(0.0), policy, design, 256)
+    assert_mean(runs["estimate_error"], 0, 0.0005)
+    assert runs["estimate"].mean() > 0.265

@@ -1,5 +1,6 @@
 """The examples and the documentation's code run, with public names only."""
 
+import importlib
 import json
 import os
 import re
@@ -15,7 +16,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_mean, data_file, long
+from helpers import assert_mean, data_file, long, thompson
 from jax._src.clusters import ClusterEnv
 from pages import PAGES, PYTHON, README, ROOT, blocks
 
@@ -56,6 +57,58 @@ def test_example(name):
     else:
         gap = pb.metrics.paired_regret(made["runs"], baseline="uniform").isel(policy=0)
         assert gap["mean"] < -4 * gap["se"]
+
+
+@pytest.fixture
+def examples(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "examples")
+    return importlib.import_module
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*prior conflicts")
+@pytest.mark.parametrize("name", ["neural_langevin", "neural_linear"])
+def test_a_neural_example_is_short_and_learns(name, examples):
+    text = (ROOT / "scripts" / "examples" / f"{name}.py").read_text()
+    assert text.count("\n") < 100 and not re.search(r"from pp_bandits|\._[a-z]", text)
+    # No line parts the labels, so a logistic policy is right about half of the time.
+    x = np.column_stack([np.ones(1000), np.random.default_rng(0).normal(size=(1000, 2))])
+    env = pb.envs.Labelled(x, (x[:, 1] * x[:, 2] > 0).astype(int))
+    runs = pb.simulate(env, {"p": examples(name).policy_for(env)}, steps=1000, seeds=2)
+    assert pb.metrics.reward(runs, edges=[500, 1000])["mean"] > 0.8
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*prior conflicts")
+def test_a_network_beats_the_logistic_policies(examples):
+    def regret(env, policy, steps):
+        runs = pb.simulate(env, {"p": policy}, steps=steps, seeds=6, record_every=steps)
+        return pb.metrics.regret(runs)
+
+    network, dose = examples("neural_langevin").policy_for, pb.envs.Dose()
+    shuttle = pb.tables.read_labelled(data_file("shuttle.trn"), label=-1)
+    logistic = regret(shuttle, thompson(pb.models.Logistic(7, shuttle.n_features)), 10_000)
+    assert regret(shuttle, network(shuttle), 10_000)["upper"] < logistic["lower"] / 2
+    assert regret(dose, network(dose), 5000)["upper"] < 178
+
+
+@pytest.mark.slow
+def test_the_wheel_pays_outside_its_radius(examples):
+    policies = {"safe": pb.policies.Fixed(0), "second": pb.policies.Fixed(2)}
+    runs = pb.simulate(examples("wheel").Wheel(delta=0.7), policies, steps=200, seeds=64)
+    assert_mean(runs["regret"].sel(policy="safe", step=200), 200 * (1 - 0.7**2) * 48.8)
+    x, pays = runs["x"].values, runs["reward"].sel(policy="second").values > 2
+    assert (
+        pays == ((x[..., 1] < 0) & (x[..., 2] > 0) & (np.hypot(x[..., 1], x[..., 2]) > 0.7))
+    ).all()
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
+def test_the_blackjax_example_finds_its_sampler_nearer_than_laplace():
+    runs = runpy.run_path(str(ROOT / "scripts" / "examples" / "blackjax_sampler.py"))["runs"]
+    changed = pb.metrics.over_seeds(runs["disagreement"].sel(checkpoint=500))
+    assert changed["upper"].sel(policy="mala") < changed["lower"].sel(policy="laplace")
 
 
 @pytest.mark.long

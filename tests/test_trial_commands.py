@@ -15,6 +15,16 @@ def test_trial(tmp_path):
     assert (tmp_path / "trial_outcomes.png").exists()
 
 
+def test_scenarios_of_a_normal_outcome_with_named_arms_and_a_calibration(tmp_path):
+    design = "--means 5,5 --means 5,7 --sds 3,4 --arms =usual,new --control =Usual --looks 40,80"
+    more = "--futility 0.5,0.95,0.9 --power 0 --floor 0.6,0.1 --calibrate 0.1 --seeds 3000"
+    found = result("trial", *design.split(), *more.split(), "--out", tmp_path)
+    null, better = found["scenarios"].values()
+    assert abs(null["winner"]["mean"] - 0.1) < null["winner"]["se"] < better["winner"]["mean"] - 0.5
+    assert abs(null["share of =usual"]["mean"] - 0.6) < 4 * null["share of =usual"]["se"]
+    assert list(pd.read_csv(tmp_path / "trial_size.csv"))[1::2] == ["5, 5", "5, 7"]
+
+
 def test_estimate(tmp_path):
     rows = pd.DataFrame({"Item": ["=a", "b"] * 200, "Click": ["yes", "no", "yes", "no"] * 100})
     rows.to_csv(tmp_path / "log.csv", sep=";", index=False)

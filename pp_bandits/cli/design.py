@@ -90,9 +90,8 @@ def _trial(args: argparse.Namespace, looks: list[int], superiority: Any) -> pb.T
     rule = pb.rules.Floored(pb.rules.Proportional(power=args.power), _one_or_each(args.floor))
     if control and args.arms:
         matches = [name for name in args.arms if name.casefold() == control.casefold()]
-        control = (
-            matches[0] if len(matches) == 1 else int(control) if control.isdecimal() else control
-        )
+        by_position = int(control) if control.isdecimal() else control
+        control = matches[0] if len(matches) == 1 else by_position
     margins = {}
     for name in ("futility", "equivalence"):
         if numbers := getattr(args, name):

@@ -1,5 +1,6 @@
 """Sequential Monte Carlo over the rows (Chopin 2002), for each independent block by itself."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -13,18 +14,19 @@ from pp_bandits.core.programs import kernel
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.gaussian import require_dense
 from pp_bandits.inference.posteriors import Posterior, chance_of_a_repeat
-from pp_bandits.inference.tempering import Cloud, bridge, pick
+from pp_bandits.inference.tempering import Cloud, Path, bridge, pick
 from pp_bandits.kernels import random
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.slices import entry, with_entry
 from pp_bandits.kernels.sums import running_totals
+from pp_bandits.model.hierarchy import LearnedScale
 from pp_bandits.model.rows import Rows, normalised
 from pp_bandits.model.target import Target
 
 FEWEST_PARTICLES, PARTICLES_AN_ENTRY = 1024, 8
-THIN = 0.5
-"""The effective share under which particles are moved."""
+THIN, THIN_IF_FORGETTING = 0.5, 0.9
+"""The effective share under which particles move. No weight can show a tail that has grown."""
 
 
 class SMCState(NamedTuple):
@@ -90,7 +92,8 @@ class SMC(Inference):
         self, target: Target, state: SMCState, rows: Rows, first: Array, key: Array
     ) -> SMCState:
         # A trial needs its looks to see a third of the draws that it asks for.
-        thin = min(max(THIN, target.draws_asked / state.cumulative.shape[1] / 3), 0.9)
+        for_a_trial = min(target.draws_asked / state.cumulative.shape[1] / 3, 0.9)
+        thin = max(THIN_IF_FORGETTING if target.memory else THIN, for_a_trial)
         return _advance(target, state, normalised(rows), jnp.asarray(first, jnp.int32), key, thin)
 
     def draw(self, target: Target, state: SMCState, key: Array) -> Array:
@@ -148,6 +151,21 @@ class _Clouds(Posterior):
     def weighted_values(self, target: Target, x: Array, key: Array, n: int) -> tuple[Array, Array]:
         thetas, weights = self.weighted_draws(key, n)
         return jax.vmap(target.values, (0, None))(thetas, x), weights
+
+
+def _stretched(target: Target, points: Array, turn: Array, steps: Array) -> tuple[Array, Array]:
+    """Move a learned scale with its effects, which leads out of a funnel's neck; the Jacobian."""
+    spans = {site.name: site.span for site in target.sites}
+
+    def move(pair: LearnedScale) -> tuple[Array, Array]:
+        effects, growth = points[spans[pair.effects]], pair.power * steps
+        centre = effects.mean(0, keepdims=True)
+        stretched = centre + (effects - centre) * jnp.exp(growth)[None]
+        moved = points.at[spans[pair.effects]].set(stretched).at[spans[pair.scale]].add(steps[None])
+        return moved, (len(effects) - 1) * growth
+
+    moves = [functools.partial(move, pair) for pair in target.scales]
+    return lax.switch(turn % len(moves), moves)
 
 
 def _blank(target: Target, n: int) -> SMCState:
@@ -208,7 +226,8 @@ def _advance(
             return rise + target.block_log_prior(block, points) - start(block, points)
 
         cloud = jax.tree.map(lambda each: entry(each, block), now.clouds)
-        cloud, failed, unmixed = bridge(cloud, old, gain, fork(key, block), thin)
+        path = Path(old, gain, functools.partial(_stretched, target) if target.scales else None)
+        cloud, failed, unmixed = bridge(cloud, path, fork(key, block), thin)
         cumulative = running_totals(jnp.exp(cloud.log_weights))
         both = (now.clouds, now.cumulative), (cloud, cumulative)
         placed = jax.tree.map(lambda whole, own: with_entry(whole, own, block), *both)

@@ -1,26 +1,20 @@
-"""Carry weighted particles from one density to another: reweight by degrees, resample and move.
-
-A move is the t-preconditioned Crank-Nicolson step of Grumitt, Karamanis and Seljak (2024). Where a
-Student's t fits the particles it proposes fresh points, and elsewhere it shortens its stride.
-"""
+"""Carry weighted particles from one density to another: reweight by degrees, resample and move."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pp_bandits.inference.moves import Jump, Walk, mixed
 from pp_bandits.kernels import random
-from pp_bandits.kernels.beta import gamma_quantile
-from pp_bandits.kernels.linalg import factorise, matmul
+from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import running_totals
 
 TEMPERED = 0.3
 """The least effective share that one reweighting may leave."""
-MIXED, UNMIXED, MOST_MOVES, MOST_STAGES = 0.2, 0.6, 300, 400
-"""Moves go on until the particles' correlation with where they began is under `MIXED`."""
+MOST_STAGES, UNMIXED = 400, 0.6
 IMPOSSIBLE = -1e30
 
 
@@ -48,19 +42,40 @@ class _Bridge(NamedTuple):
     unmixed: Array
 
 
-def bridge(
-    cloud: Cloud, old: Callable[..., Array], gain: Callable[..., Array], key: Array, thin: float
-) -> tuple[Cloud, Array, Array]:
-    """From the density `old` to that plus `gain`; and whether that failed, or did not mix."""
+class Path(NamedTuple):
+    """From the log density `old(points)` to that plus `gain(points, old)`."""
+
+    old: Callable[[Array], Array]
+    gain: Callable[[Array, Array], Array]
+    jump: Jump | None
+
+
+def bridge(cloud: Cloud, path: Path, key: Array, thin: float) -> tuple[Cloud, Array, Array]:
+    """The cloud at the path's end; whether it failed to get there; and if its last move did.
+
+    Particles move when their effective share is under `thin`, and the further the higher that is.
+    """
 
     def ends(points: Array, earlier: Array | None = None) -> tuple[Array, Array]:
-        earlier = old(points) if earlier is None else earlier
-        rise = gain(points, earlier)
+        earlier = path.old(points) if earlier is None else earlier
+        rise = path.gain(points, earlier)
         return earlier, jnp.where(jnp.isfinite(earlier + rise), rise, IMPOSSIBLE)
 
-    def stage(now: _Bridge) -> _Bridge:
-        own = fork(key, now.stages)
-        return _heated(_moved(_resampled(now, fork(own, 0)), ends, fork(own, 1)))
+    def stage(before: _Bridge) -> _Bridge:
+        own = fork(key, before.stages)
+        now = _resampled(before, fork(own, 0))
+
+        def log_density(parts: tuple[Array, Array]) -> Array:
+            return jnp.where(parts[1] > IMPOSSIBLE, parts[0] + now.heat * parts[1], -jnp.inf)
+
+        points, density, even, stride = now.cloud
+        start = Walk(points, (density, now.gain), stride, jnp.int32(0), jnp.ones(()))
+        end = mixed(start, ends, log_density, path.jump, (1 - thin) / 3, fork(own, 1))
+        moved, unmixed = (
+            Cloud(end.points, end.parts[0], even, end.stride),
+            ~(end.likeness < UNMIXED),
+        )
+        return _heated(now._replace(cloud=moved, gain=end.parts[1], unmixed=unmixed))
 
     def is_unfinished(now: _Bridge) -> Array:
         return ((now.heat < 1) | (now.effective < thin)) & (now.stages < MOST_STAGES)
@@ -108,71 +123,3 @@ def _resampled(now: _Bridge, key: Array) -> _Bridge:
     kept = pick(running_totals(jnp.exp(log_weights)), levels)
     cloud = Cloud(points[:, kept], log_density[kept], jnp.zeros_like(log_weights), stride)
     return now._replace(cloud=cloud, gain=now.gain[kept], stages=now.stages + 1)
-
-
-def _frames(points: Array) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
-    """To whitened coordinates and back. Each half of the particles takes the other's.
-
-    A frame that a particle has helped to shape would draw it inwards.
-    """
-    width = len(points)
-
-    def halves(each: Array) -> Array:
-        return each.reshape(width, 2, -1).swapaxes(0, 1)
-
-    def joined(each: Array) -> Array:
-        return each.swapaxes(0, 1).reshape(width, -1)
-
-    def refine(_: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
-        z = matmul(so_far[0], others - centre)
-        covariance = matmul(z, z.mT) / z.shape[-1]
-        factor, inverse = factorise(covariance * (1 + 1e-5 * identity) + 1e-30 * identity)
-        return matmul(inverse.mT, so_far[0]), matmul(so_far[1], factor.mT)
-
-    others, identity = halves(points)[::-1], jnp.tile(jnp.eye(width), (2, 1, 1))
-    centre = others.mean(-1, keepdims=True)
-    # Twice, since float32 cannot factor the covariance of unscaled features in one go.
-    whiten, colour = lax.fori_loop(0, 2, refine, (identity, identity))
-    return (
-        lambda each: joined(matmul(whiten, halves(each) - centre)),
-        lambda z: joined(centre + matmul(colour, halves(z))),
-    )
-
-
-def _moved(now: _Bridge, ends: Callable[[Array], tuple[Array, Array]], key: Array) -> _Bridge:
-    (width, n), (whiten, colour) = now.cloud.points.shape, _frames(now.cloud.points)
-    freedom, began = 4 + 3 * width, whiten(now.cloud.points)
-    # With this, the t has the particles' own covariance.
-    spread, shape = freedom - 2, jnp.full(n, (freedom + width) / 2, float)
-
-    def excess(z: Array, log_density: Array, gain: Array) -> Array:
-        return log_density + now.heat * gain + shape * jnp.log(spread + (z**2).sum(0))
-
-    def move(so_far: tuple[Any, ...]) -> tuple[Any, ...]:
-        kept, stride, moves, _ = so_far
-        z, _, log_density, gain = kept
-        counters = jnp.arange((width + 1) * n, dtype=jnp.uint32).reshape(-1, n)
-        levels, others = random.uniform_pair(fork(key, moves), counters)
-        noise = random.to_normal(levels)
-        scale = jnp.sqrt((spread + (z**2).sum(0)) / (2 * gamma_quantile(shape, noise[-1])))
-        to = jnp.sqrt(1 - stride**2) * z + stride * scale[None] * noise[:-1]
-        points = colour(to)
-        proposed = to, points, *ends(points)
-        rise = excess(to, *proposed[2:]) - excess(z, log_density, gain)
-        taken = (jnp.log(others[0]) < rise) & (proposed[3] > IMPOSSIBLE)
-        kept = jax.tree.map(
-            lambda new, old: jnp.where(jnp.broadcast_to(taken, new.shape), new, old), proposed, kept
-        )
-        stride = (stride * jnp.exp(taken.mean(dtype=float) - 0.3)).clip(1e-3, 1)
-        a, b = (each - each.mean(1, keepdims=True) for each in (began, kept[0]))
-        likeness = (a * b).sum(1) / jnp.sqrt((a**2).sum(1) * (b**2).sum(1))
-        return kept, stride, moves + 1, likeness.max()
-
-    def goes_on(so_far: tuple[Any, ...]) -> Array:
-        return (so_far[3] > MIXED + 1 / n**0.5) & (so_far[2] < MOST_MOVES)
-
-    kept = began, now.cloud.points, now.cloud.log_density, now.gain
-    start = kept, now.cloud.stride, jnp.int32(0), jnp.ones(())
-    (_, points, log_density, gain), stride, _, likeness = lax.while_loop(goes_on, move, start)
-    cloud = now.cloud._replace(points=points, log_density=log_density, stride=stride)
-    return now._replace(cloud=cloud, gain=gain, unmixed=now.unmixed | ~(likeness < UNMIXED))

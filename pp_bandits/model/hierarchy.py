@@ -24,6 +24,8 @@ class LearnedScale(NamedTuple):
 
     scale: str
     effects: str
+    power: float
+    """Raising the unconstrained scale by 1 is matched by stretching the effects by `exp(power)`."""
 
 
 def learned_scales(model: Model, structure: Structure) -> tuple[LearnedScale, ...]:
@@ -61,8 +63,11 @@ def _centred(model: Model, density: Density, centre: Array) -> list[LearnedScale
                 usual, *moved = np.subtract(*np.quantile(draws, [0.75, 0.25], axis=1))
             # Draws that round to the edge of their support have not really come together.
             inside = np.abs(np.median(draws[1:], axis=1) - np.median(draws[0], 0)) < 1 + 4 * usual
-            if ((np.array(moved) < COLLAPSE * usual) & inside).all(-1).any():
-                found.append(LearnedScale(scale.name, effects.name))
+            if (collapses := ((np.array(moved) < COLLAPSE * usual) & inside).all(-1)).any():
+                side = int(collapses.argmax())
+                fall = np.log(np.median(usual) / max(np.median(moved[side]), 1e-30)) / REACH
+                power = _to_a_half(min(fall, 1) * (1 - 2 * side))
+                found.append(LearnedScale(scale.name, effects.name, power))
     return found
 
 
@@ -86,10 +91,15 @@ def _non_centred(density: Density) -> list[LearnedScale]:
         finite = np.isfinite(one + two)
         one, two = one[finite].astype(float), two[finite].astype(float)
         if one.any() and two.any():
-            leftover = one - two * (one @ two) / (two @ two)
-            if np.abs(leftover).max() < 1e-3 * np.abs(one).max():
-                found.append(LearnedScale(scale.name, effects.name))
+            ratio = (one @ two) / (two @ two)
+            if np.abs(one - ratio * two).max() < 1e-3 * np.abs(one).max():
+                found.append(LearnedScale(scale.name, effects.name, _to_a_half(-ratio)))
     return found
+
+
+def _to_a_half(power: float) -> float:
+    """It shapes the program, so it must not follow a prior's numbers."""
+    return round(2 * float(power)) / 2
 
 
 @run_now

@@ -24,7 +24,7 @@ from pp_bandits.model.structure import Structure
 from pp_bandits.model.units import Units
 
 NEGLIGIBLE_WEIGHT = 1e-4
-ROWS_AT_POINTS, NEW_ROWS_AT_POINTS = 8, 4
+ROWS_AT_POINTS, NEW_ROWS_AT_POINTS = 10, 4
 _SHAPING = ("scales", "is_users", "discount", "window", "draws_asked")
 
 
