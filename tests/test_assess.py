@@ -145,7 +145,7 @@ def test_a_posterior_half_as_wide_is_caught():
     runs = ranked(BETA, Narrow())
     assert (pb.metrics.coverage(runs)["upper"] < 0.7).all()
     axes = pb.plots.ranks(runs).axes[0]
-    band = axes.patches[0].get_height() / 2
+    band = abs(axes.collections[0].get_paths()[0].vertices[:, 1]).max()
     assert all(abs(line.get_ydata()).max() > band for line in axes.lines)
 
 

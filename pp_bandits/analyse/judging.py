@@ -13,6 +13,7 @@ from pp_bandits.analyse.standard import in_own_units, stretches
 from pp_bandits.analyse.verdict import findings_of
 from pp_bandits.core.records import Observation, Problem, blank_rows, padded_rows
 from pp_bandits.core.runtime import precision
+from pp_bandits.core.trees import numbers_digest
 from pp_bandits.execute.compiled import executable
 from pp_bandits.inference.base import Inference
 from pp_bandits.io.logs import bucket
@@ -49,6 +50,12 @@ class Judge:
         if method and (reason := method.unsuitable(target)):
             raise ValueError(f"as the reference, {reason}")
         self._sample = method and Sampler(method, target, rows, shape)
+
+    @property
+    def digest(self) -> str:
+        """Of the reference's code and numbers."""
+        program = self._sample and self._sample.program
+        return program.code.digest + numbers_digest(program) if program else ""
 
     def entries(self, labels: dict[str, list[str]]) -> dict[str, str]:
         """Each parameter's name and its arm's, given the names along some axes."""

@@ -46,7 +46,8 @@ class Sampler:
             return found
 
         started, arguments = time.perf_counter(), (data, np.int32(0), np.uint32(0))
-        self._sample = executable(traced(sample, *arguments), *arguments)
+        self.program = traced(sample, *arguments)
+        self._sample = executable(self.program, *arguments)
         interruptibly(self._sample.compile)
         self.compile_seconds = time.perf_counter() - started
 

@@ -91,5 +91,5 @@ def add_rare_rewards(report: Report, options: Options) -> None:
     model = pb.models.Logistic(1, 0, prior_scale=5)
     log = pb.as_log(arm=np.zeros(20), reward=np.zeros(20), n_arms=1)
     with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):
-        fits = {name: pb.fit(model, METHODS[name], log) for name in ("laplace", "smc")}
+        fits = {name: pb.fit(model, METHODS[name], log, draws=4000) for name in ("laplace", "smc")}
     report.figures["compare_rare"] = headline(regret, fits, special.logit(RARE_MEANS[0]), about)

@@ -12,6 +12,7 @@ from pp_bandits.core.records import Observation
 from pp_bandits.core.trees import changed
 from pp_bandits.inference import checks
 from pp_bandits.inference.base import Inference, Sample, sample_of
+from pp_bandits.inference.chains import ChainMethod
 from pp_bandits.inference.conjugate import Conjugate, is_conjugate
 from pp_bandits.inference.ep import EP
 from pp_bandits.inference.gaussian import GaussianMethod
@@ -20,6 +21,7 @@ from pp_bandits.inference.laplace import Laplace
 from pp_bandits.inference.nested import NestedLaplace, obstacle
 from pp_bandits.inference.nuts import NUTS
 from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.smc import SMC
 from pp_bandits.inference.variational import Variational
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows
@@ -41,6 +43,8 @@ def next_to_try(method: Inference, target: Target) -> str:
     kinds = [type(each) for each in ladder(target)]
     if isinstance(method, NUTS | kinds[-1]):
         return ""
+    if isinstance(method, SMC | ChainMethod):
+        return "NUTS()"
     tried = max((at for at, kind in enumerate(kinds) if isinstance(method, kind)), default=-1)
     return f"{next(each for each in kinds[tried + 1 :] if each is not Laplace).__name__}()"
 

@@ -18,7 +18,7 @@ from pp_bandits.plots.palette import looks, words
 from pp_bandits.plots.sheet import Panels, Sheet
 from pp_bandits.plots.style import LIMIT, percent, styled
 
-MOST_ARMS = 5
+MOST_ARMS, LEVELS = 5, 40
 
 
 def _judged(runs: xr.Dataset, name: str) -> tuple[xr.Dataset, dict[str, Any]]:
@@ -112,7 +112,7 @@ def p_best(
             exact = metrics.over_seeds(runs["reference_p_best"].sel(arm_name=arm))
             rings = {name: ring | {"color": look["color"]} for name, look in styles.items()}
             _by_checkpoint(axes, exact, rings, bands=False)
-            legend["The reference, on the same rows"] = Line2D([], [], color="black", **ring)
+            legend["Reference, on the same rows"] = Line2D([], [], color="black", **ring)
         axes.set_ylim(0, None)
     sheet.label(x="Rows seen", y="Chance of being best" + " (95% interval)" * bands)
     names, about = [f"Arm: {arm}" for arm in arms], setting(runs)
@@ -145,16 +145,18 @@ def ranks(
     known: Sequence[int] = runs["checkpoint"].values.tolist()
     if (count := known[-1] if checkpoint is None else checkpoint) not in known:
         raise ValueError(f"no checkpoint {count!r} among {known}")
-    sheet, levels = _sheet(ax, len(styles), sharey=True), np.linspace(0, 1, 201)
+    sheet, levels = _sheet(ax, len(styles), sharey=True), np.linspace(0, 1, LEVELS + 1)
     for axes, (name, look) in zip(sheet.panels, styles.items(), strict=True):
         own: Any = runs["rank"].sel(policy=name, checkpoint=count).dropna("parameter", how="all")
         own = own.dropna("seed").transpose("parameter", "seed").values
         for each in np.sort(own):
             excess = np.searchsorted(each, levels, "right") / len(each) - levels
             axes.plot(levels, excess, color=look["color"], linewidth=0.8)
-        reach = stats.kstwo.isf(0.05 / max(1, len(own)), max(1, own.shape[1]))
-        band = axes.axhspan(-reach, reach, color="#E4E4E4", zorder=0)
-    sheet.label(x="Rank of the true value", y="Share of ranks below, less uniform's")
+        # Bonferroni's, over the levels and the parameters. It narrows to see errors in the tails.
+        n_runs, risk = max(1, own.shape[1]), 0.05 / LEVELS / max(1, len(own))
+        low, high = np.array(stats.binom.interval(1 - risk, n_runs, levels)) / n_runs - levels
+        band = axes.fill_between(levels, low, high, color="#E4E4E4", zorder=0)
+    sheet.label(x="Rank of the true value", y="CDF of ranks, less uniform's")
     about = f"{counted(runs.sizes['seed'], 'run')}, after {counted(count, 'row')}"
-    legend = [("95% band, for all parameters at once", band)]
+    legend = [("95% band for all the lines", band)]
     return sheet.finish(title, setting=about, names=list(map(words, styles)), legend=legend)

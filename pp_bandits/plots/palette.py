@@ -48,7 +48,7 @@ _KNOWN = {
 _ALIASES = {"nestedlaplace": "nested"} | {each.words.lower(): key for key, each in _KNOWN.items()}
 # The three lengths share no factor, so no two of the first 396 names look alike.
 _SPARE_COLOURS = (
-    *("#009E8E", "#A67C00", "#D633D6", "#5A4FCF", "#E3242B", "#6BAED6"),
+    *("#D633D6", "#5A4FCF", "#E3242B", "#A67C00", "#009E8E", "#6BAED6"),
     *("#2F4F1F", "#FF9478", "#4A4A4A", "#C49BD9", "#A9B800"),
 )
 _LINES = ("-", "--", "-.", ":")

@@ -173,4 +173,5 @@ class _Assessment(Study):
 
     def _settings(self) -> dict[str, Any]:
         asked = {"at": self.at, "reference": describe(self.reference), "draws": list(self.shape)}
-        return asked | super()._settings()
+        code = {"the reference's code": [judge.digest for judge in self.judges if judge]}
+        return asked | super()._settings() | code

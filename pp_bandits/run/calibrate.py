@@ -97,8 +97,13 @@ def calibrate(
             f"{ends[1]:g}, so the target {target:g} lies outside that range; widen between=, or "
             "see whether another rule makes the errors"
         )
-    finest = 1e-6 * (ends[1] - ends[0])
-    optimize.brentq(excess, *ends, xtol=finest, maxiter=MOST_TRIES, disp=False)
+    # A protocol must be able to quote the value, so it has no more digits than it needs.
+    digits = 4 - int(np.floor(np.log10(ends[1] - ends[0])))
+
+    def rounded(value: float) -> float:
+        return excess(value if value in ends else float(np.clip(round(value, digits), *ends)))
+
+    optimize.brentq(rounded, *ends, xtol=10.0**-digits, maxiter=MOST_TRIES, disp=False)
     value = min(tried, key=lambda each: abs(tried[each] - target))
     # Few patients give few possible posteriors, so a rate can jump past its target.
     if abs(tried[value] - target) > near / NEAR_ENOUGH:
