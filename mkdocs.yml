@@ -9,30 +9,30 @@ theme:
 
 # Paths are from the repository's root; see the hook.
 nav:
-  - Home: README.md
-  - Learn:
+  - Start:
+      - README.md
       - docs/tutorial.md
-      - docs/glossary.md
-  - How to:
+  - Inference:
+      - docs/laplace.md
+      - docs/compare.md
+  - Guides:
+      - docs/data.md
+      - docs/sweeps.md
       - docs/trials.md
       - docs/recommender.md
-      - docs/inference.md
-  - Topics:
-      - docs/compare.md
-      - docs/data.md
-      - docs/replay.md
-      - docs/sweeps.md
-      - docs/figures.md
-      - docs/rounds.md
-      - docs/trial-details.md
       - docs/extending.md
+      - docs/figures.md
   - Results:
       - docs/experiments.md
       - docs/speed.md
+      - docs/validation.md
   - Reference:
-      - docs/api.md
       - docs/reference.md
+      - docs/api.md
       - docs/files.md
+      - docs/health.md
+      - docs/glossary.md
+      - docs/citing.md
       - CHANGELOG.md
       - CONTRIBUTING.md
 

@@ -38,7 +38,7 @@ def replay(
 
     A policy is replayed by rejection sampling, and learns as it goes. One that does not learn, or a
     trained `pb.Agent`, gets inverse propensity (`ips`), self-normalised (`snips`) and doubly robust
-    (`dr`) estimates. docs/replay.md gives the intervals' coverage.
+    (`dr`) estimates. docs/validation.md gives the intervals' coverage.
 
     Args:
         log: A log with propensities, from `pb.as_log`, `pb.tables.read_log`, an agent or one run.
