@@ -128,9 +128,13 @@ def test_a_real_experiment_takes_fifteen_lines(name):
 
 
 def readme(made):
-    assert_mean(made.runs["regret"].sel(policy="thompson", step=5000), 246.8, 1.3)
-    shift = abs(pb.compare(made.laplace, reference=made.nuts)["mean_shift"]).max("parameter")
-    assert ((shift > 0.1) & (shift < 0.8)).all()
+    found = made.table.set_index(["policy", "checkpoint", "quantity"])
+    extra = found.loc["laplace", 1000, "extra regret"]
+    assert extra["mean"] > 2 * extra["se"] and Path("regret.pdf").exists()
+    shifts = found["mean"].xs((1000, "worst shift"), level=(1, 2))
+    assert shifts["smc"] < 0.15 and shifts["laplace"] > 0.3
+    assert r"\begin{tabular}" in (text := Path("table.tex").read_text())
+    assert f"laplace & 1000 & extra regret & {extra['mean']:.3f} & {extra['se']:.3f}" in text
 
 
 def tutorial(made):
@@ -142,40 +146,35 @@ def tutorial(made):
     assert Path("prior_scale.pdf").exists() and Path("prior_scale.png").exists()
 
 
-def inference(made):
-    # Two successes in six, and four in six, on Beta(1, 1) priors.
-    means = made.mine["posterior"]["p"].mean(["chain", "draw"]).values.ravel()
-    assert means == pytest.approx([3 / 8, 5 / 8], abs=0.025)
-    uniform_regret = 64 * 0.2
-    assert pb.metrics.regret(made.runs)["upper"] < uniform_regret
-    assert not made.runs["too_few_particles"].any()
-
-
-def speed(made):
-    assert pb.load("runs.nc").equals(made.runs) and pb.load("batches").equals(made.runs)
-    assert pb.metrics.best_arm_share(made.runs)["lower"] > 0.9
-
-
 def compare(made):
     assert "not trusted" in made.report["verdict"].values
+    shifts = made.errors.sel(quantity="worst shift", checkpoint=200)
+    assert shifts["upper"].sel(policy="smc") < shifts["lower"].sel(policy="laplace")
+    smc = made.coverage.sel(policy="smc")
+    assert abs(smc["mean"] - 0.9) < 4 * smc["se"]
+    assert all(Path(name).exists() for name in ("ranks.pdf", "table.csv", "runs.nc"))
 
 
 def data(made):
     assert pb.metrics.reward(made.runs)["lower"] > 0.65
     assert made.agent.log.sizes["step"] == 100
     assert made.agent.choose([[1, 3, 0], [1, -3, 0]]).arm.tolist() == [0, 1]
-
-
-def extending(made):
-    runs = pb.simulate(made.env, {"optimistic": made.policy}, steps=500, seeds=32)
-    assert pb.metrics.best_arm_share(runs, edges=[400, 500])["lower"] > 0.7
-    assert (made.counted["pulls_so_far"].sum("arm_name") == np.arange(50)).all()
-
-
-def replay(made):
     first = made.found.sel(policy="first", estimator="snips")
     assert abs(first["value"] - 0.5) < 4 * first["se"]
     assert made.found["lower"].sel(policy="thompson", estimator="replay") > 0.6
+
+
+def extending(made):
+    runs = pb.simulate(made.env, {"optimistic": made.optimistic}, steps=500, seeds=32)
+    assert pb.metrics.best_arm_share(runs, edges=[400, 500])["lower"] > 0.7
+    for fit in (made.mine, made.sampled):
+        # Two successes in six, and four in six, on Beta(1, 1) priors.
+        means = fit["posterior"]["p"].mean(["chain", "draw"]).values.ravel()
+        assert means == pytest.approx([3 / 8, 5 / 8], abs=0.025)
+    uniform_regret = 64 * 0.15
+    assert pb.metrics.regret(made.runs)["mean"] < uniform_regret
+    assert not made.runs["too_few_particles"].any()
+    assert (made.counted["pulls_so_far"].sum("arm_name") == np.arange(50)).all()
 
 
 def recommender(made):
@@ -185,21 +184,22 @@ def recommender(made):
 
 def figures(made):
     assert len(made.right.collections) == 2 and not made.left.collections
-    assert Path("two_panels.pdf").exists()
+    assert Path("two_panels.pdf").exists() and "extra regret" in Path("regret.tex").read_text()
 
 
 def sweeps(made):
-    assert made.so_far.identical(made.runs) and Path("regret_by_scale.pdf").exists()
+    assert made.so_far.identical(made.swept) and Path("regret_by_scale.pdf").exists()
     assert (made.regret["mean"].sel(scale=0.03) != made.regret["mean"].sel(scale=3)).all()
+    assert pb.load("runs.nc").equals(made.runs) and pb.load("batches").equals(made.runs)
+    assert pb.metrics.best_arm_share(made.runs)["lower"] > 0.9
 
 
 def trials(made):
-    assert_mean(made.runs["size"].sel(best=0.32), 1496.9, 3.8)
-    assert_mean(made.runs["winner"].sel(best=0.32) >= 0, 0.6650, 0.0033)
-    assert made.design["upper"].sel(best=0.25, quantity="winner") < 0.05
+    assert made.found["upper"].sel(high=0.25, quantity="winner") < 0.05
+    assert abs(made.tuned["rate"] - 0.05) < 4 * 2**0.5 * made.tuned["se"]
     assert made.agent.winner == 2 and Path("design.pdf").exists()
-    assert made.lead["difference_lower"] < 0 < made.lead["difference_upper"]
-    assert ((made.found["lower"] < made.cure_rates) & (made.found["upper"] > made.cure_rates)).all()
+    assert made.lead["difference_lower"] < 0.2 < made.lead["difference_upper"]
+    assert ((made.arms["lower"] < made.cure_rates) & (made.arms["upper"] > made.cure_rates)).all()
 
 
 def assert_shows(shown, printed):
@@ -239,7 +239,7 @@ def coordinators(monkeypatch):
 
 
 def test_the_clusters_coordinator_listens_only_where_it_is_sought(coordinators):
-    (script,) = (t for _, t in blocks(ROOT / "docs" / "speed.md", *PYTHON) if "distributed" in t)
+    (script,) = (t for _, t in blocks(ROOT / "docs" / "sweeps.md", *PYTHON) if "distributed" in t)
     exec(script.partition("import pp_bandits")[0], {})
     ((sought, bound),) = coordinators
     assert bound == sought and bound.startswith("n07:")
@@ -365,7 +365,9 @@ def test_command(line, capsys):
     assert main([command, *words, *smaller.split(), "--json", "--quiet"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert list(Path("results").glob("*.png"))
-    if command == "trial":
+    if "--calibrate" in words:
+        assert abs(found["calibration"]["rate"] - 0.05) < 4 * (2 * 0.05 * 0.95 / 500) ** 0.5
+    elif command == "trial":
         winner = found["trial"]["winner"]
         assert abs(winner["mean"] - 0.665) < 4 * winner["se"]
     elif command == "estimate":
