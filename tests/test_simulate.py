@@ -137,6 +137,12 @@ def test_a_policy_changed_in_place_is_not_served_stale_code():
 
 
 @pytest.mark.long
+def test_an_arm_that_never_fails_is_no_reason_for_float64():
+    env = pb.envs.Bernoulli([0.9999, 0.5])
+    runs = pb.simulate(env, {"first": pb.policies.Fixed(0)}, steps=20, seeds=2)
+    assert runs.attrs["dtype"] == "float32" and (runs["reward"] == 1).all()
+
+
 def test_float64_on_request():
     with jax.enable_x64(True):
         runs = pb.simulate(pb.envs.Dose(), {"ts": LOGISTIC}, steps=100, seeds=2)

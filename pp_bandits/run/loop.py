@@ -163,7 +163,9 @@ class Loop:
         valid = (arm >= 0) & (arm < len(means)) & learner.accepts(state, reward)
         valid &= jnp.isfinite(row.x).all() & jnp.isfinite(gap)
         first_fault = jnp.minimum(carry.first_fault, jnp.where(valid, self.steps, t))
-        met = Extents(row.x, -row.x, abs(top), top - means.min(), abs(reward - offered[arm]))
+        # A success is exact, however near to 1 its chance was.
+        noise = jnp.where(reward == 1, 0, abs(reward - offered[arm]))
+        met = Extents(row.x, -row.x, abs(top), top - means.min(), noise)
         extents = jax.tree.map(jnp.maximum, carry.extents, met)
 
         terms = dict(zip(_TOTALS, (gap, rewards[best_arm] - reward, reward), strict=True))
