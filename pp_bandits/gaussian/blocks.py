@@ -9,7 +9,7 @@ from jax import Array
 
 from pp_bandits.core.trees import pytree
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import factorise, invert_upper, matmul, matvec
+from pp_bandits.kernels.linalg import factorise, invert_upper, matmul, matvec, vecmat
 from pp_bandits.kernels.slices import entry
 
 
@@ -65,7 +65,7 @@ class Gaussian:
     def along(self, x: Array) -> tuple[Array, Array]:
         """The mean and sd of each block's product with `x`, `[width]` or `[blocks, width]`."""
         x = jnp.broadcast_to(or_intercept(x), self.mean.shape)
-        loadings = matvec(self.root.mT, x)
+        loadings = vecmat(x, self.root)
         return (self.mean * x).sum(-1), jnp.sqrt((loadings**2).sum(-1))
 
     def project(self, design: Array, members: Array) -> tuple[Array, Array]:
@@ -84,7 +84,7 @@ class Gaussian:
         """The product with `exp(-energy)`, given that energy's derivatives in `z` at 0."""
         shrink = factorise(jnp.eye(hessian.shape[-1])[None] + hessian)[1]
         root = matmul(self.root, shrink)
-        return replace(self, mean=self.mean - matvec(root, matvec(shrink.mT, gradient)), root=root)
+        return replace(self, mean=self.mean - matvec(root, vecmat(gradient, shrink)), root=root)
 
 
 def or_intercept(x: Any) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.kernels.linalg import eigen, factorise, matmul, matvec
+from pp_bandits.kernels.linalg import eigen, factorise, matmul, matvec, vecmat
 
 ROUNDING_STEPS = 2
 
@@ -89,7 +89,7 @@ def minimise(expansion: Expansion, start: Gaussian, limits: Limits, *, convex: b
         trial = replace(best.gaussian, mean=best.gaussian.mean + search.length * search.step)
         energy, gradient, hessian = expansion(trial)
         (factor, shrink), at_minimum, flat = (_factor_convex if convex else _factor_any)(hessian)
-        descent = -matvec(shrink.mT, gradient)
+        descent = -vecmat(gradient, shrink)
         root = matmul(trial.root, shrink)
         step = matvec(root, descent)
         # A step that is lost in the rounding of the mean cannot be taken, however many sds it is.

@@ -21,6 +21,13 @@ def matvec(matrices: Array, vectors: Array) -> Array:
     return (matrices * vectors[..., None, :]).sum(-1)
 
 
+def vecmat(vectors: Array, matrices: Array) -> Array:
+    """A sum down the columns is several times slower than a product, once they are long."""
+    if matrices.shape[-1] <= SMALL:
+        return matvec(matrices.mT, vectors)
+    return matmul(vectors[..., None, :], matrices)[..., 0, :]
+
+
 def _one_at_a_time(function: Callable[[Array], Any], matrices: Array, signature: str) -> Any:
     """On a CPU, give LAPACK single matrices even under vmap: see `execute.compiled`."""
     each = jnp.vectorize(sequential_vmap(function), signature=signature)

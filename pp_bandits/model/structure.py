@@ -18,7 +18,7 @@ from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Expansion, where
 from pp_bandits.gaussian.quadrature import Grade
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
+from pp_bandits.kernels.linalg import invert_upper, matmul, matvec, vecmat
 from pp_bandits.model.density import Density
 from pp_bandits.model.predictor import one_predictor
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks
@@ -192,7 +192,7 @@ class NormalArms(Structure):
 def quadratic(mean: Array, factor: Array) -> Expansion:
     def expansion(at: Gaussian) -> tuple[Array, ...]:
         residual, axes = matvec(factor, at.mean - mean), matmul(factor, at.root)
-        return (residual**2).sum() / 2, matvec(axes.mT, residual), matmul(axes.mT, axes)
+        return (residual**2).sum() / 2, vecmat(residual, axes), matmul(axes.mT, axes)
 
     return expansion
 
