@@ -119,3 +119,26 @@ def test_format_3_files_open_and_carry_on():
     report = pb.compare(pb.load(folder / "fit.nc"), reference=loaded.posterior())
     assert (abs(report["mean_shift"]) < 4 * report["mean_shift_se"]).all()
     assert "age" in pb.load(folder / "checkpoint")["x"].attrs["columns"]
+
+
+def test_format_3_assessments_open():
+    folder = HERE / "formats" / "3"
+    runs = pb.load(folder / "assess_runs.nc")
+    opened = pb.load(folder / "assess_checkpoint")
+    xr.testing.assert_equal(opened.drop_vars("path"), runs.drop_vars("path"))
+    table = pb.metrics.table(runs).set_index(["checkpoint", "quantity"])["mean"]
+    # The posterior was exact, so only the reference's noise is left.
+    assert 0 < table[20, "worst shift"] < 0.1
+    assert runs["rank"].notnull().all() and runs["checkpoint"].values.tolist() == [10, 20]
+
+
+def test_format_3_trials_open_and_carry_on():
+    folder = HERE / "formats" / "3"
+    found = pb.metrics.trial(pb.load(folder / "trial_runs.nc"))["mean"].squeeze()
+    assert found.sel(quantity=["right winner", "size"]).values.tolist() == [1, 60]
+    policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Proportional())
+    trial = pb.Trial(policy, looks=[60, 90], control="usual", futility=(0.1, 0.9))
+    agent = pb.Agent.load(folder / "trial_agent.nc", trial)
+    assert agent.dropped == {"a": (60, "inferiority")} and agent.ending is None
+    agent.update(None, ["usual", "b"] * 15, [0, 1] * 15)
+    assert (agent.ending, agent.winner) == ("superiority", 2)
