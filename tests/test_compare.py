@@ -3,9 +3,10 @@ import numpyro.distributions as dist
 import pytest
 import xarray as xr
 from helpers import assert_mean, one_arm_log, scalar_model, thompson
-from scipy import stats
+from scipy import signal, stats
 
 import pp_bandits as pb
+from pp_bandits.analyse.draws import of_chains
 from pp_bandits.analyse.pareto import pareto_k
 
 LINEAR = pb.models.Linear(3, 2, prior_scale=1)
@@ -42,9 +43,29 @@ def test_laplace_is_trusted_where_it_is_exact(fits):
     report = pb.compare(fits[0], reference=fits[1])
     assert report["trusted"].values.tolist() == [True, True]
     assert (report["pareto_k"] == 0).all() and (report["pulls"].sel(arm="unpulled") == 0).all()
+
+
+def test_where_laplace_is_exact_its_errors_are_the_size_of_their_standard_errors(log):
+    pairs = (both(LINEAR, log, at=[20, 200], seed=seed) for seed in range(8))
+    reports = [pb.compare(laplace, reference=nuts) for laplace, nuts in pairs]
     for name, ideal in (("mean_shift", 0), ("sd_ratio", 1), ("tail_error", 0)):
-        errors = (report[name] - ideal) / report[f"{name}_se"]
-        assert abs(errors).max() < 4 and 0.3 < (errors**2).mean() < 2.5
+        errors = np.array([(report[name] - ideal) / report[f"{name}_se"] for report in reports])
+        # The checkpoints share a seed, so 48 squares are independent: their mean's se is 0.2.
+        # A tail error is the worse of two, which raises its square by up to 2 / pi.
+        excess = (errors**2).mean() - 1
+        assert abs(errors).max() < 4.5 and -0.6 < excess < 0.6 + (name == "tail_error") * 2 / np.pi
+
+
+@pytest.mark.parametrize("rho", [-0.7, 0, 0.7])
+def test_the_errors_of_a_chains_mean_and_sd_have_their_closed_forms(rho):
+    noise = np.random.default_rng(0).normal(size=(1, 30, 4, 5000)) * np.sqrt(1 - rho**2)
+    found = of_chains(signal.lfilter([1], [1, -rho], noise))
+    # ArviZ caps an ESS at n log10(n).
+    variance = max((1 + rho) / (1 - rho), 1 / np.log10(20_000))
+    assert found.mean_se.mean() == pytest.approx(np.sqrt(variance / 20_000), rel=0.05)
+    assert found.sd_se.mean() == pytest.approx(
+        np.sqrt((1 + rho**2) / (1 - rho**2) / 40_000), rel=0.05
+    )
 
 
 def test_chances_of_being_best_match_the_closed_form():

@@ -228,7 +228,8 @@ def test_new_numbers_in_built_ins_are_not_compiled():
         rule = pb.rules.UCB(c=n) if seed else pb.rules.Greedy()
         policy = pb.Bayes(model, pb.Laplace(), rule, refit_every=5 + seed)
         log = pb.simulate(table, {"p": policy}, steps=30, seeds=[seed])
-        beta = thompson(pb.models.BetaBernoulli(2, alpha=n), pb.Conjugate())
+        # A shape under 1 needs another sampler, and so another program.
+        beta = thompson(pb.models.BetaBernoulli(2, alpha=1 + n), pb.Conjugate())
         policies = {"ts": beta, "ucb": pb.policies.UCB1(c=n), "fixed": pb.policies.Fixed(seed)}
         runs = pb.simulate(pb.envs.Bernoulli([n / 4, 0.5]), policies, steps=30, seeds=2)
         return pb.fit(model, pb.Laplace(), log, at=[0])["posterior"]["w"], runs

@@ -72,7 +72,9 @@ def equations(jaxpr):
 
 def waits_in(jaxpr):
     """A loop of unknown length waits for the host, and so does a conditional."""
-    return {each.primitive.name for each in equations(jaxpr)} & {"while", "cond"}
+    # A choice between platforms is made before the program runs.
+    kept = (each for each in equations(jaxpr) if not each.params.get("branches_platforms"))
+    return {each.primitive.name for each in kept} & {"while", "cond"}
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

@@ -224,15 +224,16 @@ def test_of_many_parameters_those_that_differ_are_drawn_and_the_rest_counted(
     fits = {"a": wide_fit(means, unit), "b": wide_fit(shifted * unit, wider * unit)}
     ax = Figure().subplots(panels) if own_axes else None
     figure = plot(fits, title=None, ax=ax)
-    assert all(each in said(figure) for each in ("w[30]", "w[35]", "Left out: 12 of 36 parameters"))
+    left_out = 30 if plot is pb.plots.evolution and not own_axes else 12
+    assert all(each in said(figure) for each in ("w[30]", "w[35]", f"Left out: {left_out} of 36"))
 
 
 def test_of_one_fit_the_parameters_that_the_data_moved_are_drawn():
     means = np.zeros((2, 26))
     means[1, 25] = 4
-    for plot in (pb.plots.evolution, pb.plots.forest):
+    for plot, left_out in ((pb.plots.evolution, 20), (pb.plots.forest, 2)):
         shown = said(plot(wide_fit(means), title="Mine"))
-        assert "w[25]" in shown and "2 of 26 parameters" in shown
+        assert "w[25]" in shown and f"Left out: {left_out} of 26 parameters" in shown
     assert "Left out" not in said(pb.plots.forest(wide_fit(means), parameters=["w[0]"]))
 
 

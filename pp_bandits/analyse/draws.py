@@ -140,10 +140,16 @@ def of_independent(values: NDArray[Any], worth: NDArray[Any]) -> Draws:
     """Draws taken independently from posteriors that are each worth so many, `[checkpoint]`."""
     sd = values.std((2, 3))
     ess = np.where(sd > 0, 1 / (1 / worth[:, None] + 1 / values[0, 0].size), np.nan)
+    return Draws(values, sd / np.sqrt(ess), _sd_error(values, ess), ess, ess, np.ones_like(ess))
+
+
+def _sd_error(chains: NDArray[Any], ess_of_squares: NDArray[Any]) -> NDArray[Any]:
+    """ArviZ 0.8's `mcse` takes the mean's ESS for this, which halves the error of NUTS's sd."""
     with np.errstate(all="ignore"):
-        squares = (values - values.mean((2, 3), keepdims=True)) ** 2
-        sd_se = squares.std((2, 3)) / (2 * sd * np.sqrt(ess))
-    return Draws(values, sd / np.sqrt(ess), sd_se, ess, ess, np.ones_like(ess))
+        squares = (chains - chains.mean((-2, -1), keepdims=True)) ** 2
+        return np.asarray(
+            squares.std((-2, -1)) / np.sqrt(4 * squares.mean((-2, -1)) * ess_of_squares)
+        )
 
 
 def of_chains(values: NDArray[Any]) -> Draws:
@@ -159,7 +165,7 @@ def of_chains(values: NDArray[Any]) -> Draws:
             tail_ess = stats.ess(chains, method="tail", prob=(TAIL, 1 - TAIL))
             found[:, usable] = (
                 stats.mcse(chains, method="mean"),
-                stats.mcse(chains, method="sd"),
+                _sd_error(chains, stats.ess(chains, method="sd")),
                 tail_ess,
                 np.minimum(stats.ess(chains, method="bulk"), tail_ess),
                 stats.rhat(chains),

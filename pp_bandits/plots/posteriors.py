@@ -141,8 +141,8 @@ def evolution(
 
     Args:
         fits: A result of `pb.fit`, or a dict of them by name, which are overlaid.
-        parameters: Names such as `"w[high, age]"`, or a site's, such as `"w"`. By default, the six
-            on which the fits differ most, or that change most in a single fit.
+        parameters: Names such as `"w[high, age]"`, or a site's, such as `"w"`. By default, those on
+            which the fits differ most, or that change most in a single fit: six, or one an Axes.
         title: The heading. None leaves it out.
         ax: An Axes for each parameter, `(parameters,)`. By default, a new figure in the house
             style.
@@ -152,7 +152,8 @@ def evolution(
     """
     found = _read(fits)
     checkpoints = _shared(found, "checkpoint", None)
-    names, omitted = _parameters(found, parameters, checkpoints, MOST_PANELS)
+    most = MOST_PANELS if ax is None else np.array(ax, object).size
+    names, omitted = _parameters(found, parameters, checkpoints, most)
     names, columns = _by_arm(next(iter(found.values())), names) if ax is None else (names, 1)
     rows = -(-len(names) // columns)
     height = 0.3 + max(1.8, rows * (0.5 + 0.2 * len(checkpoints)))
