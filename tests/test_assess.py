@@ -1,7 +1,9 @@
 """`assess` judges the loop's own posterior, and its ranks tell a right one from a wrong one."""
 
+import warnings
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -121,17 +123,27 @@ def ranked(model, method, n_features=0):
     return pb.assess(env, {"p": thompson(model, method)}, reference=None, **options)
 
 
+class FiveDraws(pb.Conjugate):
+    def posterior(self, target, state):
+        exact = super().posterior(target, state)
+        seed = (1000 * state.alpha[0] + 31 * state.beta[0] + 7 * state.alpha[1]).astype(int)
+        return pb.posteriors.Particles(exact.draws(jax.random.key(seed), 5))
+
+
 WIDE = pb.models.Logistic(2, 2, prior_scale=3)
 CALIBRATED = {
     "Conjugate": (BETA, pb.Conjugate()),
     "normal arms": (pb.models.Linear(2, 0, prior_scale=1, noise=1), pb.Conjugate()),
     "SMC": (WIDE, pb.SMC(), 2),
     "NUTS": (WIDE, pb.NUTS(draws_per_refit=400), 2),
+    "five exact draws": (BETA, FiveDraws()),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Conjugate", *long("normal arms", "SMC", "NUTS")])
+@pytest.mark.parametrize(
+    "name", ["Conjugate", *long("normal arms", "five exact draws", "SMC", "NUTS")]
+)
 def test_ranks_are_uniform(name):
     runs = ranked(*CALIBRATED[name])
     ranks = runs["rank"].values[0].reshape(400, -1).T
@@ -147,6 +159,20 @@ def test_a_posterior_half_as_wide_is_caught():
     axes = pb.plots.ranks(runs).axes[0]
     band = abs(axes.collections[0].get_paths()[0].vertices[:, 1]).max()
     assert all(abs(line.get_ydata()).max() > band for line in axes.lines)
+
+
+def test_it_leaves_the_warning_filters_alone_and_one_parameter_can_be_selected():
+    def run(seeds):
+        options = EXACT | {"seeds": seeds, "batch_size": 2, "at": [10, 20, 30]}
+        return pb.assess(pb.envs.FromPrior(BETA, n_arms=2), {"ts": counts(2)}, **options)
+
+    run(2)  # Imports add filters of their own.
+    before = list(warnings.filters)
+    runs = run(32)
+    assert warnings.filters == before
+    for metric in (pb.metrics.errors, pb.metrics.coverage):
+        one, listed = (metric(runs.sel(parameter=each)) for each in ("p[0]", ["p[0]"]))
+        assert one["mean"].values == pytest.approx(listed["mean"].values)
 
 
 def test_arrays_in_a_rounds_info_and_true_parameters_are_recorded():

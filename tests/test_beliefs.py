@@ -183,6 +183,16 @@ def test_normal_arms_have_students_posterior_in_any_unit(scale):
         assert sd.mean().item() == pytest.approx(own.std(ddof=1), rel=0.01)
 
 
+@pytest.mark.parametrize("other", [1, 10, 100])
+def test_a_noisy_normal_arm_does_not_widen_a_quiet_one(other):
+    rewards = stats.zscore(np.random.default_rng(0).normal(size=(30, 2)), ddof=1) * [1, other]
+    log = pb.as_log(arm=np.arange(60) % 2, reward=rewards.ravel(), n_arms=2)
+    means = pb.fit(pb.models.Normal(2), pb.Conjugate(), log)["posterior"]["mean"]
+    # Student's t under a flat prior. Ours is worth three rows in 30, so 5% of an sd and a little.
+    flat = np.array([1, other]) * np.sqrt(29 / 27 / 30)
+    assert means.std(["chain", "draw"]).values.ravel() == pytest.approx(flat, rel=0.1)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("method", [pb.NUTS(), pb.SMC()])
 def test_normal_arms_agree_with_samplers_on_a_few_rows(method):

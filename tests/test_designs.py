@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_mean, compilations, counts
 
@@ -157,6 +158,30 @@ def test_every_runner_decides_alike(tmp_path):
             assert (again["dropped_at"] == run["dropped_at"]).all()
 
 
+def test_a_beaten_control_is_counted_though_the_trial_ends_in_futility():
+    design = {"looks": [60], **FUTILE, "futility": (0.2, 0.9)}
+    for means, beaten in (([0, 1, 1], 1), ([1, 1, 1], 0)):
+        runs = trials(pb.envs.Bernoulli(means), counts(3, EQUAL), design, 4, steps=60)
+        found = pb.metrics.trial(runs)["mean"].sel(quantity=["futility", "control beaten"])
+        assert found.values.tolist() == [1, beaten]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [10, 40])
+def test_a_small_trial_of_normal_arms_keeps_to_its_nominal_error(size):
+    policy = pb.Bayes(pb.models.Normal(2), pb.Conjugate(), EQUAL)
+    design = {"looks": [size], "superiority": 0.975}
+    won = trials(pb.envs.Gaussian([0, 0]), policy, design, 4000, steps=size)["winner"] >= 0
+    assert 0.025 < won.mean() < 0.05 + 4 * (0.05 * 0.95 / 4000) ** 0.5
+
+
+def test_names_come_from_a_series_and_noises_go_by_name():
+    env = pb.envs.Gaussian(pd.Series({"a": 0, "b": 1}), noise={"b": 2, "a": 3})
+    assert list(env.arm_names) == ["a", "b"] and env.noise.tolist() == [3, 2]
+    with pytest.raises(ValueError, match="the same names"):
+        pb.envs.Gaussian([0, 1], noise={"b": 2, "a": 3})
+
+
 def test_floors_hold_from_the_first_patient():
     rule = pb.rules.Floored(EQUAL, floor=[0.5, 0.1, 0.1])
     agent = pb.Agent(pb.Trial(counts(3, rule), looks=[50]), n_arms=3)
@@ -172,6 +197,8 @@ def test_floors_hold_from_the_first_patient():
         ({"control": 0, "futility": (0.9, 0.04)}, "the probability of futility"),
         ({"equivalence": (0, 0.9)}, "above 0"),
         ({"control": "placebo"}, "not one of '0', '1', '2'"),
+        ({"looks": [400, 2001], "superiority": [0.999, 0.95]}, "last look is at 2,001"),
+        ({"floor": {"0": 0.3}}, "as a list"),
         ({"control": 3}, "control must be"),
         ({"floor": [0.5, 0.4, 0.2]}, "add up to 1.1"),
         ({"floor": [0.5, 0.4]}, "2 entries, but there are 3 arms"),

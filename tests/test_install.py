@@ -7,17 +7,14 @@ from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from pages import README, ROOT, blocks
 from test_examples import readme
 
-import pp_bandits as pb
-
 pytestmark = pytest.mark.long
-RESULTS = ("runs", "laplace", "nuts")
-KEEP_RESULTS = f"""
-for name in {RESULTS}:
-    pb.save(globals()[name], name + ".nc")
+KEEP_RESULTS = """
+table.to_csv("table.csv", index=False)
 print(pb.__file__)
 """
 
@@ -40,7 +37,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_readme_runs_from_an_installed_copy(source, tmp_path):
+def test_the_readme_and_the_demo_run_from_an_installed_copy(source, tmp_path, monkeypatch):
     installed = tmp_path / "installed"
     pip("install", source(tmp_path), "--target", installed)
     assert (installed / "pp_bandits" / "py.typed").exists()
@@ -51,6 +48,9 @@ def test_the_readme_runs_from_an_installed_copy(source, tmp_path):
 
     ((_, example),) = blocks(README, "python")
     assert Path(run("-c", example + KEEP_RESULTS).splitlines()[-1]).is_relative_to(installed)
-    readme(SimpleNamespace(**{name: pb.load(tmp_path / f"{name}.nc") for name in RESULTS}))
+    monkeypatch.chdir(tmp_path)
+    readme(SimpleNamespace(table=pd.read_csv("table.csv")))
+    assert "ordinal-greedy has less regret" in run(installed / "bin" / "pp-bandits", "demo")
+    assert Path("results/compare_rare.png").exists()
     version = run(installed / "bin" / "pp-bandits", "--version")
     assert version.strip() == metadata.version("pp-bandits")

@@ -4,6 +4,7 @@ import pytest
 from test_cli import result
 
 import pp_bandits as pb
+from pp_bandits.cli import main
 
 pytestmark = pytest.mark.long
 
@@ -23,6 +24,18 @@ def test_scenarios_of_a_normal_outcome_with_named_arms_and_a_calibration(tmp_pat
     assert abs(null["winner"]["mean"] - 0.1) < null["winner"]["se"] < better["winner"]["mean"] - 0.5
     assert abs(null["share of =usual"]["mean"] - 0.6) < 4 * null["share of =usual"]["se"]
     assert list(pd.read_csv(tmp_path / "trial_size.csv"))[1::2] == ["5, 5", "5, 7"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--means .25,.3,.3 --control 0 --calibrate .05", "the control is beaten"),
+        ("--means 120,125", "give --sds"),
+        ("--means -5,-4 --sds 3 --futility 1,0.9", "needs --control"),
+    ],
+)
+def test_a_design_is_refused_with_its_cause(flags, message, capsys):
+    assert main(["trial", *flags.split()]) == 2 and message in capsys.readouterr().err
 
 
 def test_estimate(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pp_bandits.analyse.judging import ERRORS
 from pp_bandits.analyse.metrics import over_seeds, paired_regret, regret, with_dims
 from pp_bandits.core import validate
 
@@ -40,8 +41,9 @@ def errors(runs: xr.Dataset, *, by_arm: bool = False) -> xr.Dataset:
         `by_arm`, then come the shares of `choices changed` and of posteriors `trusted`.
     """
     require(runs, "mean_shift")
+    runs = runs.assign({name: with_dims(runs[name], "parameter") for name in ERRORS})
     if by_arm:
-        arms = runs["parameter_arm"].values
+        arms = np.atleast_1d(runs["parameter_arm"])
         each = [_worst(runs.isel(parameter=arms == arm)) for arm in dict.fromkeys(arms)]
         names = [arm or SHARED for arm in dict.fromkeys(arms)]
         found = xr.concat(each, pd.Index(names, name="parameter_arm"))
@@ -64,7 +66,8 @@ def coverage(runs: xr.Dataset, *, level: float = 0.9) -> xr.Dataset:
     """
     require(runs, "rank")
     validate.between("level", level, 0, 1)
-    inside = (abs(runs["rank"] - 0.5) <= level / 2).where(runs["rank"].notnull())
+    ranks = with_dims(runs["rank"], "parameter")
+    inside = (abs(ranks - 0.5) <= level / 2).where(ranks.notnull())
     return over_seeds(inside.sum("parameter") / inside.count("parameter"))
 
 
@@ -77,7 +80,8 @@ def table(runs: xr.Dataset, *, baseline: str | None = None) -> pd.DataFrame:
 
     Returns:
         The columns `policy`, `checkpoint`, `quantity`, `mean` and `se`, after those of a sweep. The
-        quantities are `regret`, those of `errors`, `90% coverage`, and the share of runs `judged`.
+        quantities are `regret`, those of `errors`, `90% coverage`, and the share `judged` of the
+        runs that were still playing.
     """
     runs = with_dims(runs, "policy")
     final = {"regret": regret(runs)}

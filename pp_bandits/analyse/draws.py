@@ -1,6 +1,7 @@
 """One fit's draws as a table of parameters, and what they say of its health."""
 
 import json
+import threading
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -12,6 +13,8 @@ from scipy import special
 
 TAIL = 0.05
 MAX_R_HAT, MAX_STRAY_R_HAT, MIN_ESS, MAX_DIVERGENT = 1.01, 1.02, 200, 0.0025
+_WARNING_FILTERS = threading.Lock()
+"""ArviZ swaps them in and out, and two threads doing so can leave every warning ignored."""
 
 
 def latent_sites(fit: xr.DataTree) -> list[str]:
@@ -153,15 +156,15 @@ def _sd_error(chains: NDArray[Any], ess_of_squares: NDArray[Any]) -> NDArray[Any
 
 
 def of_chains(values: NDArray[Any]) -> Draws:
-    from arviz_stats.base import array_stats as stats
-
     usable = np.isfinite(values).all((2, 3)) & (values != values[..., :1, :1]).any((2, 3))
     found = np.full((5, *usable.shape), np.nan)
     if usable.any():
         chains, half = values[usable], values.shape[-1] // 2
         if chains.shape[1] == 1:  # R-hat needs two.
             chains = chains[..., : 2 * half].reshape(-1, 2, half)
-        with np.errstate(all="ignore"):
+        with _WARNING_FILTERS, np.errstate(all="ignore"):
+            from arviz_stats.base import array_stats as stats
+
             tail_ess = stats.ess(chains, method="tail", prob=(TAIL, 1 - TAIL))
             found[:, usable] = (
                 stats.mcse(chains, method="mean"),

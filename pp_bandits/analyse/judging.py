@@ -80,7 +80,7 @@ class Judge:
         values, p_best = self._read(target, seen.thetas, contexts, seed)
         found = {"p_best": p_best.mean(0)}
         if truth:
-            found["rank"] = self._ranks(values, truth)
+            found["rank"] = self._ranks(values, truth, float(seen.worth), (seed, count))
         if not self._sample:
             return found
         rows: Observation = padded_rows(columns, self._room, self._dtype)
@@ -123,7 +123,9 @@ class Judge:
         flat = np.hstack([sites[site.name].reshape(len(thetas), -1) for site in target.sites])
         return flat.T.reshape(-1, *self._shape).astype(np.float64), p_best
 
-    def _ranks(self, values: NDArray[Any], truth: dict[str, Any]) -> NDArray[Any]:
+    def _ranks(
+        self, values: NDArray[Any], truth: dict[str, Any], worth: float, seed: Any
+    ) -> NDArray[Any]:
         """NaN for a site that the environment does not have, and for a constant."""
         parts = []
         for site in self._target.sites:
@@ -133,4 +135,6 @@ class Judge:
             parts.append(np.ravel(given if is_known else np.full(shape, np.nan)))
         true = np.concatenate(parts)
         below = (values < true[:, None, None]).mean((1, 2))
+        # Among n draws, a place at random between two of them is uniform, as their share is not.
+        below += (np.random.default_rng(seed).random(len(true)) - below) / (worth + 1)
         return np.where(np.isnan(true) | (np.ptp(values, axis=(1, 2)) == 0), np.nan, below)

@@ -148,9 +148,10 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
         `mean`, `se`, `lower` and `upper`, each `(policy, quantity)`. The quantities `winner` and
         `right winner` are the shares of trials that declared one, and that declared the arm whose
         mean is higher than every other's. Then come `size`, and each arm's `share of` it.
-        Then the share of each ending: `superiority`, `futility`, `equivalence` and `limit`; the
-        size's percentiles `size 10%`, `size 50%` and `size 90%`; and the `bias` and the `rmse` of
-        the chosen arm's estimate.
+        Then the share of each ending: `superiority`, `futility`, `equivalence` and `limit`;
+        `control beaten`, in which some arm took the first control's place, however the trial then
+        ended; the size's percentiles `size 10%`, `size 50%` and `size 90%`; and the `bias` and the
+        `rmse` of the chosen arm's estimate.
     """
     if "right_winner" not in runs:
         raise ValueError("these runs have no pb.Trial among their policies")
@@ -162,6 +163,8 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
     if "ending" in runs:  # Runs that were stored before format 3 have none.
         ending = runs["ending"]
         summaries |= {e: over_seeds((ending == e).where(ending != "")) for e in ENDINGS[1:]}
+    if "control_beaten" in runs:
+        summaries["control beaten"] = over_seeds(runs["control_beaten"])
     summaries |= {
         f"size {level}%": _percentile(runs["size"], level / 100) for level in (10, 50, 90)
     }

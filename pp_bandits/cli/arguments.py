@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from importlib import metadata
@@ -12,6 +13,8 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when another flag is added.
         super().__init__(allow_abbrev=False, **options)
+        # Otherwise a list that starts with a negative number is taken for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see {self.prog} --help)")

@@ -58,7 +58,7 @@ def study(options: Options, args: argparse.Namespace) -> Report:
     is_size, is_error = table.index.str.startswith("size"), table.index.isin(["bias", "rmse"])
     report = Report(
         f"{counted(runs.sizes['seed'], 'trial')} of arms with means {'; '.join(scenarios)}: at "
-        f"most {counted(steps, 'patient')}, {counted(len(looks), 'look')} from "
+        f"most {counted(steps, 'patient')}, {counted(sum(n <= steps for n in looks), 'look')} from "
         f"{counted(looks[0], 'outcome')} on, a delay of {counted(args.delay, 'patient')}, a power "
         f"of {given(args.power)} and a floor of {_listed(args.floor)}. {_rules(trial)} ± is a "
         "standard error.",
@@ -76,6 +76,8 @@ def _scenarios(args: argparse.Namespace) -> dict[str, pb.Environment]:
     n_arms, found = len(args.means[0]), dict[str, pb.Environment]()
     if any(len(means) != n_arms for means in args.means):
         raise ValueError(f"every --means needs {n_arms} entries, as the first has")
+    if not args.sds and (np.min(args.means) < 0 or np.max(args.means) > 1):
+        raise ValueError("--means must be from 0 to 1; for a continuous outcome, give --sds")
     names = validate.names("--arms", args.arms, n_arms, "")
     for means in args.means:
         named, noise = dict(zip(names, means, strict=True)), _one_or_each(args.sds or [1])
@@ -110,8 +112,14 @@ def _calibrated(
 ) -> xr.Dataset:
     if args.superiority:
         raise ValueError("--calibrate finds --superiority, so give only one of them")
-    if sorted(args.means[0])[-2:].count(max(args.means[0])) < 2:
+    means, control = args.means[0], _trial(args, looks, SEARCHED[1]).control
+    if means.count(max(means)) < 2:
         raise ValueError("--calibrate needs the first --means to be a null, with no one best arm")
+    by_arm: dict[Any, float] = dict(zip(null.arm_names or (), means, strict=True)) | dict(
+        enumerate(means)
+    )
+    if by_arm.get(control, np.inf) < max(means):
+        raise ValueError("--calibrate needs the first --means to be a null: the control is beaten")
     announce("calibrating superiority")
 
     def design(value: float) -> tuple[pb.Environment, dict[str, pb.Policy]]:

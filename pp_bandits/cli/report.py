@@ -20,7 +20,16 @@ from pp_bandits.plots.digits import last_place, measured
 
 # Columns in the unit of the one before them, whose digits they share.
 COMPANIONS = ("95% from", "to", "median", "worst run")
-OF_A_TRIAL = ("size", "winner", "right_winner", "ending", "chosen", "estimate", "estimate_error")
+OF_A_TRIAL = (
+    "size",
+    "winner",
+    "right_winner",
+    "ending",
+    "chosen",
+    "control_beaten",
+    "estimate",
+    "estimate_error",
+)
 
 
 @dataclass

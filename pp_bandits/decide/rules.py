@@ -1,5 +1,6 @@
 """Rules: from a posterior to an arm. All break ties at random."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -201,6 +202,8 @@ class Floored(Rule):
 
     def __post_init__(self) -> None:
         validate.instance("rule", self.rule, Rule)
+        if isinstance(self.floor, Mapping):
+            raise ValueError("a rule does not know the arms' names, so give floor as a list")
         if np.ndim(self.floor):
             object.__setattr__(self, "floor", (*validate.numbers("floor", self.floor, 1).tolist(),))
         for each in self.floor if np.ndim(self.floor) else [self.floor]:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,7 @@ class Standing(NamedTuple):
     ending: Array
     leader: Array
     """The control if there is one, and otherwise the arm likeliest to be best."""
+    first_control: Array
     dropped_at: Array
     dropped_for: Array
     shares: Array
@@ -134,10 +136,13 @@ class Trial(Wrapper):
     def init(self, problem: Problem, key: Array) -> TrialState:
         if problem.n_arm_features:
             raise ValueError("a trial compares fixed arms, so it cannot take arm_x")
-        if self.looks[0] > problem.capacity and not problem.is_open_ended:
-            first = f"the trial's first look is at {self.looks[0]:,} outcomes"
-            raise ValueError(f"{first}, but a run has {problem.capacity:,}")
         margins = [each for each in (self.futility, self.equivalence) if each]
+        # With one set of thresholds, a shorter run is the same design cut short.
+        varies = any(map(np.ndim, chain([self.superiority, self.inferiority], *margins)))
+        which, needed = ("last", self.looks[-1]) if varies else ("first", self.looks[0])
+        if needed > problem.capacity and not problem.is_open_ended:
+            look = f"the trial's {which} look is at {needed:,} outcomes"
+            raise ValueError(f"{look}, but a run has {problem.capacity:,}")
         highs = np.hstack([self.superiority, *(probability for _, probability in margins)])
         tail = min(each or 1 for each in np.append(1 - highs, self.inferiority))
         draws, n_arms = next((n for n in DRAWS if n * tail >= DRAWS_IN_A_TAIL), 0), problem.n_arms
@@ -159,7 +164,8 @@ class Trial(Wrapper):
         shares = floored(self.policy.rule, jnp.full(n_arms, 1 / n_arms, float), by_arm == 0)
         kept = (DRAWS_FOR_AN_ESTIMATE, inner.target.size) if _varies_by_patient(inner) else ()
         unknown = jnp.full(kept, jnp.nan, float)
-        standing = Standing(none + OPEN, none + control, by_arm, by_arm, shares, none, unknown)
+        first = none + control
+        standing = Standing(none + OPEN, first, first, by_arm, by_arm, shares, none, unknown)
         blind = None if isinstance(belief.effective_draws, float) else none
         total_x = Sum.zeros((problem.n_features,))
         return TrialState(inner, none, standing, total_x, jnp.uint32(0), blind)
@@ -222,7 +228,7 @@ class Trial(Wrapper):
         else:
             estimate = belief.rewards[leader]
         dropped = jnp.where(reasons > 0, count, before.dropped_at), before.dropped_for + reasons
-        after = Standing(ending, leader, *dropped, shares, count, estimate)
+        after = Standing(ending, leader, before.first_control, *dropped, shares, count, estimate)
         return state._replace(inner=inner, standing=where(is_open, after, before))
 
     def _allocates_alike(self, state: TrialState) -> bool:
@@ -259,13 +265,16 @@ class Trial(Wrapper):
         estimate = standing.estimate
         if _varies_by_patient(state.inner):
             estimate = _average_rewards(state.inner, estimate, standing.n_rows)[standing.leader]
-        return {
+        found = {
             "ending": jnp.where(is_over & (standing.ending == OPEN), LIMIT, standing.ending),
             "dropped_at": standing.dropped_at,
             "dropped_for": standing.dropped_for,
             "chosen": standing.leader,
             "estimate": estimate,
         }
+        if self.control is not None:
+            found["control_beaten"] = (standing.leader != standing.first_control).astype(jnp.int32)
+        return found
 
 
 def _varies_by_patient(inner: BayesState) -> bool:

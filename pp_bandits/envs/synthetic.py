@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 from numpy.typing import ArrayLike
 
@@ -23,8 +24,11 @@ def _context(key: Array, n_features: int) -> Array:
     return random.normals(key, n_features).at[0].set(1) if n_features else jnp.zeros(0)
 
 
-def _in_order(means: Any) -> Any:
-    return list(means.values()) if isinstance(means, Mapping) else means
+def _named(means: Any) -> tuple[list[str] | None, Any]:
+    """The arms' names, if a dict or a labelled Series gives them; and the means in order."""
+    if isinstance(means, pd.Series) and not isinstance(means.index, pd.RangeIndex):
+        return list(map(str, means.index)), means.to_numpy()
+    return (list(means), list(means.values())) if isinstance(means, Mapping) else (None, means)
 
 
 class Bernoulli(Environment):
@@ -37,9 +41,9 @@ class Bernoulli(Environment):
     """
 
     def __init__(self, means: ArrayLike | Mapping[str, float]) -> None:
-        if isinstance(means, Mapping):
-            self.arm_names = list(means)
-        means = _in_order(means)
+        names, means = _named(means)
+        if names:
+            self.arm_names = names
         self.means = validate.numbers("means", means, 1)
         self.n_arms = validate.whole("the number of means", len(self.means))
         for arm, mean in enumerate(self.means.tolist()):
@@ -57,13 +61,17 @@ class Gaussian(Environment):
     Args:
         means: Each arm's mean, `[n_arms]`; or weights, `[n_arms, n_features]`, on a context that
             is an intercept followed by standard normal features. A dict names the arms.
-        noise: The standard deviation of a reward: a number, or `[n_arms]`.
+        noise: The standard deviation of a reward: a number, `[n_arms]`, or a dict by name.
     """
 
     def __init__(self, means: ArrayLike | Mapping[str, Any], *, noise: Any = 1.0) -> None:
-        if isinstance(means, Mapping):
-            self.arm_names = list(means)
-        means = _in_order(means)
+        (names, means), (noisy, noise) = _named(means), _named(noise)
+        if names:
+            self.arm_names = names
+        if noisy:
+            if set(noisy) != set(names or ()):
+                raise ValueError("noise names the arms, so means must give the same names")
+            noise = [noise[noisy.index(name)] for name in self.arm_names or ()]
         self.means = validate.numbers("means", means, 2 if np.ndim(means) == 2 else 1)
         self.n_arms = validate.whole("the number of means", len(self.means))
         self.n_features = self.means.shape[1] if self.means.ndim == 2 else 0

@@ -188,8 +188,9 @@ class Normal:
 
     The sites `mean` and `sd` are `[n_arms]`, and `pb.Conjugate` fits them exactly. In `pb.Bayes`
     and `pb.fit` the weak prior follows the rewards, so any unit and origin will do. A variance is
-    InverseGamma(3/2, 1/2) times that of the residuals, and a mean lies round that of all the
-    rewards, with 100 times the arm's sd. Called by itself, the model takes 1 and 0 for those two.
+    InverseGamma(3/2, 2) times that of the residuals, or of an arm that is clearly quieter, which
+    is worth three rows. A mean lies round that of all the rewards, with 100 times the arm's sd.
+    Called by itself, the model takes 1 and 0 for those two.
 
     Args:
         n_arms: The number of arms.
@@ -202,7 +203,7 @@ class Normal:
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         root = dist.transforms.PowerTransform(0.5)
-        prior = dist.TransformedDistribution(dist.InverseGamma(1.5, 0.5), root)
+        prior = dist.TransformedDistribution(dist.InverseGamma(1.5, 2.0), root)
         by_arm = {"event_dims": ["arm"]}
         sd: Any = numpyro.sample("sd", prior.expand((self.n_arms,)).to_event(), infer=by_arm)
         mean: Any = numpyro.sample("mean", dist.Normal(0.0, 100 * sd).to_event(), infer=by_arm)

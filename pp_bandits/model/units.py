@@ -5,6 +5,7 @@ every method sees the same well-scaled problem, whatever the rewards' unit and o
 """
 
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Any, Literal
 
 import jax
@@ -101,7 +102,12 @@ def measure(units: Units, rows: Rows) -> tuple[Units, Array, Array]:
     spread = jnp.hypot(jnp.sqrt(squares / n), jnp.where(constant.any(), 0, mean))
 
     if units.noise_is != "given":
-        units = _with_noise(units, *_residuals(centred, rows), squares / n, mean)
+        misfits, freedoms = _residuals(centred, rows)
+        units = _with_noise(units, misfits.sum(), freedoms.sum(), squares / n, mean)
+        if units.scale_is == "noise":
+            units = replace(
+                units, noise=jnp.minimum(units.noise, _quietest(misfits, freedoms, squares / n))
+            )
     if not units.has_prior:
         scale = PRIOR_SDS * jnp.maximum(spread, units.noise)
         scale = scale if units.scale_is == "spread" else units.noise
@@ -125,8 +131,17 @@ def _with_noise(units: Units, squares: Array, freedom: Array, variance: Array, m
     return replace(units, noise=jnp.where(holds, noise, otherwise), freedom=freedom)
 
 
+def _quietest(squares: Array, freedom: Array, variance: Array) -> Array:
+    """An upper bound on the least sd of an arm, lest a noisy arm set a quiet one's prior."""
+    z = NormalDist().inv_cdf(0.1 / len(squares))
+    bounds = squares / (2 * gamma_quantile(freedom.clip(2) / 2, jnp.full_like(freedom, z)))
+    # Rewards that are rounded can tie, which says little of their spread.
+    is_known = (freedom >= 2) & (bounds > 0) & (squares > 1e-9 * freedom * variance)
+    return jnp.sqrt(jnp.where(is_known, bounds, jnp.inf).min())
+
+
 def _residuals(units: Units, rows: Rows) -> tuple[Array, Array]:
-    """The sum of squares that least squares leaves, and its degrees of freedom."""
+    """For each regression, the sum of squares that it leaves, and its degrees of freedom."""
     n_features = rows.x.shape[1]
 
     def members(chunk: Rows) -> Array:
@@ -148,6 +163,6 @@ def _residuals(units: Units, rows: Rows) -> tuple[Array, Array]:
 
     def squares(chunk: Rows, weight: Array) -> Array:
         fitted = (matmul(members(chunk), weights) * chunk.x).sum(-1)
-        return matmul(weight, (chunk.reward - units.level(chunk.x) - fitted) ** 2)
+        return matmul(weight * (chunk.reward - units.level(chunk.x) - fitted) ** 2, members(chunk))
 
-    return sum_chunks(squares, rows, 0, CHUNK), jnp.maximum(counts - n_features, 0).sum()
+    return sum_chunks(squares, rows, 0, CHUNK), jnp.maximum(counts - n_features, 0)

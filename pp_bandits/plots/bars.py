@@ -129,6 +129,7 @@ def trial(
     count = 3 + (has_error and (ax is None or np.size(np.array(ax, object)) == 4))
     sheet = Sheet(ax, count, columns=2, height=5)
     endings = {"winner": "Any winner", "right winner": "Best arm wins"}
+    endings |= {"control beaten": "Control beaten"} if "control_beaten" in runs else {}
     endings |= {
         e: e.capitalize() for e in ENDINGS[2:] if "ending" in runs and (runs["ending"] == e).any()
     }

@@ -94,8 +94,8 @@ def calibrate(
     if excess(ends[0]) * excess(ends[1]) > 0:
         raise ValueError(
             f"the rate is {tried[ends[0]]:.3g} at {ends[0]:g} and {tried[ends[1]]:.3g} at "
-            f"{ends[1]:g}, so the target {target:g} lies outside that range; widen between=, or "
-            "see whether another rule makes the errors"
+            f"{ends[1]:g}, so the target {target:g} lies outside that range; either it is too "
+            "narrow, or another rule makes the errors"
         )
     # A protocol must be able to quote the value, so it has no more digits than it needs.
     digits = 4 - int(np.floor(np.log10(ends[1] - ends[0])))
