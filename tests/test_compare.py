@@ -9,6 +9,8 @@ import pp_bandits as pb
 from pp_bandits.analyse.draws import of_chains
 from pp_bandits.analyse.pareto import pareto_k
 
+pytestmark = pytest.mark.every_python
+
 LINEAR = pb.models.Linear(3, 2, prior_scale=1)
 
 

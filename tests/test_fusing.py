@@ -8,6 +8,8 @@ from jax import lax
 
 from pp_bandits.execute.compiled import machine_for
 
+pytestmark = pytest.mark.every_python
+
 
 def plain(a):
     return jnp.tanh(a @ a.T @ a / 400)

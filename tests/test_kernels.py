@@ -11,6 +11,8 @@ from pp_bandits.kernels import beta, linalg, random, select
 from pp_bandits.kernels.linalg import eigen
 from pp_bandits.kernels.sums import Sum
 
+pytestmark = pytest.mark.every_python
+
 words = st.integers(0, 2**32 - 1)
 
 

@@ -19,6 +19,8 @@ import pp_bandits as pb
 from pp_bandits.plots import reports, studies
 from pp_bandits.plots.palette import arm_looks
 
+pytestmark = pytest.mark.every_python
+
 FORMATS = Path(__file__).parent / "formats"
 COMMANDS_POLICIES = ["greedy", "epsilon", "decaying", "ucb", "thompson"]
 X = np.array([[1, 0.5], [1, 1.5], [1, 2.0], [1, 0.0], [1, 1.0]])

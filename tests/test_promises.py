@@ -15,6 +15,8 @@ from helpers import assert_posterior
 
 import pp_bandits as pb
 
+pytestmark = pytest.mark.every_python
+
 HERE = Path(__file__).parent
 FORMAT_1 = HERE / "formats" / "1"
 

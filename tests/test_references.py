@@ -12,6 +12,8 @@ import pp_bandits as pb
 from pp_bandits.cli import bernoulli, dose
 from pp_bandits.cli.options import Options
 
+pytestmark = pytest.mark.every_python
+
 # Regret, its sd over runs, and the best arm's share of the last 100 steps.
 BERNOULLI = {
     "greedy": ((110.8, 0.8), 259, 0.859),
