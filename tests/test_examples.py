@@ -264,12 +264,12 @@ def test_documentation(page, tmp_path, monkeypatch, capsys):
     globals()[page.stem.lower()](run_blocks(blocks(page, *PYTHON, "text"), capsys))
 
 
-def run_blocks(found, capsys):
+def run_blocks(found, capsys, check=assert_shows):
     made = {"__name__": "__main__"}
     for kind, text in found:
         printed = capsys.readouterr().out
         if kind == "text":
-            assert_shows(text, printed)
+            check(text, printed)
         else:
             # The script for a cluster runs here as one process, on a thousandth of its seeds.
             exec(text.replace("seeds=1_000_000", "seeds=1_000"), made)
@@ -311,6 +311,11 @@ RELEASED = [
 ]
 
 
+def assert_starts_as_shown(shown, printed):
+    """A table may gain rows, after those that it had."""
+    assert_shows(shown, "\n".join(printed.splitlines()[: len(shown.splitlines())]))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_program_from_the_releases_docs_still_runs(name, tmp_path, monkeypatch, capsys):
@@ -320,7 +325,8 @@ def test_a_program_from_the_releases_docs_still_runs(name, tmp_path, monkeypatch
     (page := tmp_path / Path(name).name).write_bytes(shown.stdout)
     monkeypatch.setattr(jax.distributed, "initialize", lambda **_: None)
     monkeypatch.chdir(tmp_path)
-    run_blocks(blocks(page, *PYTHON, "text") or [("python", page.read_text())], capsys)
+    found = blocks(page, *PYTHON, "text") or [("python", page.read_text())]
+    run_blocks(found, capsys, check=assert_starts_as_shown)
 
 
 @pytest.fixture

@@ -121,8 +121,10 @@ def test_a_stopped_trial_records_nothing_more_and_an_agent_runs_the_same_trial(t
     assert (runs["size"][1] == 120).all() and (runs["winner"][1] == -1).all()
     assert ((runs["arm"] >= 0) == (runs["step"] <= runs["size"])).all()
     assert np.allclose(pb.metrics.reward(runs)["mean"], runs["reward"].mean("step").mean("seed"))
-    bars = pb.plots.trial(runs).axes[1].patches
-    assert [bar.get_height() for bar in bars] == pytest.approx(runs["size"].mean("seed").values)
+    for line, sizes in zip(pb.plots.trial(runs).axes[1].lines, runs["size"].values, strict=True):
+        patients, ended = line.get_data()
+        assert {*sizes} <= {*patients}
+        assert ended == pytest.approx((sizes <= patients[:, None]).mean(1))
     seed = int(runs["size"][0].values.argmin())
     run, agent = runs.sel(policy="trial", seed=seed), pb.Agent(trial, n_arms=3, seed=seed)
     assert np.allclose(run["prob"][:30], 1 / 3)
