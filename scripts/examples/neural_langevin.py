@@ -17,8 +17,9 @@ import pp_bandits as pb
 
 def network(n_arms, hidden=32):
     def model(x, arm, reward=None):
-        inner = numpyro.sample("inner", dist.Normal().expand([x.shape[1], hidden]).to_event())
-        outer = numpyro.sample("outer", dist.Normal().expand([hidden, n_arms]).to_event())
+        weight = dist.Normal(0, 2)
+        inner = numpyro.sample("inner", weight.expand([x.shape[1], hidden]).to_event())
+        outer = numpyro.sample("outer", weight.expand([hidden, n_arms]).to_event())
         logits = jax.nn.relu(x @ inner) @ outer / hidden**0.5
         logit = numpyro.deterministic("value", (logits * jax.nn.one_hot(arm, n_arms)).sum(-1))
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)
