@@ -1,6 +1,7 @@
 """Small tools that several test files share."""
 
 import contextlib
+import copy
 import os
 import subprocess
 import sys
@@ -89,6 +90,33 @@ def thompson(model, inference=None, refit_every=10):
 
 def counts(n_arms, rule=RULES["Thompson"], **options):
     return pb.Bayes(pb.models.BetaBernoulli(n_arms), pb.Conjugate(), rule, **options)
+
+
+class Forwarding(pb.Inference):
+    """A wrapper as the guide describes one."""
+
+    forgets = True
+
+    def __init__(self, method):
+        self.method = method
+
+    def init(self, target, key):
+        return self.method.init(target, key)
+
+    def refit(self, target, state, rows, key):
+        return self.method.refit(target, state, rows, key)
+
+    def extend(self, target, state, rows, first, key):
+        return self.method.extend(target, state, rows, first, key)
+
+    def draw(self, target, state, key):
+        return self.method.draw(target, state, key)
+
+
+def subclassed(part):
+    twin = copy.copy(part)
+    object.__setattr__(twin, "__class__", type("Mine", (type(part),), {}))
+    return twin
 
 
 def scalar_model(prior, likelihood):

@@ -207,3 +207,14 @@ def test_history_units_and_a_stopped_trial_are_honoured():
     runs = pb.assess(env, {"t": trial}, steps=390, seeds=4, at=[20, 390], history=history)
     assert (runs["judged"].values[0] == [True, False]).all()
     assert (abs(runs["mean_shift"].sel(checkpoint=20)) < 0.12).all()
+
+
+def test_ranks_are_uniform_where_draws_round_to_the_edge():
+    model = pb.models.BetaBernoulli(2, alpha=0.05, beta=0.05)
+    policies = {"p": pb.Bayes(model, pb.Conjugate(), pb.rules.Thompson())}
+    options = {"steps": 20, "seeds": 2000, "reference": None, "draws": 250}
+    runs = pb.assess(pb.envs.FromPrior(model, n_arms=2), policies, **options)
+    ranks = runs["rank"].values.ravel()
+    ranks = ranks[~np.isnan(ranks)]
+    assert len(ranks) > 3900 and stats.kstest(ranks, "uniform").pvalue > 1e-4
+    assert_mean(abs(ranks - 0.5) < 0.45, 0.9)

@@ -175,7 +175,7 @@ def test_normal_arms_have_students_posterior_in_any_unit(scale):
     rng, arm = np.random.default_rng(0), np.arange(400) % 2
     rewards = origin + unit * rng.normal(arm, 1 + arm)
     fit = pb.fit(pb.models.Normal(2), pb.Conjugate(), pb.as_log(arm=arm, reward=rewards, n_arms=2))
-    assert fit.attrs["path"] == "conjugate-normal"
+    assert fit.attrs["path"].startswith("conjugate")
     for own, mean, sd in zip(
         rewards.reshape(-1, 2).T, *(fit["posterior"][n].T for n in ("mean", "sd")), strict=True
     ):
@@ -188,7 +188,7 @@ def test_a_noisy_normal_arm_does_not_widen_a_quiet_one(other):
     rewards = stats.zscore(np.random.default_rng(0).normal(size=(30, 2)), ddof=1) * [1, other]
     log = pb.as_log(arm=np.arange(60) % 2, reward=rewards.ravel(), n_arms=2)
     means = pb.fit(pb.models.Normal(2), pb.Conjugate(), log)["posterior"]["mean"]
-    # Student's t under a flat prior. Ours is worth three rows in 30, so 5% of an sd and a little.
+    # Student's t under a flat prior. Ours adds one row as large as the largest of 30.
     flat = np.array([1, other]) * np.sqrt(29 / 27 / 30)
     assert means.std(["chain", "draw"]).values.ravel() == pytest.approx(flat, rel=0.1)
 

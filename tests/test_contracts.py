@@ -29,7 +29,7 @@ QUICK_PAIRS = {("beta", "conjugate"), ("logistic", "laplace")}
 
 
 def refusal(model, method):
-    if method == "conjugate" and model not in ("beta", "linear"):
+    if method == "conjugate" and model not in ("beta", "linear", "learned noise"):
         return "use Laplace or NUTS"
     return "use NUTS, or fix the scale" if (model, method) == ("learned scale", "laplace") else None
 

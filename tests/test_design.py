@@ -21,6 +21,7 @@ LAYERS = [
     "models",
     "inference",
     "posteriors",
+    "units",
     "decide",
     "rules",
     "policies",

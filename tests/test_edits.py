@@ -4,6 +4,7 @@ import copy
 import functools
 import subprocess
 import sys
+import sysconfig
 import types
 import warnings
 
@@ -47,6 +48,11 @@ EDITS = {
     "integer": ("N = 0", "(jnp.arange(3.0) * 1)[N]", "N = 2"),
     "branch": ("ON = False", "(jnp.sqrt(4.0) if ON else 0.0)", "ON = True"),
     "jitted helper": ("N = 0.0\nf = jax.jit(lambda: jnp.ones(()) * N)", "f()", "N = 2.0"),
+    "jitted object": (
+        "N = 0.0\nclass C:\n    def __call__(self): return jnp.ones(()) * N\nf = jax.jit(C())",
+        "f()",
+        "N = 2.0",
+    ),
     "scanned helper": (
         "N = 0.0\ndef body(c, _): return c + N, None",
         "jax.lax.scan(body, 0.0, length=1)[0]",
@@ -263,3 +269,39 @@ def test_new_numbers_in_a_users_code_are_not_compiled():
         draws = work(0.4)
     assert first and not second
     assert_posterior(draws[:, :, 0, 0], 0, 0.4)
+
+
+def test_a_study_is_not_taken_for_one_that_holds_its_value_in_another_setting():
+    policy, env = (
+        thompson(pb.models.BetaBernoulli(2), pb.Conjugate()),
+        pb.envs.Bernoulli([0.5, 0.45]),
+    )
+    for setting in ("futility", "equivalence"):
+        trial = pb.Trial(policy, looks=[200, 400], control=0, **{setting: (0.05, 0.9)})
+        endings = pb.simulate(env, {"t": trial}, steps=400, seeds=100)["ending"]
+        agent = pb.Agent(trial, n_arms=2, seed=0)
+        agent.update(None, [0, 1] * 100, [1, 0, 0, 1] * 40 + [1, 0] * 8 + [0, 0] * 12)
+        assert (endings == "futility").any() == (setting == "futility")
+        assert (agent.ending == "futility") == (setting == "futility")
+
+
+def test_a_live_agent_sees_a_value_move_to_another_setting():
+    policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate())
+    trial = pb.Trial(policy, looks=[200, 400], control=0, futility=(0.05, 0.9))
+    agent = pb.Agent(trial, n_arms=2, seed=0)
+    agent.update(None, [0, 1] * 100, [1, 0, 0, 1] * 40 + [1, 0] * 8 + [0, 0] * 12)
+    assert agent.ending == "futility"
+    trial.equivalence = vars(trial).pop("futility")
+    assert agent.ending is None
+
+
+@pytest.mark.parametrize("kind", ["jitted helper", "scanned helper"])
+def test_an_edit_is_seen_in_a_file_among_the_installed_packages(kind):
+    setup, read, edit = EDITS[kind]
+    scope = {"jax": jax, "jnp": jnp, "pb": pb, "numpyro": numpyro, "dist": dist}
+    file = f"{sysconfig.get_path('purelib')}/mine.py"
+    exec(compile(setup + PARTS.format(read=read), file, "exec"), scope)
+    for prior_mean in (0, 2):
+        fit = pb.fit(scope["model"], pb.Conjugate(), one_arm_log([1.0] * 3))
+        assert_posterior(fit["posterior"]["theta"].squeeze(), (prior_mean + 3) / 4, 0.5)
+        exec(edit, scope)

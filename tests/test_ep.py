@@ -90,7 +90,7 @@ def test_one_predictor_is_proved_exactly_where_it_holds(name):
     assert target.structure.has_one_predictor == (name in ONE_PREDICTOR)
     if name not in ONE_PREDICTOR:
         with pytest.raises(ValueError, match=r"one linear predictor.*use (Variational|Nested)"):
-            pb.EP().specialise(target)
+            pb.EP().init(target, jax.random.key(0))
 
 
 FAMILIES = {

@@ -91,6 +91,6 @@ def test_three_scales():
 
 def test_what_it_cannot_integrate_is_refused():
     with pytest.raises(ValueError, match=r"no learned scale.*use EP"):
-        pb.NestedLaplace().specialise(target_for(pb.models.Logistic(3, 2), 3, 2))
+        pb.NestedLaplace().init(target_for(pb.models.Logistic(3, 2), 3, 2), jax.random.key(0))
     with pytest.raises(ValueError, match="has 4; use NUTS"):
-        pb.NestedLaplace().specialise(target_for(with_scales(4), 2, 4))
+        pb.NestedLaplace().init(target_for(with_scales(4), 2, 4), jax.random.key(0))

@@ -1,6 +1,6 @@
 """What a user's part asks for is done, and what it cannot support is not claimed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import assert_mean, assert_posterior, counts, one_arm_log, thompson
+from helpers import Forwarding, assert_mean, assert_posterior, counts, one_arm_log, thompson
 from numpyro.infer.autoguide import AutoNormal
 
 import pp_bandits as pb
@@ -46,14 +46,30 @@ def test_an_override_of_refit_is_used():
     assert_mean(runs["regret"][..., -1], 90)
 
 
-def test_draw_best_is_used_under_a_mask():
-    class Last(pb.Conjugate):
-        def draw_best(self, target, state, x, key):
-            return 2
+class LastWins(pb.posteriors.Betas):
+    def draw_best(self, target, x, key, among=None):
+        return jnp.int32(2) if among is None else jnp.where(among, jnp.arange(3), -1).argmax()
 
+
+class Last(pb.Conjugate):
+    def posterior(self, target, state):
+        return LastWins(state.alpha, state.beta)
+
+
+def test_draw_best_is_used_under_a_mask():
     agent = pb.Agent(thompson(pb.models.BetaBernoulli(3), Last()), n_arms=3)
     assert agent.choose(available=[1, 1, 1]).probs.tolist() == [0, 0, 1]
-    assert agent.choose(available=[1, 1, 0]).probs == pytest.approx([0.5, 0.5, 0], abs=0.07)
+    assert agent.choose(available=[1, 1, 0]).probs.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "member", ["draw_best", "moments", "specialise", "unsuitable", "candidates", "refits_afresh"]
+)
+def test_a_member_that_would_never_be_called_is_refused_with_its_step(member):
+    with pytest.raises(ValueError, match=f"Mine.{member} would never be called; [a-z]+ "):
+        type("Mine", (pb.Laplace,), {member: lambda *_: None})
+    with pytest.raises(ValueError, match="a method needs_rows"):
+        type("Mine", (pb.Laplace,), {"needs_rows": False})
 
 
 class Counting(pb.Inference):
@@ -210,13 +226,107 @@ def test_a_users_gaussian_gets_exact_chances():
     assert agent.choose([1, 1]).probs[0] == pytest.approx(0.84134, abs=1e-4)
 
 
-def test_a_rule_that_reads_chances_follows_a_methods_own_draw_best():
-    class Last(pb.Conjugate):
-        def draw_best(self, target, state, x, key):
-            return jnp.int32(2)
-
+def test_a_rule_that_reads_chances_follows_a_posteriors_own_draw_best():
     floored = pb.rules.Floored(pb.rules.Thompson(), 0.05)
     agent = pb.Agent(pb.Bayes(pb.models.BetaBernoulli(3), Last(), floored), n_arms=3)
     assert np.allclose(agent.choose().probs, [0.05, 0.05, 0.9])
     top_two = pb.Bayes(pb.models.BetaBernoulli(3), Last(), pb.rules.TopTwo(beta=0.8))
     assert pb.Agent(top_two, n_arms=3).choose().probs[2] == pytest.approx(0.8, abs=0.01)
+
+
+@pytest.mark.parametrize("method", [pb.Conjugate(), pb.Auto()], ids=["Conjugate", "Auto"])
+def test_a_method_that_forwards_four_members_learns(method):
+    policies = {"own": thompson(BETA, method, 1), "wrapped": thompson(BETA, Forwarding(method), 1)}
+    runs = pb.simulate(pb.envs.Bernoulli([0.5, 0.4]), policies, steps=500, seeds=400)
+    own, wrapped = runs["regret"].values[..., -1]
+    assert_mean(wrapped - own, 0)
+    assert wrapped.mean() < 12
+
+
+def test_a_wrapper_keeps_a_methods_refusals_and_health():
+    hierarchy = pb.models.Hierarchical(2, 0, scale=None)
+    for model, method, message in (
+        (hierarchy, pb.Laplace(), "is learned"),
+        (pb.models.Ordinal(3, 0), pb.EP(), "one linear predictor"),
+        (pb.models.Logistic(2, 0), pb.Conjugate(), "use Laplace or NUTS"),
+        (pb.models.Logistic(2, 0), pb.NestedLaplace(), "no learned scale"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            pb.Agent(thompson(model, Forwarding(method)), n_arms=model.n_arms)
+    with pytest.warns(pb.HealthWarning, match="failed fits"):
+        pb.fit(BETA, Forwarding(pb.Laplace(max_steps=1)), LOG)
+
+
+@pytest.mark.slow
+def test_a_wrapper_of_svi_fits_as_long_as_svi_does():
+    def model(x, arm, reward=None):
+        theta = numpyro.sample("theta", dist.Normal(0, 30))
+        numpyro.sample("reward", dist.Normal(theta + 0 * arm, 1), obs=reward)
+
+    fit = pb.fit(model, Forwarding(pb.SVI(AutoNormal)), one_arm_log([20.0] * 4))
+    draws = fit["posterior"]["theta"]
+    assert [draws.mean(), draws.std()] == pytest.approx([20, 0.5], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "parent"),
+    [(BETA, pb.posteriors.Betas), (pb.models.Logistic(2, 0), pb.posteriors.Gaussian)],
+    ids=["Betas", "Gaussian"],
+)
+def test_a_posteriors_own_draw_is_never_passed_over(model, parent):
+    class Noise(parent):
+        def draw(self, key):
+            return jax.random.normal(key, [2])
+
+    class Noisy(pb.Conjugate if model is BETA else pb.Laplace):
+        def posterior(self, target, state):
+            usual = super().posterior(target, state)
+            is_beta = model is BETA
+            return (
+                Noise(usual.alpha, usual.beta) if is_beta else Noise(usual.mean, usual.covariance)
+            )
+
+    rules = {"draws": pb.rules.Thompson(), "chances": pb.rules.Proportional(power=1)}
+    policies = {name: pb.Bayes(model, Noisy(), rule) for name, rule in rules.items()}
+    runs = pb.simulate(pb.envs.Bernoulli([0.1, 0.9]), policies, steps=50, seeds=16)
+    for regret in runs["regret"][..., -1]:
+        assert_mean(regret, 20)
+
+
+@pytest.mark.parametrize(("rule", "needed"), [(pb.rules.UCB(), 128), (pb.rules.IDS(), 1024)])
+def test_a_jit_round_init_keeps_the_number_of_draws(rule, needed):
+    class Jitted(pb.NUTS):
+        def init(self, target, key):
+            return jax.jit(super().init)(target, key)
+
+    policy = pb.Bayes(pb.models.Logistic(2, 0), Jitted(), rule)
+    state = policy.init(pb.Problem(n_arms=2, n_features=0, capacity=10), KEY)
+    assert policy.posterior(state).most_draws == needed
+
+
+def test_a_wrapper_has_its_policys_settings_however_it_is_built():
+    @dataclass(frozen=True)
+    class Plain(pb.policies.Wrapper):
+        policy: pb.Policy
+
+    class Early(pb.policies.Wrapper):
+        def __init__(self, policy):
+            self.refit_every = 7
+            super().__init__(policy)
+
+    assert Plain(thompson(BETA)).refit_every == 10 and not Plain(pb.policies.Fixed(0)).learns
+    assert Early(thompson(BETA)).refit_every == 7
+
+
+def test_posteriors_are_pytrees_with_public_fields():
+    covariance = jnp.array([[2.0, 1], [1, 3]])
+    same = jax.jit(lambda posterior: posterior)
+    gaussian = same(pb.posteriors.Gaussian(jnp.array([1.0, 2]), covariance))
+    assert gaussian.mean.tolist() == [1, 2] and np.allclose(gaussian.covariance, covariance)
+    blocks = same(pb.posteriors.Gaussian(jnp.ones((3, 2)), jnp.stack([covariance] * 3)))
+    assert blocks.mean.shape == (3, 2) and np.allclose(blocks.covariance, covariance[None])
+    root = jnp.array([[[1.0]], [[2.0]]])
+    swapped = pb.posteriors.Gaussian(jnp.array([[5.0], [7.0]]), root=root, order=(1, 0))
+    assert swapped.mean.tolist() == [7, 5] and swapped.covariance.tolist() == [[4, 0], [0, 1]]
+    assert same(pb.posteriors.Betas(jnp.ones(2), jnp.full(2, 3.0))).beta.tolist() == [3, 3]
+    assert same(pb.posteriors.Particles(jnp.eye(2))).weights.tolist() == [0.5, 0.5]

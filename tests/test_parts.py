@@ -1,13 +1,12 @@
 """One contract for every built-in part, for an empty subclass of it, and for a plain wrapper."""
 
-import copy
 import inspect
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from helpers import RULES, thompson
+from helpers import RULES, subclassed, thompson
 from numpyro.infer import BarkerMH
 from numpyro.infer.autoguide import AutoNormal
 
@@ -41,7 +40,7 @@ METHODS = {
     "Laplace, generic": thompson(pb.models.Ordinal(3, 2)),
     "NUTS": thompson(LOGISTIC, pb.NUTS()),
     "EP": thompson(LOGISTIC, pb.EP()),
-    "Variational": thompson(pb.models.Linear(3, 2, noise=None), pb.Variational(restarts=0)),
+    "Variational": thompson(pb.models.Ordinal(3, 2), pb.Variational(restarts=0)),
     "NestedLaplace": thompson(pb.models.Hierarchical(3, 2, scale=None), pb.NestedLaplace()),
     "SVI": thompson(LOGISTIC, pb.SVI(AutoNormal, steps_per_refit=10)),
     "SMC": thompson(LOGISTIC, pb.SMC()),
@@ -94,12 +93,6 @@ def test_every_built_in_keeps_the_contract(name):
     assert pb.check(*CASES[name]) is None
 
 
-def subclassed(part):
-    twin = copy.copy(part)
-    object.__setattr__(twin, "__class__", type("Mine", (type(part),), {}))
-    return twin
-
-
 def wrapped(part):
     """It forwards each public member of the part's contract, and knows nothing else of it."""
     if isinstance(part, pb.Policy):
@@ -110,8 +103,6 @@ def wrapped(part):
         if name[0] != "_":
             found = getattr(part, name)
             members[name] = staticmethod(found) if callable(found) else found
-    if contract is pb.Inference:
-        members["specialise"] = lambda _, target: wrapped(part.specialise(target))
     return type("Mine", (contract,), members)()
 
 

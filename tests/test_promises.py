@@ -21,6 +21,14 @@ HERE = Path(__file__).parent
 FORMAT_1 = HERE / "formats" / "1"
 
 
+def under_new_defaults(path, policy):
+    with pytest.warns(pb.HealthWarning, match="earlier defaults") as seen:
+        agent = pb.Agent.load(path, policy)
+    assert len(seen) == 1 and "It was also" not in str(seen[0].message)
+    assert agent.log["reward"].equals(pb.load(path)["reward"])
+    return agent
+
+
 def test_the_reference_names_everything_public():
     words = set(re.findall(r"\w+", (HERE.parent / "docs" / "reference.md").read_text()))
     modules = [pb, *filter(inspect.ismodule, (getattr(pb, name) for name in pb.__all__))]
@@ -52,13 +60,14 @@ def test_a_format_1_agent_carries_on_and_its_fit_compares_with_a_new_one():
 
 def test_a_format_1_agent_with_features_carries_on():
     policy = pb.Bayes(pb.models.Linear(2, 2), pb.Laplace(), pb.rules.Greedy())
-    agent = pb.Agent.load(FORMAT_1 / "linear_agent.nc", policy)
+    agent = under_new_defaults(FORMAT_1 / "linear_agent.nc", policy)
     assert agent.choose([[1, 2], [1, -2]]).arm.tolist() == [0, 1]
 
 
 def test_format_1_agents_of_built_in_policies_load_without_a_warning():
     with warnings.catch_warnings(action="error", category=pb.HealthWarning):
-        policy = pb.Bayes(pb.models.Linear(2, 2), pb.Laplace(), pb.rules.Greedy())
+        model = pb.models.Linear(2, 2, prior_scale=1, noise=1)
+        policy = pb.Bayes(model, pb.Laplace(), pb.rules.Greedy())
         assert pb.Agent.load(FORMAT_1 / "linear_agent.nc", policy).log.sizes["step"]
 
 
@@ -86,7 +95,10 @@ def test_format_2_files_open_and_carry_on():
     trials = pb.metrics.trial(pb.load(folder / "checkpoint_runs.nc"))["mean"]
     assert trials.sel(quantity="size").values.ravel().tolist() == [22, 30]
     policy = pb.Bayes(
-        pb.models.Linear(3, 2, pooled=True), pb.Conjugate(), pb.rules.Greedy(), window=4
+        pb.models.Linear(3, 2, pooled=True, prior_scale=1, noise=1),
+        pb.Conjugate(),
+        pb.rules.Greedy(),
+        window=4,
     )
     with warnings.catch_warnings(action="error", category=pb.HealthWarning):
         agent = pb.Agent.load(folder / "agent.nc", policy)
@@ -97,7 +109,8 @@ def test_format_2_files_open_and_carry_on():
 
 
 def test_an_agent_of_an_earlier_format_keeps_its_seed_and_prior_through_another_save(tmp_path):
-    policy = pb.Bayes(pb.models.Linear(2, 2), pb.Laplace(), pb.rules.Greedy())
+    model = pb.models.Linear(2, 2, prior_scale=1, noise=1)
+    policy = pb.Bayes(model, pb.Laplace(), pb.rules.Greedy())
     pb.Agent.load(FORMAT_1 / "linear_agent.nc", policy).save(tmp_path / "a.nc")
     agent, stored = pb.Agent.load(tmp_path / "a.nc", policy), pb.load(tmp_path / "a.nc")
     x, reward = (agent.log[name].values[agent.log["arm"] == 0] for name in ("x", "reward"))
@@ -112,14 +125,15 @@ def test_an_agent_of_an_earlier_format_keeps_its_seed_and_prior_through_another_
 def test_format_3_files_open_and_carry_on():
     folder = HERE / "formats" / "3"
     policy = pb.Bayes(pb.models.Linear(2, 5), pb.Conjugate(), pb.rules.Greedy())
-    with warnings.catch_warnings(action="error", category=pb.HealthWarning):
-        loaded = pb.Agent.load(folder / "agent.nc", policy)
+    loaded = under_new_defaults(folder / "agent.nc", policy)
     anew = pb.Agent(policy, n_arms=2, n_features=5, history=pb.load(folder / "log.nc"))
     for agent in (loaded, anew):
         arms = agent.choose({"age": [20, 80], "ward": ["a", "c"]}).arm
         assert agent.log["arm_name"][arms].values.tolist() == ["old", "new"]
-    report = pb.compare(pb.load(folder / "fit.nc"), reference=loaded.posterior())
-    assert (abs(report["mean_shift"]) < 4 * report["mean_shift_se"]).all()
+    stored = pb.load(folder / "fit.nc")
+    assert (pb.compare(stored, reference=stored)["mean_shift"] == 0).all()
+    with pytest.raises(ValueError, match="different models or priors"):
+        pb.compare(stored, reference=loaded.posterior())
     assert "age" in pb.load(folder / "checkpoint")["x"].attrs["columns"]
 
 
@@ -144,3 +158,29 @@ def test_format_3_trials_open_and_carry_on():
     assert agent.dropped == {"a": (60, "inferiority")} and agent.ending is None
     agent.update(None, ["usual", "b"] * 15, [0, 1] * 15)
     assert (agent.ending, agent.winner) == ("superiority", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "other"),
+    [
+        ("normal_agent.nc", pb.models.Normal(2), pb.models.Linear(2, 0)),
+        (
+            "linear_agent.nc",
+            pb.models.Linear(2, 0, prior_scale=10, noise=None),
+            pb.models.Linear(2, 0, prior_scale=1, noise=None),
+        ),
+    ],
+)
+def test_an_agent_of_the_faulty_defaults_goes_on_under_the_right_ones_and_says_so_once(
+    name, model, other, tmp_path
+):
+    """Each file has twenty rewards of 0.1 or -0.1 on arm 0, and one of -2 on arm 1."""
+    path = HERE / "formats" / "3" / name
+    method = pb.Conjugate() if name.startswith("normal") else pb.Laplace()
+    policy = pb.Bayes(model, method, pb.rules.Thompson())
+    under_new_defaults(path, policy).save(tmp_path / name)
+    with warnings.catch_warnings(action="error", category=pb.HealthWarning):
+        assert pb.Agent.load(tmp_path / name, policy).choose().probs[1] > 0.05
+    for file in (path, tmp_path / name):
+        with pytest.raises(ValueError, match="another policy, model or prior"):
+            pb.Agent.load(file, pb.Bayes(other, method, pb.rules.Thompson()))

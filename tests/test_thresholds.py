@@ -123,3 +123,16 @@ def test_nuts_keeps_as_many_draws_as_what_is_read_needs():
     assert np.sqrt((shift**2).mean()) < 0.15 and np.sqrt(((ratio - 1) ** 2).mean()) < 0.15
     problem = pb.Problem(n_arms=3, n_features=6, capacity=10)
     assert len(thompson(model, pb.NUTS()).init(problem, key).posterior.pool) == 12
+
+
+def test_a_threshold_of_1_is_never_passed():
+    policy = pb.Bayes(pb.models.BetaBernoulli(2), pb.Conjugate(), pb.rules.Thompson())
+    trial = pb.Trial(policy, control=0, looks=[200, 400], superiority=[1, 0.975], inferiority=0)
+    runs = pb.simulate(pb.envs.Bernoulli([0.3, 0.7]), {"t": trial}, steps=400, seeds=500)
+    assert (runs["size"] == 400).all() and (runs["winner"] == 1).mean() > 0.9
+
+
+def test_a_trial_of_one_arm_is_refused():
+    policy = pb.Bayes(pb.models.BetaBernoulli(1), pb.Conjugate(), pb.rules.Thompson())
+    with pytest.raises(ValueError, match="needs at least two"):
+        pb.Agent(pb.Trial(policy, looks=[10]), n_arms=1)

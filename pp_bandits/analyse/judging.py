@@ -9,28 +9,28 @@ from numpy.typing import NDArray
 from pp_bandits.analyse.compare import disagreement, parameter_errors
 from pp_bandits.analyse.draws import counted_troubles, entries_of, of_chains, of_independent
 from pp_bandits.analyse.sampling import Sampler, Summariser, contexts_from
-from pp_bandits.analyse.standard import in_own_units, stretches
 from pp_bandits.analyse.verdict import findings_of
 from pp_bandits.core.records import Observation, Problem, blank_rows, padded_rows
 from pp_bandits.core.runtime import precision
 from pp_bandits.core.trees import numbers_digest
 from pp_bandits.execute.compiled import executable
+from pp_bandits.inference.auto import candidates
 from pp_bandits.inference.base import Inference
+from pp_bandits.inference.gaussian import unsuited
 from pp_bandits.io.logs import bucket
 from pp_bandits.model.sites import stored_name
 from pp_bandits.model.target import Target
-from pp_bandits.model.units import Units
+from pp_bandits.units.regression import standard_target
 
 CONTEXTS = 100
 ERRORS = "mean_shift", "sd_ratio", "tail_error"
 
 
 class Seen(NamedTuple):
-    """Independent draws from a loop's posterior, how many it is worth, and the units it is in."""
+    """Independent draws from a loop's posterior, and how many it is worth."""
 
     thetas: Any
     worth: Any
-    units: Units | None
 
 
 class Judge:
@@ -39,17 +39,17 @@ class Judge:
     def __init__(
         self, target: Target, problem: Problem, reference: Inference | None, shape: tuple[int, int]
     ) -> None:
-        self._target = target = replace(target, count_draws=lambda: shape[0] * shape[1])
+        self._target = target = replace(target, draws_needed=shape[0] * shape[1])
         self._shape, self._of_arms = shape, problem.n_arm_features
         self._dtype, self._room = precision(), bucket(problem.capacity)
         rows = blank_rows(target.n_features, self._room)
         thetas = np.zeros((shape[0] * shape[1], target.size), self._dtype)
         self._summary = executable(Summariser(target), thetas, self._contexts(rows.x))
         # The surest of its candidates, since no one is there to see a cheaper one fail.
-        method = reference and reference.candidates(target)[-1]
-        if method and (reason := method.unsuitable(target)):
-            raise ValueError(f"as the reference, {reason}")
-        self._sample = method and Sampler(method, target, rows, shape)
+        method = reference and candidates(reference, standard_target(target))[-1]
+        self._sample = method and Sampler(method, target, rows, shape, self._of_arms)
+        if self._sample and "unsuited_fits" in self._sample.program.results.health:
+            raise ValueError(f"the reference cannot fit this model: {unsuited(target)}")
 
     @property
     def digest(self) -> str:
@@ -72,12 +72,8 @@ class Judge:
         self, seen: Seen, columns: dict[str, Any], count: int, truth: dict[str, Any], seed: int
     ) -> dict[str, Any]:
         """At one checkpoint, which comes after the first `count` of the run's rows."""
-        target = replace(self._target, units=seen.units)
-        if units := seen.units:
-            x, reward = columns["x"], columns["reward"]
-            columns = columns | {"x": units.features(x), "reward": units.reward(x, reward)}
         contexts = self._contexts(columns["x"])
-        values, p_best = self._read(target, seen.thetas, contexts, seed)
+        values, p_best = self._read(seen.thetas, contexts)
         found = {"p_best": p_best.mean(0)}
         if truth:
             found["rank"] = self._ranks(values, truth, float(seen.worth), (seed, count))
@@ -85,7 +81,7 @@ class Judge:
             return found
         rows: Observation = padded_rows(columns, self._room, self._dtype)
         sample = self._sample(rows, count, seed)[0]
-        exact, exact_p_best = self._read(target, sample.theta, contexts, seed)
+        exact, exact_p_best = self._read(sample.theta, contexts)
         ours, theirs = of_independent(values[None], seen.worth[None]), of_chains(exact[None])
         errors = {name: each[0] for name, each in parameter_errors(ours, theirs).items()}
         both = np.stack([p_best, exact_p_best])[:, None].astype(np.float64)
@@ -113,13 +109,11 @@ class Judge:
         spaced = x[np.linspace(0, len(x) - 1, CONTEXTS).astype(int)].astype(self._dtype)
         return contexts_from(self._target, spaced, self._of_arms, CONTEXTS)
 
-    def _read(self, target: Target, thetas: Any, contexts: Any, seed: int) -> tuple[Any, Any]:
+    def _read(self, thetas: Any, contexts: Any) -> tuple[Any, Any]:
         """The latent values, `[parameter, chain, draw]`, and `p_best` in each context."""
+        target = self._target
         thetas = thetas.reshape(-1, target.size)
-        if (stretch := stretches(target, (len(thetas), 1), seed)) is not None:
-            thetas = (thetas.mean(0) + stretch * (thetas - thetas.mean(0))).astype(self._dtype)
         sites, p_best, _ = self._summary(thetas, contexts)
-        sites = in_own_units(target, thetas, sites, {})[1]
         flat = np.hstack([sites[site.name].reshape(len(thetas), -1) for site in target.sites])
         return flat.T.reshape(-1, *self._shape).astype(np.float64), p_best
 
@@ -134,7 +128,10 @@ class Judge:
             is_known = given is not None and given.shape == shape
             parts.append(np.ravel(given if is_known else np.full(shape, np.nan)))
         true = np.concatenate(parts)
-        below = (values < true[:, None, None]).mean((1, 2))
+        luck = np.random.default_rng(seed).random(len(true))
+        # Near the edge of a support, draws and truth round to the same number.
+        tied = (values == true[:, None, None]).mean((1, 2))
+        below = (values < true[:, None, None]).mean((1, 2)) + luck * tied
         # Among n draws, a place at random between two of them is uniform, as their share is not.
-        below += (np.random.default_rng(seed).random(len(true)) - below) / (worth + 1)
+        below += (luck - below) / (worth + 1)
         return np.where(np.isnan(true) | (np.ptp(values, axis=(1, 2)) == 0), np.nan, below)

@@ -22,39 +22,33 @@ DRAWS_AT_ONCE = 50
 def pointwise(
     target: Target,
     thetas: NDArray[Any],
-    stretches: NDArray[Any] | None,
     rows: list[Any],
     seed: int,
     *,
     log_likelihood: bool,
     predictive: bool,
 ) -> dict[str, dict[str, Any]]:
-    """By group and name, arrays `[draws, ...]` for `thetas: [draws, size]`.
-
-    A linear model's noise is stretched by shrinking its weights and its rewards alike.
-    """
+    """By group and name, arrays `[draws, ...]` for `thetas: [draws, size]`."""
 
     def one(data: list[Array], key: Array, draw: tuple[Array, ...]) -> dict[str, dict[str, Any]]:
-        theta, stretch, number = draw
-        theta, data, found = theta / stretch, [*data[:2], data[2] / stretch], {}
+        theta, number = draw
+        found = {}
         if log_likelihood:
-            each_row = target.log_likelihood(theta, *data) - jnp.log(stretch)
-            found["log_likelihood"] = {"reward": each_row}
+            found["log_likelihood"] = {"reward": target.log_likelihood(theta, *data)}
         if predictive:
             with explained("drawing rewards from the model"), sites.as_numpyro_expects():
                 trace = sites.run_at(target.model, target.density.outline.split(theta), data)[0]
                 family = trace["reward"]["fn"].expand((len(data[1]),))
-                own = {"reward": stretch * jnp.asarray(family.sample(fork(key, number)), float)}
+                own = {"reward": jnp.asarray(family.sample(fork(key, number)), float)}
             kind = "deterministic"
             derived = (n for n in target.density.outline.per_row if trace[n]["type"] == kind)
             found["posterior_predictive"] = own | {name: trace[name]["value"] for name in derived}
         return found
 
-    def every(points: Array, noises: Array, data: list[Array], start: Array) -> Any:
+    def every(points: Array, data: list[Array], start: Array) -> Any:
         each = functools.partial(one, data, fork(seed_key(start), 2**31 - 1))
-        return lax.map(each, (points, noises, jnp.arange(len(points))), batch_size=DRAWS_AT_ONCE)
+        return lax.map(each, (points, jnp.arange(len(points))), batch_size=DRAWS_AT_ONCE)
 
-    noises = np.ones(len(thetas)) if stretches is None else stretches.ravel()
-    arguments = thetas, noises.astype(thetas.dtype), rows, np.uint32(seed)
+    arguments = thetas, rows, np.uint32(seed)
     run = executable(traced(every, *arguments), *arguments)
     return interruptibly(lambda: run(*arguments))

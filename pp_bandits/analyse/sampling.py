@@ -23,15 +23,23 @@ from pp_bandits.kernels.select import is_best
 from pp_bandits.kernels.sums import Sum
 from pp_bandits.model.conflict import can_conflict, conflicts
 from pp_bandits.model.target import Target
+from pp_bandits.units.method import with_units
 
 
 class Sampler:
     """A method's `sample`, compiled for rows like these."""
 
     def __init__(
-        self, method: Inference, target: Target, data: Observation, shape: Sequence[int]
+        self,
+        method: Inference,
+        target: Target,
+        data: Observation,
+        shape: Sequence[int],
+        n_arm_features: int,
     ) -> None:
-        name, (chains, draws) = type(method).__name__, shape
+        name = type(method).__name__
+        chains, draws = shape
+        method = with_units(method, target, n_arm_features=n_arm_features)
 
         def sample(data: Observation, count: Array, seed: Array) -> Sample:
             def note(index: Array, state: Any) -> Any:

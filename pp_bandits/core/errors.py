@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpyro
 from jax import errors
 
 _NEEDS_A_NUMBER = errors.ConcretizationTypeError, errors.TracerIntegerConversionError
@@ -22,7 +24,8 @@ _ADVICE: dict[Any, str] = {
     "list index); keep it as a jax.numpy array",
 }
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
-_LIBRARIES = (_OURS, *map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
+_FOUNDATIONS = (_OURS, *(f"{Path(str(each.__file__)).parent}{os.sep}" for each in (jax, numpyro)))
+_INSTALLED = (*map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
 
 
 class HealthWarning(UserWarning):
@@ -33,8 +36,19 @@ class HealthWarning(UserWarning):
     """
 
 
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES)
+def is_foundation(filename: str) -> bool:
+    """Whether the file is of this package, JAX or NumPyro, whose functions read no user's data."""
+    return filename.startswith(_FOUNDATIONS)
+
+
+def _place(frames: traceback.StackSummary) -> str:
+    """The last line of a loose script; or else of any package but the foundations."""
+    others = [frame for frame in frames if not is_foundation(frame.filename)]
+    loose = [frame for frame in others if not frame.filename.startswith(_INSTALLED)]
+    packaged = [frame for frame in others if "-packages" in frame.filename]
+    if not (theirs := loose or packaged):
+        return ""
+    return f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})"
 
 
 @contextmanager
@@ -49,6 +63,4 @@ def explained(subject: str) -> Iterator[None]:
         first_line = str(error).strip().partition("\n")[0]
         failed = f"failed with {type(error).__name__}: {first_line}"
         advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), failed)
-        theirs = [frame for frame in frames if is_users(frame.filename)]
-        place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
-        raise ValueError(f"{subject} {advice}{place}") from error
+        raise ValueError(f"{subject} {advice}{_place(frames)}") from error

@@ -3,31 +3,23 @@
 import hashlib
 import inspect
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from pp_bandits.core.errors import is_users
+from pp_bandits.core.errors import is_foundation
 from pp_bandits.core.trees import numbers_digest
 
-
-class Fingerprint(NamedTuple):
-    digest: str
-    has_users_function: bool
-    """Whether it calls a function of the user's whose trace JAX may have cached."""
+_KNOWN: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-_KNOWN: weakref.WeakKeyDictionary[Any, Fingerprint] = weakref.WeakKeyDictionary()
-
-
-def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
+def fingerprint(jaxpr: Any, derivatives: bool = True) -> str:
     if known := _KNOWN.get(jaxpr):
         return known
     slots: dict[Any, int] = {}
-    users: list[bool] = []
 
     def define(variables: Any) -> list[str]:
         slots.update({variable: len(slots) + at for at, variable in enumerate(variables)})
@@ -41,8 +33,7 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
         if _is_jaxpr(value):
             inner = getattr(value, "jaxpr", value)
             found = fingerprint(inner, derivatives)
-            users.append(found.has_users_function or _is_users(inner))
-            return found.digest, numbers_digest(list(getattr(value, "consts", None) or ()))
+            return found, numbers_digest(list(getattr(value, "consts", None) or ()))
         if isinstance(value, tuple | list):
             return [parameter(item) for item in value]
         if _is_library_function(value):
@@ -54,14 +45,15 @@ def fingerprint(jaxpr: Any, derivatives: bool = True) -> Fingerprint:
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         if name.startswith(("custom_jvp", "custom_vjp", "custom_vmap")):
-            # Their rules are closures, new at each trace. A user's own is known by its result.
+            # Their rules are closures, new at each trace. One that can be edited is known by its
+            # result.
             params = {key: value for key, value in params.items() if _is_jaxpr(value)}
-            if derivatives and any(_is_users(each.jaxpr) for each in params.values()):
+            if derivatives and any(_can_be_edited(each.jaxpr) for each in params.values()):
                 params["derivative"] = _derivative(equation)
         settings = [(key, parameter(params[key])) for key in sorted(params)]
         lines.append((name, settings, [*map(read, equation.invars)], define(equation.outvars)))
     lines.append([*map(read, jaxpr.outvars)])
-    result = Fingerprint(hashlib.sha256(repr(lines).encode()).hexdigest(), any(users))
+    result = hashlib.sha256(repr(lines).encode()).hexdigest()
     _KNOWN[jaxpr] = result
     return result
 
@@ -70,16 +62,15 @@ def _is_library_function(value: Any) -> bool:
     function = inspect.unwrap(value) if callable(value) else None
     if not inspect.isfunction(function):
         return False
-    return "<" not in function.__qualname__ and not is_users(function.__code__.co_filename)
+    return "<" not in function.__qualname__ and is_foundation(function.__code__.co_filename)
 
 
 def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
-def _is_users(jaxpr: Any) -> bool:
-    filename = jaxpr.debug_info.func_filename
-    return bool(filename) and is_users(filename)
+def _can_be_edited(jaxpr: Any) -> bool:
+    return not is_foundation(jaxpr.debug_info.func_filename or "")
 
 
 def _derivative(equation: Any) -> str:
@@ -93,4 +84,4 @@ def _derivative(equation: Any) -> str:
 
     inputs = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
     traced = jax.make_jaxpr(jax.grad(total, free))(*inputs)
-    return fingerprint(traced.jaxpr, False).digest + numbers_digest(list(traced.consts))
+    return fingerprint(traced.jaxpr, False) + numbers_digest(list(traced.consts))

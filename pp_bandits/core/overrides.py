@@ -1,7 +1,5 @@
 """An override is never passed over for a shortcut that was written before it."""
 
-from typing import Any
-
 
 def depth(kind: type, *names: str) -> int:
     """How far up the class's ancestry the nearest of these members is defined."""
@@ -11,10 +9,10 @@ def depth(kind: type, *names: str) -> int:
 
 def reset_shortcuts(kind: type, base: type, **sources: tuple[str, ...]) -> None:
     """Give a member its default back if a source of it is newer, as `__eq__` does `__hash__`."""
-    for name, own in sources.items():
-        if depth(kind, *own) < depth(kind, name):
-            setattr(kind, name, getattr(base, name))
+    outdated = [name for name, own in sources.items() if depth(kind, *own) < depth(kind, name)]
+    for name in outdated:
+        setattr(kind, name, getattr(base, name, None))
 
 
-def overrides(value: Any, base: type, name: str) -> bool:
+def overrides(value: object, base: type, name: str) -> bool:
     return getattr(getattr(value, name), "__func__", None) is not getattr(base, name)

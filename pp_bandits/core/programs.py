@@ -9,7 +9,8 @@ import hashlib
 import itertools
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -26,9 +27,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 # JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
 trace_epoch = jax.make_user_context(None)
-_EPOCHS = itertools.count()
+_EPOCHS = itertools.count(1)
 one_tracer = threading.RLock()
 """NumPyro keeps its handlers and its validation switch in globals, which all threads share."""
+
+
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Reuse no trace from before this block, since what a jitted helper reads may have changed.
+
+    Nothing can be edited meanwhile, so a block within another shares its traces.
+    """
+    with trace_epoch(trace_epoch.value or next(_EPOCHS)):
+        yield
 
 
 class Code:
@@ -36,7 +47,7 @@ class Code:
 
     def __init__(self, jaxpr: Any, arguments: Any, results: Any) -> None:
         self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
-        text = f"{fingerprint(jaxpr).digest}{jax.tree.structure(results)}"
+        text = f"{fingerprint(jaxpr)}{jax.tree.structure(results)}"
         self.digest = hashlib.sha256(text.encode()).hexdigest()
         self._parts: dict[tuple[Any, ...], Any] = {}
 
@@ -106,16 +117,10 @@ _evaluate_once = jax.jit(_evaluate, inline=True)
 
 def traced(function: Callable[..., Any], *arguments: Any) -> Program:
     """What `function` computes at this moment, on arguments of these shapes and types."""
-
-    def trace() -> tuple[Any, Any]:
-        # A new lambda, or JAX would return the trace that it has cached.
-        with one_tracer, full_precision():
-            return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
-
-    closed, results = trace()
-    if fingerprint(closed.jaxpr).has_users_function:
-        with trace_epoch(next(_EPOCHS)):
-            closed, results = trace()
+    # A new lambda, or JAX would return the trace that it has cached.
+    with one_tracer, full_precision(), afresh():
+        trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
+        closed, results = trace(*arguments)
 
     working = jax.dtypes.canonicalize_dtype(float)
     scalars: dict[Any, Any] = {}

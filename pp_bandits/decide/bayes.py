@@ -1,8 +1,7 @@
 """The policy made of a model, an inference method and a rule."""
 
-import functools
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +12,22 @@ from pp_bandits.core.conformance import same_structure
 from pp_bandits.core.contracts import Model, Policy, State
 from pp_bandits.core.describe import option
 from pp_bandits.core.errors import explained
-from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Choice, Context, Observation, Problem
-from pp_bandits.core.trees import snapshot
-from pp_bandits.decide.rescaling import Rescaling, rescaled
-from pp_bandits.decide.rule import (
-    CHANCES,
-    SPREADS,
-    Rule,
-    checked_choice,
-    draws_needed_for,
-    reads_of,
-)
+from pp_bandits.decide.rule import Rule, checked_choice
 from pp_bandits.inference.base import Drawn, Inference
 from pp_bandits.inference.belief import Belief
+from pp_bandits.inference.posterior import Posterior
 from pp_bandits.kernels.random import fork, seed_key
-from pp_bandits.model.conflict import can_conflict, conflicts
-from pp_bandits.model.reading import target_to_fit
+from pp_bandits.model.conflict import DRAWS_FOR_CONFLICTS, can_conflict, conflicts
+from pp_bandits.model.reading import target_for
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
+from pp_bandits.units.method import with_units
+from pp_bandits.units.regression import standard_target
 
 ENOUGH_OF_THE_DRAWS = 0.25
+DRAWS_FOR_A_TYPICAL_POINT = 16
+PROBE_STREAM = 2**31 - 1
 
 
 class Probe(NamedTuple):
@@ -51,7 +45,6 @@ class BayesState:
     posterior: State
     rows_fitted: Array
     probe: Probe | None = None
-    rescaling: Rescaling | None = None
 
 
 @dataclass(frozen=True)
@@ -95,23 +88,31 @@ class Bayes(Policy):
                 raise ValueError("give discount or window, not both")
 
     def init(self, problem: Problem, key: Array) -> BayesState:
-        target, method = self._target_and_method(problem)
-        with explained(f"{type(method).__name__}.init"):
-            posterior = jax.tree.map(jnp.asarray, method.init(self._counting(target), key))
-        rows = target.empty_rows(problem.capacity if method.needs_rows else 0)
-        state = BayesState(target, rows, posterior, rows.count)
-        found = method.posterior(target, posterior)
-        if found.most_draws == 1 and self._reads_spread(target):
+        target = self.target(problem)
+        name = type(self.inference).__name__
+        if target.memory and not self.inference.forgets:
             raise ValueError(
-                f"{type(self.rule).__name__} reads the posterior's spread, but every draw of "
-                f"{type(method).__name__} is the same point"
+                f"{name} cannot forget; if its refit starts afresh from the rows that it is given "
+                "and honours rows.weight, set forgets = True on it"
             )
-        if target.is_users or isinstance(found, Drawn) or overrides(method, Inference, "moments"):
-            state = replace(state, probe=Probe(jnp.zeros(target.size), rows.count))
-        if target.units:
-            raw, health = target.empty_rows(problem.capacity), dict(method.health(posterior))
-            state = replace(state, rescaling=Rescaling.start(raw, health))
+        method = with_units(
+            self.inference, target, capacity=problem.capacity, n_arm_features=problem.n_arm_features
+        )
+        with explained(f"{name}.init"):
+            posterior = jax.tree.map(jnp.asarray, method.init(target, key))
+        rows = target.empty_rows(problem.capacity if method.needs_rows(target) else 0)
+        state = BayesState(target, rows, posterior, rows_fitted=rows.count)
+        if target.needs_audit or isinstance(self.posterior(state), Drawn):
+            state = replace(state, probe=Probe(jnp.zeros(target.size), nan_values=jnp.int32(0)))
         return state
+
+    def posterior(self, state: BayesState) -> Posterior:
+        """Return the posterior as of the last refit.
+
+        Args:
+            state: The run's current state.
+        """
+        return self._method(state).posterior(state.target, state.posterior)
 
     def belief(self, state: BayesState, context: Context, key: Array) -> Belief:
         """Return what the rule would be shown.
@@ -121,118 +122,99 @@ class Bayes(Policy):
             context: The round's context.
             key: A JAX random key, for whatever is estimated from draws.
         """
-        method, t = self._method(state), state.rows.count
-        return Belief(method, state.target, state.posterior, t, context, key)
+        return Belief(
+            self.posterior(state),
+            state.target,
+            context,
+            t=state.rows.count,
+            key=key,
+            needs_spread=self.rule.needs_spread,
+        )
 
     def choose_in(self, state: BayesState, context: Context, key: Array) -> Choice:
         return checked_choice(self.rule, self.belief(state, context, fork(key, 0)), fork(key, 1))
 
     def update(self, state: BayesState, observation: Observation) -> BayesState:
-        target, method, row = state.target, self._method(state), observation
-        if state.rescaling and (units := target.units):
-            row = replace(row, x=units.inputs(row.x))
-            state = replace(state, rescaling=state.rescaling.after(target, row))
-            row = replace(row, x=units.features(row.x), reward=units.reward(row.x, row.reward))
+        target = state.target
         if probe := state.probe:
-            seen = [target.values(probe.theta, row.x)]
-            if overrides(method, Inference, "moments"):
-                seen += method.moments(target, state.posterior, row.x, seed_key(0))
-            spoilt = jnp.isnan(jnp.stack(seen)).any().astype(jnp.int32)
-            state = replace(state, probe=probe._replace(nan_values=probe.nan_values + spoilt))
-        posterior = method.update(target, state.posterior, row)
-        return replace(state, rows=target.append(state.rows, row), posterior=posterior)
+            is_spoilt = jnp.isnan(target.values(probe.theta, observation.x)).any()
+            nan_values = probe.nan_values + is_spoilt.astype(jnp.int32)
+            state = replace(state, probe=probe._replace(nan_values=nan_values))
+        posterior = self._method(state).update(target, state.posterior, observation)
+        return replace(state, rows=target.append(state.rows, observation), posterior=posterior)
 
     def refit(self, state: BayesState, key: Array) -> BayesState:
-        target, method, first = state.target, self._method(state), state.rows_fitted
-        if state.rescaling:
-            late = fork(key, 2**31 - 2)
-            given = (self._counting(target), method, state.rows, state.posterior, late)
-            moved, rescaling, units, rows, posterior = rescaled(state.rescaling, *given)
-            target, first = replace(target, units=units), jnp.where(moved, 0, first)
-            state = BayesState(target, rows, posterior, first, state.probe, rescaling)
-        with explained(name := f"{type(method).__name__}.refit"):
-            posterior = method.extend(target, state.posterior, state.rows, first, key)
+        name = f"{type(self.inference).__name__}.refit"
+        with explained(name):
+            posterior = self._method(state).extend(
+                state.target, state.posterior, state.rows, state.rows_fitted, key
+            )
         same_structure(name, state.posterior, posterior)
+        state = replace(state, posterior=posterior, rows_fitted=state.rows.count)
         if probe := state.probe:
-            # The audit of chances that may round needs a typical point, which one draw is not.
-            may_round = target.density.outline.by_chances and not target.density.has("beta")
-            n_draws = 1 + 15 * may_round
-            thetas = method.posterior(target, posterior).draws(fork(key, 2**31 - 1), n_draws)
-            probe = probe._replace(theta=thetas.mean(0))
-        return replace(state, posterior=posterior, rows_fitted=state.rows.count, probe=probe)
+            theta = self._point_to_probe(state, fork(key, PROBE_STREAM))
+            state = replace(state, probe=probe._replace(theta=theta))
+        return state
 
     def accepts(self, state: BayesState, reward: Array) -> Array:
         return state.target.accepts(reward)
 
     def health(self, state: BayesState) -> dict[str, Array]:
         counts = dict(self._method(state).health(state.posterior))
-        if state.rescaling:
-            counts = jax.tree.map(jnp.add, counts, state.rescaling.health)
         return counts | ({"nan_values": state.probe.nan_values} if state.probe else {})
 
     def final_health(self, state: BayesState, key: Array) -> dict[str, Array]:
-        target, method = state.target, self._method(state)
-        found, rows = method.posterior(target, state.posterior), target.remembered(state.rows)
-        counts = dict(method.final_health(target, state.posterior, rows, key))
-        thetas = found.draws(seed_key(0), 9)
+        target = state.target
+        rows = target.remembered(state.rows)
+        counts = dict(self._method(state).final_health(target, state.posterior, rows, key))
+        posterior = self.posterior(state)
+        thetas = posterior.draws(seed_key(0), DRAWS_FOR_CONFLICTS)
         if can_conflict(target):
             counts["prior_conflicts"] = conflicts(target, thetas)
-            if not state.probe:
-                counts["nan_values"] = jnp.isnan(thetas).any().astype(jnp.int32)
-        worth = found.effective_draws
-        if not isinstance(worth, float) and (needed := self._counting(target).draws_needed) > 1:
-            few = worth < ENOUGH_OF_THE_DRAWS * needed
-            matters = (worth > 1.5) | self._reads_spread(target)
-            counts["too_few_draws"] = (few & matters).astype(jnp.int32)
+        if not state.probe:
+            mean, sd = posterior.moments(target, target.density.probe[1][0], key)
+            is_spoilt = jnp.isnan(thetas).any() | jnp.isnan(mean + sd).any()
+            counts["nan_values"] = is_spoilt.astype(jnp.int32)
+        worth = posterior.effective_draws
+        if not isinstance(worth, float) and target.draws_needed > 1:
+            are_few = worth < ENOUGH_OF_THE_DRAWS * target.draws_needed
+            # One point is no failed sample, but a method that is meant to give one.
+            is_meant = (worth < 1.5) & (posterior.most_draws == 1 or not self.rule.needs_spread)
+            counts["too_few_draws"] = (are_few & ~is_meant).astype(jnp.int32)
         return counts
 
     def quantities(self, state: BayesState) -> dict[str, Array]:
         return self._method(state).quantities(state.posterior)
 
     def path(self, problem: Problem) -> str:
-        target, method = self._target_and_method(problem)
-        return method.path(target)
+        return self.inference.path(standard_target(self.target(problem)))
 
     def lanes(self, problem: Problem) -> int:
-        target, method = self._target_and_method(problem)
-        # Quadrature fills a vector by itself, and many runs of it would overflow the cache.
-        is_heavy = CHANCES & {*reads_of(self.rule, target.n_arms)}
-        return min(method.lanes(target), 16) if is_heavy else method.lanes(target)
+        return self.inference.lanes(standard_target(self.target(problem)))
 
     def target(self, problem: Problem) -> Target:
-        """Return the model as the inference method is given it.
+        """Return the model as a density, with this policy's settings.
 
         Args:
             problem: The problem's sizes.
         """
-        sizes = problem.n_arms, problem.n_features, problem.n_arm_features
-        discount = None if self.discount in (None, 1) else float(self.discount or 1)
-        target = target_to_fit(self.model, *sizes)
-        memory: Any = {"discount": discount, "window": self.window, "draws_asked": problem.draws}
-        return replace(target, units=snapshot(target.units), **memory)
-
-    def _target_and_method(self, problem: Problem) -> tuple[Target, Inference]:
-        target = self.target(problem)
-        method = self.inference.specialise(target)
-        if reason := method.unsuitable(target):
-            raise ValueError(reason)
-        if target.memory and not method.forgets:
-            raise ValueError(
-                f"{type(method).__name__} cannot forget; if its refit starts afresh from the rows "
-                "that it is given and honours rows.weight, set forgets = True on it"
-            )
-        return target, method
+        return replace(
+            target_for(self.model, problem.n_arms, problem.n_features, to_fit=True),
+            discount=None if self.discount is None or self.discount == 1 else float(self.discount),
+            window=self.window,
+            draws_asked=problem.draws,
+            draws_needed=max(problem.draws, self.rule.draws_needed),
+        )
 
     def _method(self, state: BayesState) -> Inference:
-        return self.inference.specialise(state.target)
+        return with_units(self.inference, state.target)
 
-    def _counting(self, target: Target) -> Target:
-        """Only a method that keeps a pool of draws asks how many, and so pays to find out."""
-        needed = functools.partial(draws_needed_for, self.rule, target.n_arms)
-        return replace(target, count_draws=needed)
-
-    def _reads_spread(self, target: Target) -> bool:
-        return self.rule.needs_spread and bool(SPREADS & {*reads_of(self.rule, target.n_arms)})
+    def _point_to_probe(self, state: BayesState, key: Array) -> Array:
+        """The audit of chances that may round needs a typical point, which one draw is not."""
+        density = state.target.density
+        may_round = density.outline.by_chances and not density.has("beta")
+        n_draws = DRAWS_FOR_A_TYPICAL_POINT if may_round else 1
+        return self.posterior(state).draws(key, n_draws).mean(0)
 
 
 def bayes_states(state: State) -> list[BayesState]:

@@ -1,4 +1,4 @@
-"""The contract of a decision rule, and what can be found out about any rule."""
+"""The contract of a decision rule."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -11,16 +11,19 @@ from pp_bandits.core.conformance import is_choice
 from pp_bandits.core.errors import explained
 from pp_bandits.core.overrides import reset_shortcuts
 from pp_bandits.core.records import Choice
-from pp_bandits.inference.belief import Belief
-from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES, DRAWS_FOR_MOMENTS
-from pp_bandits.kernels.random import fork, key_shape
-
-CHANCES = {"p_best", "log_p_best", "rewards_if_best", "p_ahead", "p_within"}
-SPREADS = CHANCES | {"sd", "quantile"}
+from pp_bandits.inference.belief import Belief, NoSpreadError
+from pp_bandits.inference.posterior import DRAWS_FOR_CHANCES
+from pp_bandits.kernels.random import fork
 
 
 class Rule(ABC):
     """The base class of decision rules, which turn a posterior into an arm for `pb.Bayes`.
+
+    Attributes:
+        draws_needed: How many different draws a sampler must keep for the rule: 1 for one draw at
+            each choice, 128 for a mean or an sd, and by default 1,024, for chances and quantiles.
+        needs_spread: False if the rule reads `sd` or `p_best`, and yet is meant to work on a
+            posterior that is a single point.
 
     Examples:
         >>> class Cautious(pb.Rule):
@@ -31,12 +34,13 @@ class Rule(ABC):
         1
     """
 
+    draws_needed: ClassVar[int] = DRAWS_FOR_CHANCES
     needs_spread: ClassVar[bool] = True
-    """False if the rule reads `sd` or `p_best`, and yet is meant to work on a single point."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        reset_shortcuts(cls, Rule, probs=("choose",), needs_spread=("choose",))
+        follow_choose = dict.fromkeys(("probs", "draws_needed", "needs_spread"), ("choose",))
+        reset_shortcuts(cls, Rule, **follow_choose)
 
     @abstractmethod
     def choose(self, belief: Belief, key: Array) -> Choice:
@@ -62,39 +66,13 @@ class Rule(ABC):
 
 
 def checked_choice(rule: Rule, belief: Belief, key: Array) -> Choice:
-    with explained(name := f"{type(rule).__name__}.choose"):
-        choice = rule.choose(belief, key)
-    is_choice(name, choice, belief.n_arms)
-    return choice
-
-
-def reads_of(rule: Rule, n_arms: int) -> list[str]:
-    """The members of a belief that the rule reads, as often as it does."""
-    reads: list[str] = []
-
-    class Blank:
-        def __getattr__(self, name: str) -> Any:
-            reads.extend([name] * (name not in ("n_arms", "available", "among")))
-            even, none = jnp.full(n_arms, 1 / n_arms, float), jnp.int32(0)
-            known = {"n_arms": n_arms, "t": none, "available": even > 0, "effective_draws": even[0]}
-            calls: Any = {"draw": lambda key: even, "draw_best": lambda key: none}
-            calls |= {"among": lambda _: self, "quantile": lambda q: even}
-            calls |= {"draws": lambda key, n: jnp.tile(even, (n, 1)), "p_within": lambda _: even[0]}
-            square = jnp.tile(even, (n_arms, 1))
-            calls |= {"rewards_if_best": (even, square), "p_ahead": lambda margin=0: square}
-            return (known | calls).get(name, even)
-
-    blank: Any = Blank()
+    name = type(rule).__name__
     try:
-        jax.eval_shape(lambda key: checked_choice(rule, blank, key), key_shape())
-    except ValueError:
-        return ["p_best", "t"]  # It needs a real posterior, and may read anything of that.
-    return reads
-
-
-def draws_needed_for(rule: Rule, n_arms: int) -> int:
-    """How many different draws a posterior needs: to put a mean within 0.1 sd, or chances 2%."""
-    asked = [name for name in reads_of(rule, n_arms) if name != "t"]
-    if asked == ["draw_best"]:
-        return 1
-    return DRAWS_FOR_MOMENTS if {*asked} <= {"mean", "sd", "draw", "rewards"} else DRAWS_FOR_CHANCES
+        with explained(f"{name}.choose"):
+            choice = rule.choose(belief, key)
+    except NoSpreadError:
+        raise ValueError(
+            f"{name} reads the posterior's spread, but every draw of this method is the same point"
+        ) from None
+    is_choice(f"{name}.choose", choice, belief.n_arms)
+    return choice

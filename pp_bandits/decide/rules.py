@@ -13,6 +13,7 @@ from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Choice
 from pp_bandits.decide.rule import Rule
 from pp_bandits.inference.belief import Belief
+from pp_bandits.inference.posterior import DRAWS_FOR_MOMENTS
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 
@@ -35,6 +36,8 @@ def _best_score(
 class Thompson(Rule):
     """Thompson sampling: choose the best arm in a fresh draw from the posterior."""
 
+    draws_needed: ClassVar[int] = 1
+
     def choose(self, belief: Belief, key: Array) -> Choice:
         return Choice(arm=belief.draw_best(key))
 
@@ -46,6 +49,7 @@ class Thompson(Rule):
 class Greedy(Rule):
     """Choose the arm with the highest posterior mean."""
 
+    draws_needed: ClassVar[int] = DRAWS_FOR_MOMENTS
     needs_spread: ClassVar[bool] = False
 
     def choose(self, belief: Belief, key: Array) -> Choice:
@@ -61,6 +65,7 @@ class EpsilonGreedy(Rule):
     """
 
     epsilon: float = 0.1
+    draws_needed: ClassVar[int] = DRAWS_FOR_MOMENTS
     needs_spread: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -79,6 +84,7 @@ class UCB(Rule):
     """
 
     c: float = 1.0
+    draws_needed: ClassVar[int] = DRAWS_FOR_MOMENTS
 
     def __post_init__(self) -> None:
         validate.between("c", self.c, 0)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -21,15 +21,16 @@ from pp_bandits.core.trees import changed
 from pp_bandits.decide import protocol
 from pp_bandits.decide.bayes import ENOUGH_OF_THE_DRAWS, Bayes, BayesState
 from pp_bandits.decide.looks import Margin, Thresholds, against_control, without_control
-from pp_bandits.decide.rule import reads_of
-from pp_bandits.decide.rules import Thompson, floored
+from pp_bandits.decide.rules import floored
 from pp_bandits.decide.wrapper import Wrapper
 from pp_bandits.gaussian.newton import where
+from pp_bandits.inference.belief import Belief
 from pp_bandits.kernels import select
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.sums import Sum
+from pp_bandits.model.analysis import degree, reads_argument
 from pp_bandits.model.rows import Rows, sum_chunks
 from pp_bandits.model.structure import MANY_ROWS
 
@@ -54,7 +55,9 @@ class Standing(NamedTuple):
     """The leader's mean reward; or draws of `theta`, where that differs from patient to patient."""
 
 
-class TrialState(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class TrialState:
     inner: BayesState
     looks_made: Array
     standing: Standing
@@ -63,6 +66,8 @@ class TrialState(NamedTuple):
     """Of the rows. It seeds a look's draws, so that every reader of a log decides alike."""
     blind_looks: Array | None
     """Those that had too few draws to decide anything, if the posterior can."""
+    allocates_alike: bool = field(metadata={"static": True})
+    """Whether every patient between two looks has the same chances."""
 
 
 class Trial(Wrapper):
@@ -134,6 +139,8 @@ class Trial(Wrapper):
         return math.gcd(*self.looks.tolist())
 
     def init(self, problem: Problem, key: Array) -> TrialState:
+        if problem.n_arms < 2:
+            raise ValueError("a trial compares arms, so it needs at least two")
         if problem.n_arm_features:
             raise ValueError("a trial compares fixed arms, so it cannot take arm_x")
         margins = [each for each in (self.futility, self.equivalence) if each]
@@ -168,14 +175,22 @@ class Trial(Wrapper):
         standing = Standing(none + OPEN, first, first, by_arm, by_arm, shares, none, unknown)
         blind = None if isinstance(belief.effective_draws, float) else none
         total_x = Sum.zeros((problem.n_features,))
-        return TrialState(inner, none, standing, total_x, jnp.uint32(0), blind)
+        return TrialState(
+            inner=inner,
+            looks_made=none,
+            standing=standing,
+            total_x=total_x,
+            checksum=jnp.uint32(0),
+            blind_looks=blind,
+            allocates_alike=self._allocates_alike(belief, key),
+        )
 
     def choose_in(self, state: TrialState, context: Context, key: Array) -> Choice:
         if context.available is not None:
             raise ValueError("a trial decides which arms are open, so it cannot take `available`")
         standing = state.standing
         fixed = select.by_chances(standing.shares, fork(key, 0))
-        if self._allocates_alike(state):
+        if state.allocates_alike:
             return fixed
         context = replace(context, available=standing.dropped_for == 0)
         own = choice_of(self.policy, state.inner, context, fork(key, 1))
@@ -188,14 +203,14 @@ class Trial(Wrapper):
         bits = lax.bitcast_convert_type(jnp.asarray(observation.reward, jnp.float32), jnp.uint32)
         checksum = 31 * state.checksum + (bits >> 7) + observation.arm.astype(jnp.uint32)
         total_x = state.total_x.add(observation.x)
-        return state._replace(inner=inner, total_x=total_x, checksum=checksum)
+        return replace(state, inner=inner, total_x=total_x, checksum=checksum)
 
     def refit(self, state: TrialState, key: Array) -> TrialState:
         passed = (jnp.asarray(self.looks) <= state.inner.rows.count).sum(dtype=jnp.int32)
         due = passed > state.looks_made
         # Read out here, where they are arguments of the compiled loop rather than part of it.
         look = functools.partial(self._look, self._thresholds(passed - 1))
-        return when(due, look, state._replace(looks_made=passed))
+        return when(due, look, replace(state, looks_made=passed))
 
     def _thresholds(self, look: Array) -> Thresholds:
         def at_look(given: Any) -> Array:
@@ -210,17 +225,18 @@ class Trial(Wrapper):
         count, is_open = inner.rows.count, before.ending == OPEN
         typical = Context(x=state.total_x.value / count.astype(float))
         belief = self.policy.belief(inner, typical, fork(key, 1)).among(before.dropped_for == 0)
+        limits = limits.unreachable_if(~jnp.asarray(belief.posterior.has_scale))
         if state.blind_looks is not None:
             blind = ~(belief.effective_draws >= ENOUGH_OF_THE_DRAWS * inner.target.draws_asked)
             limits = limits.unreachable_if(jnp.asarray(blind))
-            state = state._replace(blind_looks=state.blind_looks + jnp.int32(blind & is_open))
+            state = replace(state, blind_looks=state.blind_looks + jnp.int32(blind & is_open))
         if self.control is None:
             reasons, leader, ending = without_control(belief, limits)
         else:
             reasons, leader, ending = against_control(belief, limits, before.leader)
 
         shares = before.shares
-        if self._allocates_alike(state):
+        if state.allocates_alike:
             shares = self.policy.rule.probs(belief.among(reasons == 0), fork(key, 2))
         shares = jnp.where(ending == OPEN, shares, select.certain(leader, len(shares)).probs)
         if _varies_by_patient(inner):
@@ -229,14 +245,18 @@ class Trial(Wrapper):
             estimate = belief.rewards[leader]
         dropped = jnp.where(reasons > 0, count, before.dropped_at), before.dropped_for + reasons
         after = Standing(ending, leader, before.first_control, *dropped, shares, count, estimate)
-        return state._replace(inner=inner, standing=where(is_open, after, before))
+        return replace(state, inner=inner, standing=where(is_open, after, before))
 
-    def _allocates_alike(self, state: TrialState) -> bool:
+    def _allocates_alike(self, belief: Belief, key: Array) -> bool:
         """Without covariates or a clock, a rule's chances change only when the posterior does."""
         has_own_choice = any(overrides(self.policy, Bayes, n) for n in ("choose", "choose_in"))
-        if state.total_x.value.size or has_own_choice:
+        if belief.x.size or has_own_choice:
             return False
-        return "t" not in reads_of(self.policy.rule, len(state.standing.shares))
+
+        def chances(t: Array) -> Array:
+            return self.policy.rule.probs(changed(belief, t=t), key)
+
+        return not reads_argument(chances, belief.t)
 
     def accepts(self, state: TrialState, reward: Array) -> Array:
         return self.policy.accepts(state.inner, reward)
@@ -251,11 +271,6 @@ class Trial(Wrapper):
     def final_health(self, state: TrialState, key: Array) -> dict[str, Array]:
         # Rows may have come since the last look.
         return self.policy.final_health(self.policy.refit(state.inner, fork(key, 0)), fork(key, 1))
-
-    def lanes(self, problem: Problem) -> int:
-        # Without covariates the rule is asked only at looks, so its cost has no say.
-        policy = self.policy if problem.n_features else changed(self.policy, rule=Thompson())
-        return policy.lanes(problem)
 
     def winner(self, state: TrialState) -> Array:
         return jnp.where(state.standing.ending == SUPERIORITY, state.standing.leader, -1)
@@ -279,7 +294,8 @@ class Trial(Wrapper):
 
 def _varies_by_patient(inner: BayesState) -> bool:
     """Whether an arm's mean reward over patients may differ from a typical patient's."""
-    return bool(inner.rows.x.size) and not inner.target.units
+    theta, x, _, _ = inner.target.density.probe
+    return bool(inner.rows.x.size) and degree(lambda x: inner.target.rewards(theta, x), x[0]) > 1
 
 
 def _average_rewards(inner: BayesState, thetas: Array, n_rows: Array) -> Array:

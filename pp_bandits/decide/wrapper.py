@@ -10,6 +10,17 @@ from pp_bandits.core.contracts import Policy, State
 from pp_bandits.core.overrides import overrides, reset_shortcuts
 from pp_bandits.core.records import Choice, Context, Observation, Problem
 from pp_bandits.decide.bayes import Bayes
+from pp_bandits.inference.chains import ChainMethod
+
+
+class _Forwarded:
+    """A setting that is the wrapped policy's, until the wrapper or its class is given its own."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, wrapper: "Wrapper | None", owner: type) -> Any:
+        return getattr(Policy if wrapper is None else wrapper.policy, self.name)
 
 
 class Wrapper(Policy):
@@ -23,6 +34,9 @@ class Wrapper(Policy):
         policy: The policy to wrap.
     """
 
+    refit_every = _Forwarded()
+    learns = _Forwarded()
+    sees_means = _Forwarded()
     passes_rows_on: ClassVar[bool] = False
     """True if an `update` of its own still gives `policy` every row as it came."""
 
@@ -33,10 +47,6 @@ class Wrapper(Policy):
     def __init__(self, policy: Policy) -> None:
         validate.instance("policy", policy, Policy)
         self.policy = policy
-        for setting in ("refit_every", "learns", "sees_means"):
-            owner = next(kind for kind in type(self).__mro__ if setting in vars(kind))
-            if owner is Policy:
-                setattr(self, setting, getattr(policy, setting))
 
     def init(self, problem: Problem, key: Array) -> State:
         return self.policy.init(problem, key)
@@ -81,7 +91,10 @@ def needs_only_last_refit(policy: Policy, problem: Problem) -> bool:
         policy = policy.policy
     if not isinstance(policy, Bayes) or overrides(policy, Bayes, "refit"):
         return False
-    return policy.inference.refits_afresh(problem.draws)
+    method = policy.inference
+    if not isinstance(method, ChainMethod) or overrides(method, ChainMethod, "extend"):
+        return False
+    return method.starts_anew(problem.draws)
 
 
 def bayes_within(policy: Policy) -> Bayes | None:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from pp_bandits.core.contracts import State
-from pp_bandits.core.overrides import overrides
 from pp_bandits.core.records import Observation
 from pp_bandits.core.trees import changed
 from pp_bandits.inference import checks
@@ -20,7 +19,7 @@ from pp_bandits.inference.guarded import WIDEST, Guarded, GuardedState
 from pp_bandits.inference.laplace import Laplace
 from pp_bandits.inference.nested import NestedLaplace, obstacle
 from pp_bandits.inference.nuts import NUTS
-from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.posterior import Posterior
 from pp_bandits.inference.smc import SMC
 from pp_bandits.inference.variational import Variational
 from pp_bandits.kernels.random import fork
@@ -35,6 +34,13 @@ def ladder(target: Target) -> list[Inference]:
     if target.scales:
         return [NUTS()] if obstacle(target) else [NestedLaplace(), NUTS()]
     return [Laplace(), EP() if target.structure.has_one_predictor else Variational(), NUTS()]
+
+
+def candidates(method: Inference, target: Target) -> list[Inference]:
+    """The methods for a fit to try, until one is healthy."""
+    if not isinstance(method, Auto):
+        return [method]
+    return [changed(method, _candidate=each) for each in ladder(target)]
 
 
 def next_to_try(method: Inference, target: Target) -> str:
@@ -69,12 +75,8 @@ class Auto(Inference):
     forgets: ClassVar[bool] = True
     _candidate: ClassVar[Inference | None] = None
 
-    def specialise(self, target: Target) -> Inference:
-        needs_rows = self._chosen(target).specialise(target).needs_rows
-        return changed(self, needs_rows=needs_rows or overrides(self, Auto, "extend"))
-
-    def candidates(self, target: Target) -> list[Inference]:
-        return [changed(self.specialise(target), _candidate=each) for each in ladder(target)]
+    def needs_rows(self, target: Target) -> bool:
+        return self._chosen(target).needs_rows(target)
 
     def lanes(self, target: Target) -> int:
         return self._chosen(target).lanes(target)
@@ -99,9 +101,6 @@ class Auto(Inference):
 
     def posterior(self, target: Target, state: State) -> Posterior:
         return self._chosen(target).posterior(target, state)
-
-    def health(self, state: State) -> dict[str, Array]:
-        return dict(state.health())
 
     def quantities(self, state: State) -> dict[str, Array]:
         return {"particles": state.is_lopsided} if isinstance(state, GuardedState) else {}

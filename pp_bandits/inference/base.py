@@ -1,26 +1,40 @@
 """The contract of an inference method."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.contracts import State
 from pp_bandits.core.errors import explained
-from pp_bandits.core.overrides import depth, reset_shortcuts
+from pp_bandits.core.overrides import reset_shortcuts
 from pp_bandits.core.records import Observation
-from pp_bandits.inference.posteriors import Posterior, chance_of_a_repeat
+from pp_bandits.inference.posterior import Posterior
+from pp_bandits.inference.posteriors import chance_of_a_repeat
 from pp_bandits.inference.weights import weigh
 from pp_bandits.kernels.random import fork, key_shape, seed_key
+from pp_bandits.model.analysis import reads_argument
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 
-CLOSING_DRAWS, COUNTING_DRAWS = 48, 1024
+CLOSING_DRAWS = 48
+COUNTING_DRAWS = 1024
+_ON_THE_POSTERIOR = "write it on a subclass of one of pb.posteriors, and return that from posterior"
+_NEVER_CALLED = {
+    "draw_best": _ON_THE_POSTERIOR,
+    "moments": _ON_THE_POSTERIOR,
+    "specialise": "raise any ValueError in init, and choose what to run in each method",
+    "unsuitable": "raise a ValueError in init",
+    "candidates": "try the methods in turn within sample",
+    "refits_afresh": "delete it",
+}
+"""Members that a class might expect to be used, and what it must do instead."""
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +61,12 @@ class Inference(ABC):
     A subclass needs only `init`, `refit` and `draw`, and then works in `pb.Bayes` and `pb.fit`.
     They are pure JAX functions of a state, which is any pytree of arrays with fixed shapes. A
     class that writes `draw` loses an inherited `posterior`, one that writes `refit` loses `extend`,
-    and either loses `sample`, so that no override is passed over.
+    and either loses `sample`, so that no override is passed over. To wrap another method, forward
+    `init`, `refit`, `extend` and `draw`.
+
+    Attributes:
+        forgets: True if `refit` can start afresh from any rows, and honours `rows.weight`. A policy
+            may then have a `discount` or a `window`.
 
     Examples:
         This method finds the mode by gradient ascent, and treats it as the whole posterior.
@@ -71,16 +90,25 @@ class Inference(ABC):
         [0.0, 1.0]
     """
 
-    needs_rows: ClassVar[bool] = True
-    """False if `update` keeps all that `refit` needs; `rows` then holds only its count."""
     forgets: ClassVar[bool] = False
-    """True if `refit` can start afresh from any rows, and honours `rows.weight`."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        draws, fits = ("draw", "draws", "log_prob"), ("refit",)
-        sources = {"posterior": draws, "extend": fits, "refits_afresh": (*fits, "extend")}
-        reset_shortcuts(cls, Inference, **sources, sample=(*draws, *fits, "posterior"))
+        for name, step in _NEVER_CALLED.items():
+            if hasattr(cls, name):
+                raise ValueError(f"{cls.__name__}.{name} would never be called; {step}")
+        if not callable(cls.needs_rows):
+            raise ValueError(f"make {cls.__name__}.needs_rows a method needs_rows(self, target)")
+        drawing = "draw", "draws", "log_prob"
+        reset_shortcuts(
+            cls,
+            Inference,
+            log_prob=("draw", "draws"),
+            posterior=drawing,
+            extend=("refit",),
+            needs_rows=("refit", "extend"),
+            sample=(*drawing, "refit", "posterior"),
+        )
 
     @abstractmethod
     def init(self, target: Target, key: Array) -> State:
@@ -89,6 +117,9 @@ class Inference(ABC):
         Args:
             target: The model, as a density over `theta`.
             key: A JAX random key.
+
+        Raises:
+            ValueError: If the method cannot run on this model.
         """
 
     @abstractmethod
@@ -133,41 +164,6 @@ class Inference(ABC):
         """
         return Drawn(self, target, state)
 
-    def candidates(self, target: Target) -> list["Inference"]:
-        """Return the methods for `pb.fit` to try until one is healthy; by default, only this one.
-
-        Args:
-            target: The model.
-        """
-        return [self.specialise(target)]
-
-    def refits_afresh(self, draws: int) -> bool:
-        """Return whether a refit owes nothing to the last, so that a batch of rows needs only one.
-
-        Args:
-            draws: The `draws` of the `pb.Problem`.
-        """
-        return False
-
-    def specialise(self, target: Target) -> "Inference":
-        """Return the method to run on this model; by default, this one.
-
-        Args:
-            target: The model.
-
-        Raises:
-            ValueError: If the method cannot run on it.
-        """
-        return self
-
-    def unsuitable(self, target: Target) -> str | None:
-        """Return why this method would mislead, or None. A policy refuses, and `pb.fit` warns.
-
-        Args:
-            target: The model.
-        """
-        return None
-
     def lanes(self, target: Target) -> int:
         """Return the most runs to vectorise together on one CPU core. All wait for the slowest.
 
@@ -194,13 +190,25 @@ class Inference(ABC):
         """
         return state
 
+    def needs_rows(self, target: Target) -> bool:
+        """Return False if `update` keeps all that is needed; a policy's `rows` are then a count.
+
+        Args:
+            target: The model.
+        """
+        return True
+
     def health(self, state: State) -> dict[str, Array]:
         """Return diagnostic counts by name. Results record them, and any above 0 gives a warning.
+
+        By default they are those of each part of the state that has a method `health()`, as the
+        state of every built-in has.
 
         Args:
             state: The posterior's state.
         """
-        return {}
+        parts = jax.tree.leaves(state, is_leaf=_counts_trouble)
+        return total_counts(*(part.health() for part in parts if _counts_trouble(part)))
 
     def final_health(
         self, target: Target, state: State, rows: Rows, key: Array
@@ -226,28 +234,6 @@ class Inference(ABC):
             state: The posterior's state.
         """
         return {}
-
-    def draw_best(self, target: Target, state: State, x: Array, key: Array) -> Array:
-        """Return the best arm in one draw, as an integer scalar.
-
-        Args:
-            target: The model.
-            state: The posterior's state.
-            x: The context, `[n_features]`.
-            key: A JAX random key.
-        """
-        return self.posterior(target, state).draw_best(target, x, key)
-
-    def moments(self, target: Target, state: State, x: Array, key: Array) -> tuple[Array, Array]:
-        """Return the mean and sd of each arm's value, both `[n_arms]`; by default the posterior's.
-
-        Args:
-            target: The model.
-            state: The posterior's state.
-            x: The context, `[n_features]`.
-            key: A JAX random key.
-        """
-        return self.posterior(target, state).moments(target, x, key)
 
     def sample(
         self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
@@ -277,30 +263,48 @@ class Inference(ABC):
         return jax.vmap(lambda i: self.draw(target, state, fork(key, i)))(jnp.arange(n))
 
 
-class Drawn(Posterior):
-    """The posterior of a method that only draws."""
+def _counts_trouble(part: State) -> bool:
+    return callable(getattr(part, "health", None))
 
-    def __init__(self, method: Any, target: Target, state: State) -> None:
-        self._method, self._given = method, (target, state)
-        if depth(type(method), "log_prob") <= depth(type(method), "draw", "draws"):
-            self.log_prob = lambda theta: method.log_prob(target, state, theta)
+
+def total_counts(*tallies: dict[str, Array]) -> dict[str, Array]:
+    totals: dict[str, Array] = {}
+    for tally in tallies:
+        for kind, count in tally.items():
+            totals[kind] = totals[kind] + count if kind in totals else count
+    return totals
+
+
+class Drawn(Posterior):
+    """The posterior of a method that only draws, and perhaps has a `log_prob`."""
+
+    static = ("method",)
+
+    def __init__(self, method: Inference, target: Target, state: State) -> None:
+        self.method = method
+        self.target = target
+        self.state = state
 
     def draw(self, key: Array) -> Array:
-        with explained(f"{type(self._method).__name__}.draw"):
-            theta = self._method.draw(*self._given, key)
-        if getattr(theta, "shape", None) != (self._given[0].size,):
-            name = type(self._method).__name__
-            raise ValueError(f"{name}.draw must return a flat array of length target.size")
+        name = f"{type(self.method).__name__}.draw"
+        with explained(name):
+            theta = self.method.draw(self.target, self.state, key)
+        if getattr(theta, "shape", None) != (self.target.size,):
+            raise ValueError(f"{name} must return a flat array of length target.size")
         return jnp.asarray(theta, float)
 
     def draws(self, key: Array, n: int) -> Array:
-        jax.eval_shape(self.draw, key)
-        return jnp.asarray(self._method.draws(*self._given, key, n), float)
+        jax.eval_shape(self.draw, key)  # For its errors.
+        return jnp.asarray(self.method.draws(self.target, self.state, key, n), float)
 
     @property
-    def most_draws(self) -> float:  # type: ignore[override]
-        jaxpr = jax.make_jaxpr(lambda key: self.draw(key))(key_shape()).jaxpr
-        return math.inf if dce_jaxpr(jaxpr, [True])[1][-1] else 1
+    def log_prob(self) -> Callable[[Array], Array] | None:  # type: ignore[override]
+        log_prob = getattr(self.method, "log_prob", None)
+        return log_prob and functools.partial(log_prob, self.target, self.state)
+
+    @property
+    def most_draws(self) -> float:
+        return math.inf if reads_argument(self.draw, key_shape()) else 1
 
     @property
     def effective_draws(self) -> Array:
@@ -314,7 +318,9 @@ def sample_of(
     method: Inference, target: Target, state: State, rows: Rows, key: Array, chains: int, draws: int
 ) -> Sample:
     """Draws from a state that has been fitted, with their weights if it has a density."""
-    posterior, stats, health = method.posterior(target, state), {}, dict(method.health(state))
+    posterior = method.posterior(target, state)
+    stats = {}
+    health = dict(method.health(state))
     theta = posterior.draws(key, chains * draws)
     if posterior.log_prob:
         log_weight, health["poor_fits"] = weigh(target.structure, rows, theta, posterior.log_prob)

@@ -13,7 +13,6 @@ from pp_bandits.core import validate
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.inference import modes
 from pp_bandits.inference.base import Inference, Sample
-from pp_bandits.inference.gaussian import require_dense
 from pp_bandits.inference.laplace import Laplace
 from pp_bandits.inference.posteriors import Particles
 from pp_bandits.inference.schedule import GaussianState
@@ -76,10 +75,6 @@ class ChainMethod(Inference):
     def _next_step_size(self, step_size: Array, acceptance: Array) -> Array:
         return step_size
 
-    def specialise(self, target: Target) -> Inference:
-        require_dense(target)
-        return self
-
     def lanes(self, target: Target) -> int:
         return 1
 
@@ -132,7 +127,8 @@ class ChainMethod(Inference):
     def posterior(self, target: Target, state: ChainState) -> Particles:
         return Particles(state.pool)
 
-    def refits_afresh(self, draws: int) -> bool:
+    def starts_anew(self, draws: int) -> bool:
+        """Whether a refit owes nothing to the last, so that a batch of rows needs only one."""
         return (self.draws_per_refit or draws) >= MANY_DRAWS
 
     def health(self, state: ChainState) -> dict[str, Array]:

@@ -13,7 +13,7 @@ from jax import Array, nn
 
 from pp_bandits.inference import modes
 from pp_bandits.inference.base import Sample
-from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.posterior import Posterior
 from pp_bandits.inference.weights import log_densities
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows

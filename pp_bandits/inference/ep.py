@@ -7,10 +7,11 @@ pass and never stored. The state is one Gaussian, however many rows there are.
 from dataclasses import dataclass
 from typing import Any
 
+from jax import Array
+
 from pp_bandits.gaussian.newton import Optimum
-from pp_bandits.inference.base import Inference
 from pp_bandits.inference.gaussian import GaussianMethod
-from pp_bandits.inference.schedule import Solver
+from pp_bandits.inference.schedule import GaussianState, Solver
 from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
 from pp_bandits.model.target import Target
 
@@ -37,12 +38,12 @@ class EP(GaussianMethod):
 
     _name, _fit = "ep", staticmethod(_matched)
 
-    def specialise(self, target: Target) -> Inference:
-        super().specialise(target)
+    def init(self, target: Target, key: Array) -> GaussianState:
+        state = super().init(target, key)
         if not target.structure.has_one_predictor:
             other = "NestedLaplace() or NUTS()" if target.scales else "Variational()"
             raise ValueError(
                 "EP needs each row to depend on the parameters through one linear predictor, and "
                 f"this model's do not; use {other}"
             )
-        return self
+        return state

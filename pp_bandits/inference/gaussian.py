@@ -25,6 +25,15 @@ def require_dense(target: Target) -> None:
         )
 
 
+def unsuited(target: Target) -> str:
+    """Why one Gaussian would mislead. A policy refuses such a model, and `pb.fit` warns."""
+    return (
+        f"the scale of {target.scales[0].effects!r} is learned, so no one Gaussian is near the "
+        "posterior; use NUTS, or fix the scale; with up to three scales, NestedLaplace is faster "
+        "than NUTS"
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class GaussianMethod(Inference):
     """A subclass says which Gaussian it wants, with the `fit` of a `Solver`."""
@@ -40,19 +49,6 @@ class GaussianMethod(Inference):
         validate.whole("restarts", self.restarts, low=0, high=256)
         validate.whole("max_steps", self.max_steps)
 
-    def specialise(self, target: Target) -> Inference:
-        require_dense(target)
-        return self
-
-    def unsuitable(self, target: Target) -> str | None:
-        if not target.scales:
-            return None
-        return (
-            f"{type(self).__name__} cannot fit this model: the scale of "
-            f"{target.scales[0].effects!r} is learned, so no one Gaussian is near the posterior; "
-            "use NUTS, or fix the scale; with up to three scales, NestedLaplace is faster than NUTS"
-        )
-
     def lanes(self, target: Target) -> int:
         return 1
 
@@ -60,7 +56,9 @@ class GaussianMethod(Inference):
         return f"{self._name}-{target.structure.name}"
 
     def init(self, target: Target, key: Array) -> GaussianState:
-        return GaussianState.at(target.structure.start(key), target.n_arms)
+        require_dense(target)
+        state = GaussianState.at(target.structure.start(key), target.n_arms)
+        return state._replace(unsuited_fits=jnp.int32(1) if target.scales else None)
 
     def refit(self, target: Target, state: GaussianState, rows: Rows, key: Array) -> GaussianState:
         solver = Solver(self._fit, True, min(2 * self.restarts, 256), self.max_steps)
@@ -69,6 +67,8 @@ class GaussianMethod(Inference):
     def extend(
         self, target: Target, state: GaussianState, rows: Rows, first: Array, key: Array
     ) -> GaussianState:
+        if target.scales:
+            raise ValueError(f"{type(self).__name__} cannot fit this model: {unsuited(target)}")
         if self.exact or target.window or (target.discount and not target.structure.convex):
             return GaussianMethod.refit(self, target, state, target.remembered(rows), key)
         solver = Solver(self._fit, False, self.restarts, self.max_steps)
@@ -90,6 +90,3 @@ class GaussianMethod(Inference):
 
     def posterior(self, target: Target, state: GaussianState) -> posteriors.Gaussian:
         return posteriors.Gaussian(**vars(state.gaussian), at_mode=self._name == "laplace")
-
-    def health(self, state: GaussianState) -> dict[str, Array]:
-        return state.health()

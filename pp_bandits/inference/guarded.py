@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.inference.base import Inference
+from pp_bandits.inference.base import Inference, total_counts
 from pp_bandits.inference.gaussian import GaussianMethod
-from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.posterior import Posterior
 from pp_bandits.inference.schedule import GaussianState, has_grown
 from pp_bandits.inference.smc import SMC, SMCState
 from pp_bandits.kernels.linalg import invert_upper, matmul
@@ -37,8 +37,7 @@ class GuardedState(NamedTuple):
     rows_at_check: Array
 
     def health(self) -> dict[str, Array]:
-        counts, more = self.gaussian.health(), self.particles.health()
-        return counts | {kind: counts.get(kind, 0) + n for kind, n in more.items()}
+        return total_counts(self.gaussian.health(), self.particles.health())
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.grid import CELLS_A_STEP, DEEPEST, NODES, Grid
 from pp_bandits.gaussian.newton import Optimum, where
 from pp_bandits.inference.base import Inference
-from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.posterior import Posterior
 from pp_bandits.inference.schedule import has_grown
 from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
 from pp_bandits.kernels import random
@@ -131,11 +131,6 @@ class NestedLaplace(Inference):
     def __post_init__(self) -> None:
         validate.whole("max_steps", self.max_steps)
 
-    def specialise(self, target: Target) -> Inference:
-        if reason := obstacle(target):
-            raise ValueError(f"NestedLaplace cannot run: {reason}")
-        return self
-
     def lanes(self, target: Target) -> int:
         return 1
 
@@ -143,6 +138,8 @@ class NestedLaplace(Inference):
         return f"nested-{target.structure.name}"
 
     def init(self, target: Target, key: Array) -> NestedState:
+        if reason := obstacle(target):
+            raise ValueError(f"NestedLaplace cannot run: {reason}")
         start, view = target.structure.start(key), _view(target)
         held, free = np.array(view.held), view.free
         centre, reach = start.centre[held], 3 * jnp.minimum(start.sd[held], 2)
@@ -177,9 +174,6 @@ class NestedLaplace(Inference):
 
     def posterior(self, target: Target, state: NestedState) -> Posterior:
         return _OverGrid(_view(target), state)
-
-    def health(self, state: NestedState) -> dict[str, Array]:
-        return state.health()
 
 
 @dataclass

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pp_bandits.inference.base import Inference
-from pp_bandits.inference.posteriors import Posterior
+from pp_bandits.inference.posterior import Posterior
 from pp_bandits.kernels import best, random
 from pp_bandits.kernels.beta import gamma_quantile
 from pp_bandits.model.rows import Rows, normalised, sum_chunks
@@ -23,9 +23,6 @@ class Shapes(NamedTuple):
     worth: Array
     shape: Array
     rate: Array
-
-    def health(self) -> dict[str, Array]:
-        return {}
 
     def after(self, rows: Rows, first: Array | int) -> "Shapes":
         def by_arm(term: Array | float, chunk: Rows, weight: Array) -> Array:

@@ -1,10 +1,4 @@
-"""What a method returns. All that a rule, a trial or a fit can do follows from it."""
-
-import functools
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+"""The posteriors that a method can return: a Gaussian, Betas, or particles."""
 
 import jax
 import jax.numpy as jnp
@@ -13,132 +7,17 @@ from jax.scipy.special import ndtri
 
 from pp_bandits.gaussian import blocks
 from pp_bandits.gaussian.quadrature import points
-from pp_bandits.inference import shares
-from pp_bandits.kernels import best, random, select, tails
+from pp_bandits.inference.posterior import Posterior
+from pp_bandits.kernels import best, random, select
 from pp_bandits.kernels.beta import beta_logits, beta_quantiles
 from pp_bandits.kernels.linalg import factorise, matmul
-from pp_bandits.kernels.random import fork
 from pp_bandits.model.analysis import degree
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 
-DRAWS_FOR_MOMENTS, DRAWS_FOR_CHANCES = 128, 1024
-POINTS_FOR_MOMENTS, MOST_CORRELATED = 48, 256
-
-
-class Posterior(ABC):
-    """The base class of posteriors over `theta`, which `Inference.posterior` returns.
-
-    A subclass needs only `draw`. The other members are shortcuts, which by default use draws.
-
-    Attributes:
-        log_prob: The log density at a `theta`, up to a constant; None if there is none.
-        most_draws: The most different draws that it can give, as a Python number.
-    """
-
-    log_prob: Callable[[Array], Array] | None = None
-    most_draws: float = math.inf
-
-    @abstractmethod
-    def draw(self, key: Array) -> Array:
-        """Return one `theta`, `[size]`.
-
-        Args:
-            key: A JAX random key.
-        """
-
-    def draws(self, key: Array, n: int) -> Array:
-        """Return several draws, `[n, size]`.
-
-        Args:
-            key: A JAX random key.
-            n: The number of draws.
-        """
-        return jax.vmap(lambda i: self.draw(fork(key, i)))(jnp.arange(n))
-
-    @property
-    def effective_draws(self) -> Array | float:
-        """How many independent draws it is worth, however many are taken from it."""
-        return self.most_draws
-
-    @property
-    def formula(self) -> dict[str, Array]:
-        """Its parameters, for a fit's group `density`; none, unless it is a Gaussian or Betas."""
-        return {}
-
-    def draw_values(self, target: Target, x: Array, key: Array) -> Array:
-        """Return every arm's value in one draw, `[n_arms]`.
-
-        Args:
-            target: The model.
-            x: The context, `[n_features]`, or a row for each arm.
-            key: A JAX random key.
-        """
-        return target.values(self.draw(key), x)
-
-    def draw_best(self, target: Target, x: Array, key: Array, among: Array | None = None) -> Array:
-        """Return the best arm in one draw.
-
-        Args:
-            target: The model.
-            x: The context, as in `draw_values`.
-            key: A JAX random key.
-            among: A mask of the arms to choose from, `[n_arms]`, or None for all.
-        """
-        return select.any_best(self.draw_values(target, x, fork(key, 0)), fork(key, 1), among)
-
-    def weighted_values(self, target: Target, x: Array, key: Array, n: int) -> tuple[Array, Array]:
-        """Return the arms' values in many draws, `[m, n_arms]`, and their weights, `[m]`.
-
-        Args:
-            target: The model.
-            x: The context, as in `draw_values`.
-            key: A JAX random key.
-            n: The number of draws to take, unless it has a fixed set.
-        """
-        values = jax.vmap(lambda i: self.draw_values(target, x, fork(key, i)))(jnp.arange(n))
-        return values, jnp.full(n, 1 / n, float)
-
-    def weighted_draws(self, key: Array, n: int) -> tuple[Array, Array]:
-        """Return many draws, `[m, size]`, and their weights, `[m]`.
-
-        Args:
-            key: A JAX random key.
-            n: The number of draws to take, unless it has a fixed set.
-        """
-        return self.draws(key, n), jnp.full(n, 1 / n, float)
-
-    def quantile(self, target: Target, x: Array, key: Array, q: Array) -> Array:
-        """Return a quantile of each arm's value, `[n_arms]`.
-
-        Args:
-            target: The model.
-            x: The context, as in `draw_values`.
-            key: A JAX random key.
-            q: The probability below it, a scalar.
-        """
-        if arms := self.marginals(target, x):
-            return tails.quantiles(arms, q)
-        return shares.quantiles(*self.weighted_values(target, x, key, DRAWS_FOR_CHANCES), q)
-
-    def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
-        """Return the mean and sd of each arm's value, both `[n_arms]`.
-
-        Args:
-            target: The model.
-            x: The context, as in `draw_values`.
-            key: A JAX random key.
-        """
-        return weighted_moments(*self.weighted_values(target, x, key, DRAWS_FOR_MOMENTS))
-
-    def marginals(self, target: Target, x: Array) -> best.Marginals | None:
-        """Return the arms' densities if they are independent, so that `p_best` needs no draws.
-
-        Args:
-            target: The model.
-            x: The context, as in `draw_values`.
-        """
-        return None
+POINTS_FOR_MOMENTS = 48
+MOST_CORRELATED = 256
+"""The most parameters for which a fit keeps the covariance."""
 
 
 class Gaussian(Posterior):
@@ -150,7 +29,16 @@ class Gaussian(Posterior):
         root: In place of that, upper triangular matrices with `root @ root.T` equal to it.
         order: The entries of `theta` block by block, if they do not come in that order.
         at_mode: Whether the moments of a value that is not linear are linearised at the mean.
+
+    Examples:
+        This doubles every sd.
+
+        >>> narrow = pb.posteriors.Gaussian(jnp.zeros(2), jnp.eye(2))
+        >>> pb.posteriors.Gaussian(narrow.mean, 4 * narrow.covariance).covariance.tolist()
+        [[4.0, 0.0], [0.0, 4.0]]
     """
+
+    static = ("at_mode",)
 
     def __init__(
         self,
@@ -162,10 +50,34 @@ class Gaussian(Posterior):
         at_mode: bool = False,
     ) -> None:
         if root is None:
-            root = jnp.flip(factorise(jnp.flip(jnp.asarray(covariance), (-2, -1)))[0].mT, (-2, -1))
-        mean = jnp.atleast_2d(mean)
+            # Reversing the entries makes Cholesky's lower triangle an upper one.
+            reversed_factor, _ = factorise(jnp.flip(jnp.asarray(covariance, float), (-2, -1)))
+            root = jnp.flip(reversed_factor.mT, (-2, -1))
+        mean = jnp.atleast_2d(jnp.asarray(mean, float))
         self.blocks = blocks.Gaussian(mean, root.reshape(*mean.shape, -1), order)
-        self.at_mode, self.log_prob = at_mode, self.blocks.log_density
+        self.at_mode = at_mode
+
+    @property
+    def mean(self) -> Array:
+        """`[size]`; or `[blocks, width]`, if `theta` is several blocks one after another."""
+        return self.blocks.mean if self._comes_in_blocks else self.blocks.centre
+
+    @property
+    def covariance(self) -> Array:
+        """`[size, size]` or `[blocks, width, width]`, to go with `mean`."""
+        root = self.blocks.root if self._comes_in_blocks else self._whole_root
+        return matmul(root, root.mT)
+
+    @property
+    def _comes_in_blocks(self) -> bool:
+        return len(self.blocks.mean) > 1 and self.blocks.order is None
+
+    @property
+    def _whole_root(self) -> Array:
+        return jax.jacfwd(self.blocks.at)(jnp.zeros_like(self.blocks.centre))
+
+    def log_prob(self, theta: Array) -> Array:  # type: ignore[override]
+        return self.blocks.log_density(theta)
 
     def draw(self, key: Array) -> Array:
         return self.blocks.draw(key)
@@ -174,7 +86,7 @@ class Gaussian(Posterior):
     def formula(self) -> dict[str, Array]:
         found = {"mean": self.blocks.centre, "sd": self.blocks.sd}
         if self.blocks.mean.size <= MOST_CORRELATED:
-            found["root"] = jax.jacfwd(self.blocks.at)(jnp.zeros_like(found["mean"]))
+            found["root"] = self._whole_root
         return found
 
     def draw_values(self, target: Target, x: Array, key: Array) -> Array:
@@ -209,8 +121,8 @@ class Gaussian(Posterior):
         return self.at_mode or degree(target.values, self.blocks.centre, x) <= 1
 
     def _is_by_arm(self, target: Target) -> bool:
-        own, prior = self.blocks, target.structure.prior
-        is_alike = (own.mean.shape, own.order) == (prior.mean.shape, prior.order)
+        prior = target.structure.prior
+        is_alike = self.blocks.mean.shape == prior.mean.shape and self.blocks.order == prior.order
         return target.structure.is_separate_regressions and is_alike
 
 
@@ -223,39 +135,44 @@ class Betas(Posterior):
         least: A bound below all the shapes, as a Python number. From 1, draws are faster.
     """
 
+    static = ("least",)
+
     def __init__(self, alpha: Array, beta: Array, least: float = 0) -> None:
-        self.alpha, self.beta, self._are_small = alpha, beta, least < 1
-        self._logits = functools.partial(
-            beta_logits, alpha=alpha, beta=beta, small_shapes=least < 1
-        )
+        self.alpha = alpha
+        self.beta = beta
+        self.least = least
 
     def draw(self, key: Array) -> Array:
-        return self._logits(key)
+        return beta_logits(key, self.alpha, self.beta, small_shapes=self.least < 1)
 
     @property
     def formula(self) -> dict[str, Array]:
         return {"alpha": self.alpha, "beta": self.beta}
 
     def draw_best(self, target: Target, x: Array, key: Array, among: Array | None = None) -> Array:
-        scores = self._for(target)._logits(key, order_only=True)
+        _require_beta_arms(target)
+        scores = beta_logits(key, self.alpha, self.beta, self.least < 1, order_only=True)
         return (scores if among is None else jnp.where(among, scores, -jnp.inf)).argmax()
 
     def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
-        total = self._for(target).alpha + self.beta
+        _require_beta_arms(target)
+        total = self.alpha + self.beta
         return self.alpha / total, jnp.sqrt(self.alpha / total * self.beta / total / (total + 1))
 
     def quantile(self, target: Target, x: Array, key: Array, q: Array) -> Array:
-        if self._are_small:
+        _require_beta_arms(target)
+        if self.least < 1:
             return super().quantile(target, x, key, q)
-        return beta_quantiles(self._for(target).alpha, self.beta, ndtri(q))
+        return beta_quantiles(self.alpha, self.beta, ndtri(q))
 
     def marginals(self, target: Target, x: Array) -> best.Marginals:
-        return best.beta_arms(self._for(target).alpha, self.beta)
+        _require_beta_arms(target)
+        return best.beta_arms(self.alpha, self.beta)
 
-    def _for(self, target: Target) -> "Betas":
-        if not isinstance(target.structure, BetaArms):
-            raise ValueError("Betas needs a model of Bernoulli arms with one Beta probability each")
-        return self
+
+def _require_beta_arms(target: Target) -> None:
+    if not isinstance(target.structure, BetaArms):
+        raise ValueError("Betas needs a model of Bernoulli arms with one Beta probability each")
 
 
 class Particles(Posterior):
@@ -266,8 +183,11 @@ class Particles(Posterior):
         weights: Their weights, `[n]`, or None if all are equal.
     """
 
+    static = ("_is_even",)
+
     def __init__(self, thetas: Array, weights: Array | None = None) -> None:
-        self.thetas, self.most_draws, self._is_even = thetas, len(thetas), weights is None
+        self.thetas = thetas
+        self._is_even = weights is None
         weights = jnp.ones(len(thetas)) if weights is None else weights
         self.weights = weights / weights.sum()
 
@@ -275,6 +195,10 @@ class Particles(Posterior):
         if self._is_even:
             return self.thetas[(random.uniforms(key, 1)[0] * len(self.thetas)).astype(jnp.int32)]
         return self.thetas[select.by_chances(self.weights, key).arm]
+
+    @property
+    def most_draws(self) -> int:
+        return len(self.thetas)
 
     @property
     def effective_draws(self) -> Array:
@@ -287,13 +211,7 @@ class Particles(Posterior):
         return jax.vmap(target.values, (0, None))(self.thetas, x), self.weights
 
 
-def weighted_moments(values: Array, weights: Array) -> tuple[Array, Array]:
-    mean = values[0] + matmul(weights, values - values[:1])
-    freedom = (1 - (weights**2).sum()).clip(1e-6)
-    return mean, jnp.sqrt(matmul(weights, (values - mean[None]) ** 2) / freedom)
-
-
-def chance_of_a_repeat(thetas: Any, weights: Array) -> Array:
+def chance_of_a_repeat(thetas: Array, weights: Array) -> Array:
     """That two draws from these are the same point."""
     order = jnp.lexsort(thetas.T[:: max(1, thetas.shape[1] // 3)])
     group = jnp.pad((jnp.diff(thetas[order], axis=0) != 0).any(1), (1, 0)).cumsum(dtype=jnp.int32)

@@ -59,6 +59,8 @@ class GaussianState(NamedTuple):
     rows_at_restart: Array
     failed_fits: Array
     flat_fits: Array
+    unsuited_fits: Array | None = None
+    """1 for a model whose posterior no Gaussian is near."""
 
     @classmethod
     def at(cls, start: Gaussian, n_arms: int) -> "GaussianState":
@@ -70,6 +72,8 @@ class GaussianState(NamedTuple):
         gaussian = self.gaussian
         rounded = jnp.finfo(gaussian.mean.dtype).eps * jnp.abs(gaussian.centre) > 2 * gaussian.sd
         counts = {"failed_fits": self.failed_fits, "flat_fits": self.flat_fits}
+        if self.unsuited_fits is not None:
+            counts["unsuited_fits"] = self.unsuited_fits
         return counts | {"rounded_fits": rounded.any().astype(jnp.int32)}
 
 
@@ -173,6 +177,7 @@ def advance(
         rows_at_restart=jnp.where(restarted, count + 1, state.rows_at_restart),
         failed_fits=state.failed_fits + work.failed.any().astype(jnp.int32),
         flat_fits=state.flat_fits + (work.flat & ~work.failed.any()).astype(jnp.int32),
+        unsuited_fits=state.unsuited_fits,
     )
 
 

@@ -13,7 +13,8 @@ from pp_bandits.core import validate
 from pp_bandits.core.programs import kernel
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.gaussian import require_dense
-from pp_bandits.inference.posteriors import Posterior, chance_of_a_repeat
+from pp_bandits.inference.posterior import Posterior
+from pp_bandits.inference.posteriors import chance_of_a_repeat
 from pp_bandits.inference.tempering import Cloud, Path, bridge, pick
 from pp_bandits.kernels import random
 from pp_bandits.kernels.lockstep import when
@@ -68,13 +69,6 @@ class SMC(Inference):
         if n is not None and validate.whole("n_particles", n, low=32, high=2**22) % 2:
             raise ValueError(f"n_particles must be even, not {n}")
 
-    def specialise(self, target: Target) -> Inference:
-        require_dense(target)
-        width = target.blocks.shape[1]
-        if self.n_particles and self.n_particles < (least := PARTICLES_AN_ENTRY * width):
-            raise ValueError(f"{width:,} linked parameters need n_particles={least:,} or more")
-        return self
-
     def lanes(self, target: Target) -> int:
         return 1
 
@@ -82,6 +76,10 @@ class SMC(Inference):
         return f"smc-{target.structure.name}"
 
     def init(self, target: Target, key: Array) -> SMCState:
+        require_dense(target)
+        width = target.blocks.shape[1]
+        if self.n_particles and self.n_particles < (least := PARTICLES_AN_ENTRY * width):
+            raise ValueError(f"{width:,} linked parameters need n_particles={least:,} or more")
         return _blank(target, self._count(target, target.draws_asked))
 
     def refit(self, target: Target, state: SMCState, rows: Rows, key: Array) -> SMCState:
@@ -101,9 +99,6 @@ class SMC(Inference):
 
     def posterior(self, target: Target, state: SMCState) -> Posterior:
         return _Clouds(target, state)
-
-    def health(self, state: SMCState) -> dict[str, Array]:
-        return state.health()
 
     def sample(
         self, target: Target, state: SMCState, rows: Rows, key: Array, *, chains: int, draws: int
@@ -127,8 +122,13 @@ class SMC(Inference):
 
 class _Clouds(Posterior):
     def __init__(self, target: Target, state: SMCState) -> None:
-        self.clouds, self.cumulative = state.clouds, state.cumulative
-        self.order, self.most_draws = np.argsort(target.blocks.ravel()), self.cumulative.shape[1]
+        self.clouds = state.clouds
+        self.cumulative = state.cumulative
+        self.order = np.argsort(target.blocks.ravel())
+
+    @property
+    def most_draws(self) -> int:
+        return self.cumulative.shape[1]
 
     @property
     def thetas(self) -> Array:

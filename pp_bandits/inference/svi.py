@@ -32,6 +32,15 @@ class SVIState(NamedTuple):
     """Draws to act on. Some guides need all the rows to draw, so each refit leaves these."""
     failed_fits: Array
 
+    def health(self) -> dict[str, Array]:
+        return {"failed_fits": self.failed_fits, "point_fits": _is_point(self.pool)}
+
+
+class _Fitted(NamedTuple):
+    params: dict[str, Any]
+    pool: Array
+    losses: Array
+
 
 @dataclass(frozen=True)
 class SVI(Inference):
@@ -42,7 +51,8 @@ class SVI(Inference):
     Args:
         guide: What makes an autoguide from a model: a class such as `AutoNormal`, or a
             `functools.partial` of one.
-        steps: The number of steps that `pb.fit` takes, each over all the rows; at least 40.
+        steps: The number of steps that `pb.fit` or `refit` takes, each over all the rows; at
+            least 40.
         steps_per_refit: The number that each refit of a policy takes, from where the last ended.
         learning_rate: The first step size, which falls to 0 over those steps.
     """
@@ -80,11 +90,15 @@ class SVI(Inference):
         return SVIState(params, pool, jnp.zeros((), jnp.int32))
 
     def refit(self, target: Target, state: SVIState, rows: Rows, key: Array) -> SVIState:
-        steps, draws = self.steps_per_refit, len(state.pool)
-        params, pool, _ = self._fit(target, state, rows, key, steps, draws)
-        finite = jnp.isfinite(pool).all()
-        params, pool = where(finite, (params, pool), (state.params, state.pool))
-        return SVIState(params, pool, state.failed_fits + (~finite).astype(jnp.int32))
+        fitted = self._fit(target, state, rows, key, self.steps, len(state.pool))
+        return _after(state, fitted, is_finished=_has_levelled(fitted.losses))
+
+    def extend(
+        self, target: Target, state: SVIState, rows: Rows, first: Array, key: Array
+    ) -> SVIState:
+        kept = target.remembered(rows)
+        fitted = self._fit(target, state, kept, key, self.steps_per_refit, len(state.pool))
+        return _after(state, fitted, is_finished=jnp.array(True))
 
     def draw(self, target: Target, state: SVIState, key: Array) -> Array:
         return Particles(state.pool).draw(key)
@@ -92,24 +106,17 @@ class SVI(Inference):
     def posterior(self, target: Target, state: SVIState) -> Particles:
         return Particles(state.pool)
 
-    def health(self, state: SVIState) -> dict[str, Array]:
-        return {"failed_fits": state.failed_fits, "point_fits": _is_point(state.pool)}
-
     def sample(
         self, target: Target, state: SVIState, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
         _, theta, losses = self._fit(target, state, rows, key, self.steps, chains * draws)
-        # The loss should be level over the second half, but for its noise.
-        earlier, later = losses[-(self.steps // 4) * 2 :].reshape(2, -1)
-        noise = 4 * later.std() * (2 / len(later)) ** 0.5
-        level = jnp.median(earlier) - jnp.median(later) < UNFINISHED_NATS + noise
-        failed = ~(level & jnp.isfinite(theta).all())
+        failed = ~(_has_levelled(losses) & jnp.isfinite(theta).all())
         health = {"failed_fits": failed.astype(jnp.int32), "point_fits": _is_point(theta)}
         return Sample(theta=theta.reshape(chains, draws, -1), health=health)
 
     def _fit(
         self, target: Target, state: SVIState, rows: Rows, key: Array, steps: int, draws: int
-    ) -> tuple[dict[str, Any], Array, Array]:
+    ) -> _Fitted:
         with as_numpyro_expects():
             # A guide keeps the first data that it sees, so each fit builds its own.
             svi = self._svi(target, rows, steps)
@@ -119,7 +126,7 @@ class SVI(Inference):
             found = svi.guide.sample_posterior(fork(key, 1), params, sample_shape=(draws,))
         theta = jnp.hstack([found[site.name].reshape(draws, -1) for site in target.sites])
         # `stable_update` skips a step whose loss is not finite. All of them is no fit.
-        return params, jnp.where(jnp.isfinite(losses).any(), theta, jnp.nan), losses
+        return _Fitted(params, jnp.where(jnp.isfinite(losses).any(), theta, jnp.nan), losses)
 
     def _svi(self, target: Target, rows: Rows | None, steps: int) -> Any:
         model = functools.partial(_unconstrained, target, rows)
@@ -129,6 +136,20 @@ class SVI(Inference):
         half = self.learning_rate / 2
         adam = optim.Adam(lambda step: half * (1 + jnp.cos(jnp.pi * step / steps)), b2=0.99)
         return infer.SVI(model, guide, adam, infer.Trace_ELBO(PARTICLES))
+
+
+def _has_levelled(losses: Array) -> Array:
+    """Whether the loss is level over the second half of the steps, but for its noise."""
+    earlier, later = losses[-(len(losses) // 4) * 2 :].reshape(2, -1)
+    noise = 4 * later.std() * (2 / len(later)) ** 0.5
+    return jnp.median(earlier) - jnp.median(later) < UNFINISHED_NATS + noise
+
+
+def _after(state: SVIState, fitted: _Fitted, is_finished: Array) -> SVIState:
+    is_finite = jnp.isfinite(fitted.pool).all()
+    params, pool = where(is_finite, (fitted.params, fitted.pool), (state.params, state.pool))
+    failed = ~(is_finite & is_finished)
+    return SVIState(params, pool, state.failed_fits + failed.astype(jnp.int32))
 
 
 def _unconstrained(target: Target, rows: Rows | None) -> None:

@@ -60,3 +60,10 @@ def degree(function: Callable[..., Any], first: Any, *others: Any) -> float:
     """An upper bound on the degree in the array `first`: 0 if constant, inf if no polynomial."""
     jaxpr = jax.make_jaxpr(lambda *args: function(*args))(first, *others).jaxpr
     return max(_output_degrees(jaxpr, [1] + [0] * (len(jaxpr.invars) - 1)), default=0)
+
+
+def reads_argument(function: Callable[[Any], Any], example: Any) -> bool:
+    from jax.interpreters.partial_eval import dce_jaxpr
+
+    jaxpr = jax.make_jaxpr(lambda each: function(each))(example).jaxpr
+    return any(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])

@@ -44,7 +44,7 @@ def audit(
     The built-in models are held to NumPyro by the tests instead.
     """
     x, arm, reward = columns
-    if not target.is_users or target.model is None or not len(arm):
+    if not target.needs_audit or target.model is None or not len(arm):
         return
     # Repeated to a round length, so that logs of similar lengths share compiled code.
     length = max(FEWEST_ROWS, 1 << (max(len(arm), at_least) - 1).bit_length())

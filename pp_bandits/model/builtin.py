@@ -2,26 +2,23 @@
 
 `x` is `[n, n_features]` and `arm` is `[n]`. Rules compare arms on the site `value` where there is
 one, else on the mean reward. `event_dims` names a parameter's axes in posteriors. A prior's setting
-is a number, or an array that broadcasts to its parameter's shape.
+is a number, or an array that broadcasts to its parameter's shape. The tests hold each to
+NumPyro's own density, so it declares that it needs no audit in a run.
 """
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 
 from pp_bandits.core import validate
 from pp_bandits.core.describe import option
-from pp_bandits.core.trees import changed
 from pp_bandits.gaussian.blocks import or_intercept
-from pp_bandits.model.units import Units
-
-LEAST_NOISE = 0.02
-"""In standard units. Without it, rewards that are all equal would drive a learned noise to 0."""
+from pp_bandits.model.request import NOISE, WEIGHTS, Request, is_being_fitted
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,13 @@ def _check_prior(model: Any, name: str, *shape: int, above_zero: bool = True) ->
 
 def _weights(name: str, scale: Any, **sizes: int) -> Array:
     prior = dist.Normal(0.0, 1.0 * scale).expand(tuple(sizes.values())).to_event()
-    return jnp.asarray(numpyro.sample(name, prior, infer={"event_dims": list(sizes)}))
+    about = {"event_dims": list(sizes), "role": WEIGHTS}
+    return jnp.asarray(numpyro.sample(name, prior, infer=about))
+
+
+def _noise_of_each_arm(name: str, prior: dist.Distribution, n_arms: int) -> Array:
+    about = {"event_dims": ["arm"], "role": NOISE}
+    return jnp.asarray(numpyro.sample(name, prior.expand((n_arms,)).to_event(), infer=about))
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class BetaBernoulli:
     _: KW_ONLY
     alpha: Any = 1.0
     beta: Any = 1.0
+    needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         validate.whole("n_arms", self.n_arms)
@@ -73,8 +77,6 @@ class _Regression:
     n_features: int
     _: KW_ONLY
     prior_scale: Any = 1.0
-    _is_featureless: ClassVar[bool] = False
-    """In standard units, where such a model is given a column that stands for its intercept."""
 
     def __post_init__(self) -> None:
         validate.whole("n_arms", self.n_arms)
@@ -88,7 +90,7 @@ class _Regression:
 
     def _axes(self) -> dict[str, int]:
         """Of one regression. A model without features has an intercept, which needs no axis."""
-        return {} if self._is_featureless or not self.n_features else {"feature": self.n_features}
+        return {"feature": self.n_features} if self.n_features else {}
 
     def _times(self, w: Array, x: Array) -> Array:
         return (w * x).sum(-1) if self._axes() else w * or_intercept(x)[:, 0]
@@ -132,6 +134,7 @@ class Logistic(_OwnWeights):
     """
 
     pooled: bool = option(False)
+    needs_audit: ClassVar[bool] = False
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         logit = numpyro.deterministic("value", self._predictor(x, arm))
@@ -142,20 +145,21 @@ class Logistic(_OwnWeights):
 class Linear(_OwnWeights):
     """A linear regression with normal noise for each arm.
 
-    The weights are the site `w`, which is `[n_arms, n_features]`. Unless the noise is learned,
-    `pb.Conjugate` fits the model exactly. In `pb.Bayes` and `pb.fit`, what you leave out is taken
-    from the rewards, so any unit and origin will do. Called by itself, as in `pb.envs.FromPrior`,
-    the model has no rewards to go by, and takes 1 for each.
+    The weights are the site `w`, which is `[n_arms, n_features]`, and `pb.Conjugate` fits them
+    exactly. In `pb.Bayes` and `pb.fit`, what you leave out is taken from the rewards, so any unit
+    and origin will do. Called by itself, as in `pb.envs.FromPrior`, the model has no rewards to go
+    by, and takes 1 for each.
 
     Args:
         n_arms: The number of arms.
         n_features: The length of a row, counting any intercept and any arm features. With 0, `w`
             is one intercept for each arm, `[n_arms]`.
         prior_scale: The sd of a normal prior round 0: a number, or an array that broadcasts to `w`.
-            By default it is 2.5 sds of the rewards, and an intercept is centred on their mean.
-        noise: The sd of a reward: a number, or `[n_arms]`. By default it is the sd of the
-            residuals; beside a `prior_scale`, it is 1 until they refute that. None learns the site
-            `noise`, whose log has a prior sd of 1 round that of the residuals' sd.
+            By default it is 2.5 times the rewards' spread, and an intercept is centred on their
+            mean.
+        noise: The sd of a reward: a number, or `[n_arms]`. By default each arm's is learned, as the
+            site `noise`, `[n_arms]`. None does the same, and also makes the model, when called by
+            itself, draw one `noise ~ LogNormal(0, 1)`.
         pooled: Whether one `w`, `[n_features]`, serves all arms. They then differ only by their
             `arm_x`.
     """
@@ -163,23 +167,42 @@ class Linear(_OwnWeights):
     prior_scale: Any = None
     noise: Any = field(default=Estimated())
     pooled: bool = option(False)
-    _units: Literal["open", "standard", "fixed"] = field(default="open", init=False, repr=False)
+    needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.noise, Estimated | None):
+        if self._has_noise:
             _check_prior(self, "noise", self.n_arms)
 
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
-        mean, noise = self._predictor(x, arm), self.noise
-        if noise is None:
-            noise = numpyro.sample("noise", dist.LogNormal(0.0, 1.0))
-            noise = jnp.sqrt(noise**2 + LEAST_NOISE**2) if self._units == "standard" else noise
-        elif isinstance(noise, Estimated):
-            noise = 1.0
-        elif jnp.ndim(noise):
-            noise = jnp.broadcast_to(noise, (self.n_arms,))[arm]
-        numpyro.sample("reward", dist.Normal(mean, noise), obs=reward)
+        mean = self._predictor(x, arm)
+        request = self._request(x, arm) if is_being_fitted() else None
+        about = {"request": request}
+        numpyro.sample("reward", dist.Normal(mean, self._noise(arm)), obs=reward, infer=about)
+
+    @property
+    def _has_noise(self) -> bool:
+        return not isinstance(self.noise, Estimated | None)
+
+    def _noise(self, arm: Array) -> ArrayLike:
+        if self._has_noise:
+            by_arm = jnp.ndim(self.noise) > 0
+            return jnp.broadcast_to(self.noise, (self.n_arms,))[arm] if by_arm else self.noise
+        if is_being_fitted():
+            return _noise_of_each_arm("noise", dist.LogNormal(0.0, 1.0), self.n_arms)[arm]
+        return numpyro.sample("noise", dist.LogNormal(0.0, 1.0)) if self.noise is None else 1.0
+
+    def _request(self, x: Array, arm: Array) -> Request | None:
+        has_prior = self.prior_scale is not None
+        if has_prior and self._has_noise:
+            return None
+        shape = tuple(self._shape().values())
+        return Request(
+            inputs=x if self.n_features else jnp.ones((len(arm), 1)),
+            arm=arm,
+            prior_sd=jnp.full(shape, 1.0 * self.prior_scale) if has_prior else None,
+            noise=jnp.full(self.n_arms, 1.0 * self.noise) if self._has_noise else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -187,16 +210,16 @@ class Normal:
     """Normal rewards, with a mean and an sd of its own for each arm. It ignores the context.
 
     The sites `mean` and `sd` are `[n_arms]`, and `pb.Conjugate` fits them exactly. In `pb.Bayes`
-    and `pb.fit` the weak prior follows the rewards, so any unit and origin will do. A variance is
-    InverseGamma(3/2, 2) times that of the residuals, or of an arm that is clearly quieter, which
-    is worth three rows. A mean lies round that of all the rewards, with 100 times the arm's sd.
-    Called by itself, the model takes 1 and 0 for those two.
+    and `pb.fit` it is `Linear` without features: the weak prior follows the rewards, so any unit
+    and origin will do. Called by itself, a variance is InverseGamma(3/2, 2), and a mean lies round
+    0 with 100 times the arm's sd.
 
     Args:
         n_arms: The number of arms.
     """
 
     n_arms: int
+    needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         validate.whole("n_arms", self.n_arms)
@@ -204,46 +227,11 @@ class Normal:
     def __call__(self, x: Array, arm: Array, reward: Array | None = None) -> None:
         root = dist.transforms.PowerTransform(0.5)
         prior = dist.TransformedDistribution(dist.InverseGamma(1.5, 2.0), root)
-        by_arm = {"event_dims": ["arm"]}
-        sd: Any = numpyro.sample("sd", prior.expand((self.n_arms,)).to_event(), infer=by_arm)
-        mean: Any = numpyro.sample("mean", dist.Normal(0.0, 100 * sd).to_event(), infer=by_arm)
-        numpyro.sample("reward", dist.Normal(mean[arm], sd[arm]), obs=reward)
-
-
-def in_standard_units(model: Any, n_features: int, n_arm_features: int) -> tuple[Any, Units | None]:
-    """A model that leaves something to the rewards, as one of size 1 and its first units."""
-    if type(model).__call__ is Normal.__call__:
-        return model, Units(np.zeros(1), 1.0, 1.0, "noise", "learned", model.n_arms, 1, True)
-    if type(model).__call__ is not Linear.__call__ or model._units != "open":
-        return model, None
-    prior, noise = model.prior_scale, model.noise
-    has_prior, has_noise = prior is not None, not isinstance(noise, Estimated | None)
-    if (has_prior and has_noise) or model.n_features != n_features:
-        return model, None
-    unknown: Any = "learned" if noise is None else "presumed" if has_prior else "estimated"
-    units = Units(
-        origin=np.zeros(n_features or 1),
-        scale=float(np.max(prior if has_prior else noise if has_noise else 1)),
-        noise=float(np.max(noise if has_noise else 1)),
-        scale_is="given" if has_prior else "spread",
-        noise_is="given" if has_noise else unknown,
-        n_regressions=1 if model.pooled else model.n_arms,
-        n_shared=(n_features or 1) - n_arm_features,
-        is_featureless=not n_features,
-    )
-    prior = prior / units.scale if has_prior else 1.0
-    noise = None if noise is None else noise / units.noise if has_noise else 1.0
-    model = changed(model, n_features=n_features or 1, _is_featureless=not n_features)
-    return changed(model, prior_scale=prior, noise=noise, _units="standard"), units
-
-
-def in_fixed_units(model: Any) -> Any:
-    """A model as agents' files before format 3 mean it: a `Linear` takes 1 for what it lacks."""
-    if not isinstance(model, Linear):
-        return model
-    prior = 1.0 if model.prior_scale is None else model.prior_scale
-    noise = 1.0 if isinstance(model.noise, Estimated) else model.noise
-    return changed(model, prior_scale=prior, noise=noise, _units="fixed")
+        sd = _noise_of_each_arm("sd", prior, self.n_arms)
+        mean = _weights("mean", 100 * sd, arm=self.n_arms)
+        request = Request(inputs=jnp.ones((len(arm), 1)), arm=arm, prior_sd=None, noise=None)
+        about = {"request": request if is_being_fitted() else None}
+        numpyro.sample("reward", dist.Normal(mean[arm], sd[arm]), obs=reward, infer=about)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,6 +250,7 @@ class Hierarchical(_Regression):
     """
 
     scale: Any = 0.5
+    needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -296,6 +285,7 @@ class Ordinal(_Regression):
     prior_scale: Any = 2.0
     log_h_loc: Any = 0.7
     log_h_scale: Any = 0.5
+    needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

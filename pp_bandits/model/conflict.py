@@ -4,9 +4,11 @@ import jax.numpy as jnp
 from jax import Array, nn
 
 from pp_bandits.model.structure import BetaArms
-from pp_bandits.model.target import Target, weights_of
+from pp_bandits.model.target import Target
 
-FAR_SDS, FAR_BEYOND_DRAWS, DROWNING_NOISE = 4.5, 1.3, 100
+FAR_SDS = 4.5
+FAR_BEYOND_DRAWS = 1.3
+DRAWS_FOR_CONFLICTS = 9
 
 
 def can_conflict(target: Target) -> bool:
@@ -35,8 +37,4 @@ def conflicts(target: Target, thetas: Array) -> Array:
         extreme = jnp.where(offset > 0, bank.max(0, keepdims=True), -bank.min(0, keepdims=True))
         reach = jnp.maximum(reach, FAR_BEYOND_DRAWS * extreme)
     far = (jnp.abs(offset) > reach).sum(0) > len(thetas) // 2
-    if units := target.units:  # The prior of a learned noise has followed the data.
-        far = far[weights_of(target).span]
-        # That noise then takes up whatever a given prior keeps the weights from explaining.
-        far |= (units.noise_is == "learned") & (units.noise > DROWNING_NOISE * units.scale)
     return far.any().astype(jnp.int32)

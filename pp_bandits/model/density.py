@@ -21,6 +21,7 @@ from pp_bandits.core.runtime import precision
 from pp_bandits.core.trees import identity, pytree
 from pp_bandits.kernels.random import key_shape
 from pp_bandits.model import sites
+from pp_bandits.model.request import NOISE, WEIGHTS, Request
 from pp_bandits.model.sites import Outline
 
 PROBE_ROWS = 12
@@ -93,18 +94,23 @@ def probe(outline: Outline, n_arms: int, n_features: int, dtype: str) -> tuple[A
     return theta.astype(dtype), x.astype(dtype), arm, reward.astype(dtype)
 
 
-def density_of(model: Model, n_arms: int, n_features: int) -> tuple[Density, Program]:
-    """The model as it is now, and the program `key -> theta` that runs it forward."""
+def density_of(model: Model, n_arms: int, n_features: int) -> Density:
+    """The model as it is now."""
     outline = sites.read_outline(model, n_arms, n_features)
     theta, *rows = probe(outline, n_arms, n_features, precision())
     row = [column[0] for column in rows]
+    return Density(_trace_row(model, outline, theta, row), outline, n_arms, n_features)
+
+
+def forward_of(model: Model, density: Density) -> Program:
+    """The program `key -> theta` that runs the model forward."""
 
     def draw(key: Array) -> Array:
-        return draw_forward(model, outline, key, [jnp.asarray(part)[None] for part in row])
+        row = [jnp.asarray(column[:1]) for column in density.probe[1:]]
+        return draw_forward(model, density.outline, key, row)
 
-    one = _trace_row(model, outline, theta, row)
     with explained("drawing from the model's prior"), sites.as_numpyro_expects():
-        return Density(one, outline, n_arms, n_features), traced(draw, key_shape())
+        return traced(draw, key_shape())
 
 
 def _trace_row(model: Model, outline: Outline, theta: Any, row: Any) -> Program:
@@ -116,7 +122,7 @@ def _trace_row(model: Model, outline: Outline, theta: Any, row: Any) -> Program:
 
 
 def is_unedited(model: Model, density: Density) -> bool:
-    """Whether a user's model still gives this density. One trace tells; reading takes four."""
+    """Whether a user's model still gives this density. One trace tells."""
     theta, *rows = density.probe
     try:
         now = _trace_row(model, density.outline, theta, [each[0] for each in rows])
@@ -164,7 +170,21 @@ def _read(model: Model, outline: Outline, free: dict[str, Array], data: Any) -> 
         if type(prior := sites.base(latent["fn"])) is dist.Beta and latent["scale"] is None:
             shapes, size = (prior.concentration1, prior.concentration0), latent["value"].shape
             results["beta"] = [jnp.broadcast_to(jnp.asarray(each, float), size) for each in shapes]
+    if request := reward["infer"].get("request"):
+        is_unchanged = "residual" in results and not results["terms"] and request.arm is data[1]
+        if not (is_unchanged and _has_only_its_own_sites(outline, request)):
+            raise ValueError(
+                "this model changes more than the features of a pb.models.Linear or Normal, so "
+                "their prior and noise cannot be taken from the rewards; use Linear, and give it "
+                "both prior_scale and noise"
+            )
+        results["request"] = request.of_first_row()
     return results
+
+
+def _has_only_its_own_sites(outline: Outline, request: Request) -> bool:
+    expected = [NOISE, WEIGHTS] if request.noise is None else [WEIGHTS]
+    return sorted(site.role for site in outline.sites) == expected
 
 
 def draw_forward(model: Model, outline: Outline, key: Array, data: Any) -> Array:

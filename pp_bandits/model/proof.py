@@ -30,6 +30,9 @@ PROBED = 0.37
 
 
 def find_structure(model: Model, density: Density, forward: Program) -> Structure:
+    if density.has("request"):  # Another model is fitted in its place.
+        means = np.zeros((density.outline.size, 1), precision())
+        return Structure(density, Gaussian(means, np.ones_like(means)[:, None]), None)
     too_large = density.outline.size > MAX_PARAMETERS
     if not too_large and (glm := _as_glm(density)):
         return glm

@@ -1,35 +1,46 @@
 """From a NumPyro function to a Target, which follows any edit to it."""
 
+import functools
+from collections.abc import Hashable
 from dataclasses import replace
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.core.memo import contents, place_for
-from pp_bandits.core.programs import one_tracer
-from pp_bandits.core.runtime import precision
+from pp_bandits.core.programs import afresh, one_tracer
+from pp_bandits.core.trees import identity
 from pp_bandits.model.audit import audit
-from pp_bandits.model.builtin import in_standard_units
-from pp_bandits.model.density import density_of, is_unedited
+from pp_bandits.model.density import density_of, forward_of
 from pp_bandits.model.hierarchy import learned_scales
 from pp_bandits.model.proof import find_structure
+from pp_bandits.model.request import as_fitted
+from pp_bandits.model.sites import positional, require_sizes
 from pp_bandits.model.target import Target
 
 
-def target_for(model: Model, n_arms: int, n_features: int) -> Target:
-    """The structure is found again whenever the program, or any number in it, has changed."""
-    known = contents(model)
-    place = place_for(known or id(model), n_arms, n_features, precision())
-    with one_tracer:
-        if not (place and (known or is_unedited(model, place[0].density))):
-            density, forward = density_of(model, n_arms, n_features)
+def target_for(model: Model, n_arms: int, n_features: int, *, to_fit: bool = False) -> Target:
+    """The structure is found again whenever the program, or any number in it, has changed.
+
+    A model that is read `to_fit` may ask for its prior to be taken from the rewards.
+    """
+    call = positional(model)
+    require_sizes(model, n_arms, n_features)
+    # A subclass may compute anything, so it does not inherit this.
+    needs_audit = vars(type(model)).get("needs_audit", True)
+    model = as_fitted(call) if to_fit else call
+    with one_tracer, afresh():
+        density = density_of(model, n_arms, n_features)
+        found = _found_for(identity(density), needs_audit)
+        if not found:
+            forward = forward_of(model, density)
             structure = find_structure(model, density, forward)
-            target = Target(structure, forward, learned_scales(model, structure), not known, model)
+            target = Target(
+                structure, forward, learned_scales(model, structure), needs_audit, model
+            )
             audit(target, density.probe[1:], real=False)  # A sound model may be NaN on these rows.
-            place[:] = [target]
-        return place[0]
+            found.append(target)
+    return replace(found[0], model=model)
 
 
-def target_to_fit(model: Model, n_arms: int, n_features: int, n_arm_features: int) -> Target:
-    """As `target_for`, but in standard units if the model leaves its own to the rewards."""
-    model, units = in_standard_units(model, n_features, n_arm_features)
-    width = len(units.origin) if units else n_features
-    return replace(target_for(model, n_arms, width), units=units)
+@functools.lru_cache(maxsize=96)
+def _found_for(*trace: Hashable) -> list[Target]:
+    """Where the target of this trace is kept, until others crowd it out."""
+    return []

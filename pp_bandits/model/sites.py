@@ -17,7 +17,7 @@ from numpyro import handlers
 
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
-from pp_bandits.core.programs import one_tracer
+from pp_bandits.core.programs import one_tracer, trace_epoch
 from pp_bandits.model.logits import logistic_loss, logits_behind, ordered_log_chances
 
 Trace = dict[str, dict[str, Any]]
@@ -32,6 +32,8 @@ class Site:
     offset: int
     free_shape: tuple[int, ...]
     dims: tuple[str, ...]
+    role: str = ""
+    """Its part in a `Request`, if the model makes one."""
 
     @property
     def span(self) -> slice:
@@ -215,11 +217,13 @@ def static_support(distribution: Any) -> Any:
     return dist.constraints.nonnegative_integer if support.is_discrete else dist.constraints.real
 
 
-def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
-    positional(model)
+def require_sizes(model: Model, n_arms: int, n_features: int) -> None:
     for size, expected in (("n_arms", n_arms), ("n_features", n_features)):
         if (own := getattr(model, size, expected)) != expected:
             raise ValueError(f"the model has {size}={own}, but the data has {size}={expected}")
+
+
+def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
     # A row count unlike any other size shows which shapes follow the rows.
     n_rows = 2 * (n_arms + n_features) + 1009
     latents: list[Site] = []
@@ -234,7 +238,8 @@ def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
         dims = [*plates, *site["infer"].get("event_dims", ())]
         if len(dims) != len(shape):
             dims = [f"{name}_dim_{axis}" for axis in range(len(shape))]
-        latents.append(Site(name, latents[-1].span.stop if latents else 0, free_shape, (*dims,)))
+        offset = latents[-1].span.stop if latents else 0
+        latents.append(Site(name, offset, free_shape, tuple(dims), site["infer"].get("role", "")))
         return jnp.ones(shape)
 
     def probe() -> None:
@@ -270,7 +275,7 @@ def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
         jax.eval_shape(probe)
     if not latents or not latents[-1].span.stop:
         raise ValueError("the model has no latent site, so it has nothing to learn")
-    with jax.core.eval_context(), as_numpyro_expects():
+    with jax.core.eval_context(), trace_epoch(None), as_numpyro_expects():
         support = supports[0]
         rewards = [each for each in (1.0, 0.0, 0.5, 2.0) if support(np.float32(each))]
         rewards = rewards or [float(support.feasible_like(np.ones(())))]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,14 +20,13 @@ from pp_bandits.model.hierarchy import LearnedScale
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, by_column, fading, normalised, padded
 from pp_bandits.model.sites import Site
 from pp_bandits.model.structure import Structure
-from pp_bandits.model.units import Units
 
 NEGLIGIBLE_WEIGHT = 1e-4
 ROWS_AT_POINTS, NEW_ROWS_AT_POINTS = 10, 4
-_SHAPING = ("scales", "is_users", "discount", "window", "draws_asked")
+_SHAPING = ("scales", "needs_audit", "discount", "window", "draws_asked", "draws_needed")
 
 
-@pytree("structure", "forward", "units", static=_SHAPING)
+@pytree("structure", "forward", static=_SHAPING)
 @dataclass(frozen=True, eq=False)
 class Target:
     """A model as an inference method sees it: a density over one unconstrained vector `theta`.
@@ -41,26 +39,20 @@ class Target:
         n_features (int): The length of a row's `x`.
         discount (float | None): A policy's `discount`, if it is under 1.
         window (int | None): A policy's `window`.
+        draws_needed (int): How many different draws the policy's rule and its runner will read.
     """
 
     structure: Structure
     forward: Program
     scales: tuple[LearnedScale, ...]
-    is_users: bool
+    needs_audit: bool
     model: Any = None
     """The function itself, which only an audit needs. Passing through `jit` leaves it behind."""
-    units: Units | None = None
-    """How rows must be converted before this density sees them, if they must."""
     discount: float | None = None
     window: int | None = None
     draws_asked: int = 0
     """By the runner, as `Problem.draws`."""
-    count_draws: Callable[[], int] | None = None
-
-    @property
-    def draws_needed(self) -> int:
-        """In `init`: how many different draws the policy's rule and its runner will need."""
-        return max(self.draws_asked, self.count_draws() if self.count_draws else 1)
+    draws_needed: int = 1
 
     @property
     def memory(self) -> int:
@@ -262,18 +254,13 @@ def _(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _derivative(order, *primals), along
 
 
-def weights_of(target: Target) -> Site:
-    """Of a model in standard units. Its other site, if it has one, is a noise."""
-    return next(site for site in target.sites if site.name in ("w", "mean"))
-
-
 def signature(target: Target) -> NDArray[np.float64]:
     """Densities at fixed points. They tell models and priors apart, whatever their names."""
     densities = np.asarray(_densities(target), np.float64)
-    if (units := target.units) is None:
+    if not target.density.has("request"):
         return densities
-    sizes = np.log([units.scale, units.noise])
-    return np.hstack([densities, sizes, np.sum(units.origin) / units.scale, units.has_prior])
+    given = target.density.entry("request").results
+    return np.append(densities, ["prior_sd" in given, "noise" in given])
 
 
 @run_now

@@ -12,7 +12,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from pp_bandits.analyse.fit import Request, fit_as_asked
+from pp_bandits.analyse.fit import fit_as_asked
+from pp_bandits.analyse.fitting import Request
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.digits import LARGEST_FEATURE, in_float64, outgrows_float32
@@ -27,12 +28,12 @@ from pp_bandits.core.records import (
 )
 from pp_bandits.core.trees import identity
 from pp_bandits.decide.wrapper import bayes_within
-from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES
+from pp_bandits.inference.posterior import DRAWS_FOR_CHANCES
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter
 from pp_bandits.model.audit import SaturationError
-from pp_bandits.run.agent_file import compare_records, policy_record, with_fixed_units, write_agent
+from pp_bandits.run.agent_file import compare_records, policy_record, write_agent
 from pp_bandits.run.learner import Prepared, prepare
 from pp_bandits.run.requests import Form
 from pp_bandits.run.stepwise import Stepwise, Turn
@@ -88,7 +89,8 @@ class Agent:
         history: xr.Dataset | None = None,
         like: Any = None,
     ) -> None:
-        self._given_policy, self._fixed_units, self._is_seeded = policy, False, seed is not None
+        self._policy = policy
+        self._is_seeded = seed is not None
         # Without a seed, this one serves the policy's state, which must be the same after a load.
         seed = secrets.randbits(32) if seed is None else seed
         self._seed = validate.whole("seed", seed, low=0, high=2**32 - 1)
@@ -234,7 +236,6 @@ class Agent:
             attrs = self._record() | {
                 "seed": self._seed,
                 "is_seeded": int(self._is_seeded),
-                "fixed_units": int(self._fixed_units),
                 "propensity_draws": self._draws,
                 "choices_made": self._n_choices,
                 "choices_pending": self._n_pending,
@@ -256,10 +257,8 @@ class Agent:
             raise ValueError(f"{path} is not a saved agent")
         attrs, rows = log.attrs, checked_log(log)
         of_arms, first = (int(attrs.get(name, 0)) for name in ("n_arm_features", "history_rows"))
-        # Files before format 3 lack these two.
-        is_seeded, fixed_units = (bool(attrs.get(name, 1)) for name in ("is_seeded", "fixed_units"))
         agent = cls(
-            with_fixed_units(policy) if fixed_units else policy,
+            policy,
             n_arms=log.sizes["arm_name"],
             n_features=log.sizes["feature"] - of_arms,
             seed=attrs["seed"],
@@ -269,7 +268,7 @@ class Agent:
             n_arm_features=of_arms,
             history=rows.isel(step=slice(first)),
         )
-        agent._given_policy, agent._fixed_units, agent._is_seeded = policy, fixed_units, is_seeded
+        agent._is_seeded = bool(attrs.get("is_seeded", True))  # Formats 1 and 2 always are.
         compare_records(path, attrs, agent._record())
         agent._append({name: rows[name].values[first:] for name in COLUMNS})
         agent._n_choices, agent._shared = int(attrs["choices_made"]), {None: agent._n_rows}
@@ -288,10 +287,6 @@ class Agent:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
-
-    @property
-    def _policy(self) -> Policy:
-        return with_fixed_units(self._given_policy) if self._fixed_units else self._given_policy
 
     @property
     def _problem(self) -> Problem:

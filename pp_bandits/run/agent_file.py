@@ -16,15 +16,13 @@ from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.memo import contents
 from pp_bandits.core.records import COLUMNS
 from pp_bandits.core.runtime import provenance
-from pp_bandits.core.trees import changed, identity
-from pp_bandits.decide.bayes import Bayes
-from pp_bandits.decide.wrapper import Wrapper, bayes_within
+from pp_bandits.core.trees import identity
+from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike, sole_writer
-from pp_bandits.model.builtin import in_fixed_units
-from pp_bandits.model.reading import target_to_fit
 from pp_bandits.model.target import same_signature, signature
 from pp_bandits.run.learner import Learner
+from pp_bandits.units.regression import asks_for_units
 
 
 def write_agent(
@@ -72,33 +70,29 @@ def _common_rows(one: xr.Dataset, other: xr.Dataset) -> int:
 
 
 def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
-    problem, model = learner.problem, np.zeros(1)
+    model = np.zeros(1)
+    asking_model = ""
     if bayes := bayes_within(policy):
-        sizes = problem.n_arms, problem.n_features, problem.n_arm_features
-        model = signature(target_to_fit(bayes.model, *sizes))
+        target = bayes.target(learner.problem)
+        model = signature(target)
+        asking_model = describe(bayes.model) if asks_for_units(target) else ""
     digest = hashlib.sha256(repr(identity(learner)).encode()).hexdigest()
     return provenance() | {
         "agent_policy": describe(policy),
         "policy_class": type(policy).__name__,
         "model_signature": model,
+        "model_with_units": asking_model,
         "policy_program": "" if contents(policy) else digest,
     }
 
 
-def with_fixed_units(policy: Any) -> Policy:
-    """The policy that an agent's file before format 3 means by this one."""
-    if isinstance(policy, Wrapper):
-        return changed(policy, policy=with_fixed_units(policy.policy))
-    is_bayes = isinstance(policy, Bayes)
-    return changed(policy, model=in_fixed_units(policy.model)) if is_bayes else policy
-
-
 def compare_records(path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, Any]) -> None:
     """Refuse another model or prior. Other changes may be meant, so they get a warning."""
+    if "model_with_units" not in saved and now["model_with_units"]:
+        return _compare_with_earlier_defaults(path, saved, now)
     same_model = same_signature(np.atleast_1d(saved["model_signature"]), now["model_signature"])
     if saved["policy_class"] != now["policy_class"] or not same_model:
-        was = saved["agent_policy"]
-        raise ValueError(f"{path} was saved under another policy, model or prior: {was}")
+        raise _another_policy(path, saved)
     program = saved.get("policy_program", "")
     # A built-in's description is complete. A user's code is known only by its program.
     if program and program == now["policy_program"]:
@@ -116,6 +110,35 @@ def compare_records(path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, 
     else:
         return
     warnings.warn(f"{path} {doubt}", HealthWarning, stacklevel=3)
+
+
+def _compare_with_earlier_defaults(
+    path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, Any]
+) -> None:
+    """The file's signature is of defaults that are gone, so its description must tell."""
+
+    def as_saved(description: str) -> str:
+        if saved.get("fixed_units", True):  # Formats 1 and 2 wrote 1 for what was left out.
+            description = description.replace("prior_scale=None", "prior_scale=1")
+            description = description.replace("noise=Estimated()", "noise=1")
+        return _plain(description)
+
+    was = _plain(saved["agent_policy"])
+    if saved["policy_class"] != now["policy_class"] or as_saved(now["model_with_units"]) not in was:
+        raise _another_policy(path, saved)
+    news = (
+        f"{path} was saved under earlier defaults for the model's prior and noise. It keeps its "
+        "rows and the settings that you give, and goes on under today's; save it again to end this "
+        "notice"
+    )
+    if as_saved(now["agent_policy"]) != was:
+        news += f". It was also {saved['agent_policy']}, and goes on as {now['agent_policy']}"
+    warnings.warn(news, HealthWarning, stacklevel=4)
+
+
+def _another_policy(path: PathLike, saved: Mapping[Any, Any]) -> ValueError:
+    was = saved["agent_policy"]
+    return ValueError(f"{path} was saved under another policy, model or prior: {was}")
 
 
 def _plain(description: str) -> str:

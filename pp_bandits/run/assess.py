@@ -95,10 +95,9 @@ def assess(
 
 
 def _inspect(bayes: Bayes, n_draws: int, state: State, key: Array) -> Seen:
-    own = bayes_states(state)[0]
-    posterior = bayes.inference.specialise(own.target).posterior(own.target, own.posterior)
+    posterior = bayes.posterior(bayes_states(state)[0])
     worth = jnp.asarray(posterior.effective_draws, float)
-    return Seen(posterior.draws(key, n_draws), worth, own.target.units)
+    return Seen(posterior.draws(key, n_draws), worth)
 
 
 class _Assessment(Study):

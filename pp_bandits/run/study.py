@@ -18,6 +18,7 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits, require_resolved
 from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
+from pp_bandits.core.programs import afresh
 from pp_bandits.core.progress import progress_of
 from pp_bandits.core.records import Problem
 from pp_bandits.core.runtime import on_cpu, precision, provenance
@@ -26,7 +27,7 @@ from pp_bandits.execute import batches, cluster
 from pp_bandits.execute.compiled import call
 from pp_bandits.execute.resources import free_bytes, local_workers
 from pp_bandits.execute.threads import in_parallel
-from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES
+from pp_bandits.inference.posterior import DRAWS_FOR_CHANCES
 from pp_bandits.io.checkpoints import WHOLE_STUDY, BatchFolder
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import checked_log
@@ -82,6 +83,7 @@ class Study:
         self.policies: list[str] = []
         self.names: dict[str, list[str]] = {"arm_names": [], "feature_names": []}
 
+    @afresh()
     def add(self, env: Environment, policies: Mapping[str, Policy], where: str = "") -> None:
         policies = validate.named_policies(policies)
         self.policies = self.policies or list(policies)
@@ -255,7 +257,7 @@ class Study:
     def _settings(self) -> dict[str, Any]:
         """All that decides the runs. The descriptions only make for a clearer refusal."""
         traces = (call.trace(Packed.of(cell.loop), self.seeds[:1]).jaxpr for cell in self.cells)
-        code = (fingerprint(t.jaxpr).digest + numbers_digest(list(t.consts)) for t in traces)
+        code = (fingerprint(t.jaxpr) + numbers_digest(list(t.consts)) for t in traces)
         return {
             "grid": repr(self.grid),
             "environment": "; ".join(dict.fromkeys(self.environments)),

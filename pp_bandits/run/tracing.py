@@ -12,8 +12,7 @@ from jax import Array
 from pp_bandits.core.conformance import choice_of, has_shape, is_choice, same_structure
 from pp_bandits.core.contracts import Environment, Policy, State
 from pp_bandits.core.errors import explained
-from pp_bandits.core.memo import remembered
-from pp_bandits.core.programs import Program, traced
+from pp_bandits.core.programs import Program, afresh, traced
 from pp_bandits.core.records import Choice, Context, Problem, Round, blank_rows
 from pp_bandits.decide.bayes import BayesState, bayes_states
 from pp_bandits.kernels.random import key_shape
@@ -97,15 +96,15 @@ class TracedPolicy(NamedTuple):
         return self.winner.results is not None
 
 
-def _of_users(state: State) -> list[BayesState]:
-    return [each for each in bayes_states(state) if each.target.is_users]
+def _audited(state: State) -> list[BayesState]:
+    return [each for each in bayes_states(state) if each.target.needs_audit]
 
 
 def _fitted_rows(state: State) -> list[FittedRows]:
-    return [FittedRows(each.rows, each.probe.theta) for each in _of_users(state) if each.probe]
+    return [FittedRows(each.rows, each.probe.theta) for each in _audited(state) if each.probe]
 
 
-@remembered
+@afresh()
 def traced_policy(
     policy: Policy, problem: Problem, masked: bool, delayed: bool, inspect: Inspect | None
 ) -> tuple[TracedPolicy, list[Target]]:
@@ -156,7 +155,7 @@ def traced_policy(
         fitted_rows=states.trace("init", _fitted_rows),
         masked=states.trace("choose", choose, with_mask, key) if masked else None,
     )
-    return data, [each.target for each in _of_users(states.first)]
+    return data, [each.target for each in _audited(states.first)]
 
 
 class TracedEnvironment(NamedTuple):
@@ -170,7 +169,7 @@ class TracedEnvironment(NamedTuple):
         return self.step.results[1]
 
 
-@remembered
+@afresh()
 def traced_environment(env: Environment) -> TracedEnvironment:
     name, arguments = type(env).__name__, (np.int32(0), key_shape())
 

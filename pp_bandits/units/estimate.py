@@ -1,0 +1,215 @@
+"""The prior and the noise that the rewards suggest.
+
+Each arm has a noise of its own, so a quiet arm cannot make a noisy one look sure. Its variance has
+a prior worth one row, as large as the largest surprise that the arm may hold, so neither can a few
+rewards that happen to be alike, or a long run of zeros. No size here is weighted by pulls.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pp_bandits.core.programs import kernel
+from pp_bandits.units.regression import Regression
+from pp_bandits.units.summary import Arms, Summary
+
+PRIOR_SPREADS = 2.5
+"""The prior sd of a weight, in spreads of the rewards. That is also rstanarm's default."""
+PRIOR_NOISE = 0.75
+"""The prior's guess at a noise, as a share of the largest surprise."""
+TELLING_RESIDUALS = 12
+"""With fewer, an arm may be as noisy as any other, or as the arms are far apart."""
+USUAL_KURTOSIS = 4.5
+JUMPY_KURTOSIS = 7.5
+"""Between these, an arm's largest residual comes to be taken for a rare jump."""
+TIED = 1e-10
+"""An arm whose misfit is a smaller share of a surprise has shown no noise at all."""
+LEAST_FREEDOM = 3
+"""With less, a Student's t has no sd for a rule to read."""
+ALL_BUT_INFINITE = 1e6
+TOLERANCE = 0.04
+"""In posterior sds: how far off the units of the fitted rows may leave a posterior."""
+
+
+class Units(NamedTuple):
+    """A weight is `origin + scale * standard`, and a standard normal noise is `noise` wide."""
+
+    origin: Array
+    """`[width]`"""
+    scale: Array
+    """`[n_blocks, width]`"""
+    noise: Array
+    """`[n_arms]`"""
+    has_scale: Array
+    """False while all the rewards are equal, so that the noise is only a stand-in."""
+
+    def standard_row(self, inputs: Array, arm: Array, reward: Array) -> tuple[Array, Array]:
+        """The features and the reward that the standard model is given."""
+        scale = self.scale[jnp.minimum(arm, len(self.scale) - 1)]
+        noise = self.noise[arm]
+        return inputs * scale / noise, (reward - (inputs * self.origin).sum()) / noise
+
+
+class Estimate(NamedTuple):
+    """The units that the rows call for, and how well they are known."""
+
+    units: Units
+    noise_freedom: Array
+    """The degrees of freedom of each block's noise."""
+    prior_shares: Array
+    """`[n_blocks, width]`: the share of each direction's precision that comes from the prior."""
+    is_rounded: Array
+    """Whether float32 cannot resolve the noise beside the rewards' spread."""
+
+    @property
+    def freedom(self) -> Array:
+        """Of each block's weights, by Satterthwaite's rule: the prior's share is not in doubt."""
+        from_the_rows = 1 - self.prior_shares.mean(1)
+        return jnp.minimum(self.noise_freedom / from_the_rows**2, ALL_BUT_INFINITE)
+
+    def widening(self, fitted: Units) -> Array:
+        """How much wider each block would be, had it been fitted with the present noise."""
+        noise_ratio = (self.units.noise / fitted.noise)[: len(fitted.scale)]
+        return noise_ratio ** (1 - self._leaning_on_noises)
+
+    def is_far_from(self, fitted: Units, pulls: Array) -> Array:
+        """Whether `widening` cannot make up for the difference."""
+        now = self.units
+        noise_change = jnp.where(pulls > 0, abs(jnp.log(now.noise / fitted.noise)), 0)
+        scale_change = abs(jnp.log(now.scale / fitted.scale)).max()
+        origin_change = (abs(now.origin - fitted.origin)[None] / now.scale).max()
+        prior_change = jnp.maximum(scale_change, origin_change)
+        error = jnp.maximum(
+            (noise_change * _effect(self._leaning_on_noises)).max(),
+            prior_change * _effect(self._leaning_on_prior).max(),
+        )
+        return (error > TOLERANCE) | (now.has_scale != fitted.has_scale)
+
+    @property
+    def _leaning_on_prior(self) -> Array:
+        return self.prior_shares.sum(1).clip(0, 1)
+
+    @property
+    def _leaning_on_noises(self) -> Array:
+        """How far a block's shape, and not just its width, depends on the noises."""
+        is_pooled = len(self.prior_shares) < len(self.units.noise)
+        return jnp.ones(1) if is_pooled else self._leaning_on_prior
+
+
+def _effect(leaning: Array) -> Array:
+    """In sds, of a change of 1. The floor keeps the standard problem near size 1."""
+    return jnp.maximum(jnp.sqrt(leaning), TOLERANCE)
+
+
+@kernel()
+def estimate(regression: Regression, summary: Summary) -> Estimate:
+    arms = summary.arms
+    has_spread = summary.most[-1] > summary.least[-1]
+    level = _level(summary)
+    spread = jnp.where(has_spread, _spread(summary, level), 0)
+
+    if regression.noise is None:
+        spread = jnp.where(has_spread, spread, _stand_in(regression, level))
+        noise, noise_freedom = _unknown_noise(regression, summary, spread)
+        resolution = jnp.sqrt(jnp.finfo(spread.dtype).eps) * spread
+        is_rounded = ((noise < 1.5 * resolution) & (arms.misfit > 0)).any()
+        noise = jnp.maximum(noise, resolution)
+    else:
+        noise = jnp.asarray(regression.noise)
+        noise_freedom = jnp.full(regression.n_blocks, ALL_BUT_INFINITE, float)
+        spread = jnp.maximum(spread, noise.max())
+        is_rounded = jnp.array(False)
+
+    if regression.prior_sd is None:
+        origin, scale = _unknown_prior(regression, summary, level, spread)
+    else:
+        origin = jnp.zeros(regression.width)
+        scale = jnp.asarray(regression.prior_sd)
+
+    noise_of_blocks = noise.max(keepdims=True) if regression.is_pooled else noise
+    information = summary.blocks.information * (scale / noise_of_blocks[:, None]) ** 2
+    return Estimate(
+        units=Units(origin, scale, noise, has_scale=has_spread | (regression.noise is not None)),
+        noise_freedom=noise_freedom,
+        prior_shares=1 / (1 + information),
+        is_rounded=is_rounded & (spread.dtype == jnp.float32),
+    )
+
+
+def _level(summary: Summary) -> Array:
+    """The mean of all the rewards, which is exact if they are equal; or 0 if there are none."""
+    pulls = summary.arms.pulls
+    least = summary.least[-1]
+    level = least + (pulls * (summary.arms.mean - least)).sum() / pulls.sum()
+    return jnp.where(pulls.sum() > 0, level, 0)
+
+
+def _spread(summary: Summary, level: Array) -> Array:
+    """The root mean square distance from the level, in the arm where that is the largest."""
+    arms = summary.arms
+    squares = arms.squares + arms.pulls * (arms.mean - level) ** 2
+    # Under a discount, an arm that is left alone comes to be worth less than one row.
+    spread = jnp.sqrt((squares / jnp.maximum(arms.pulls, 1)).max())
+    precision = jnp.finfo(spread.dtype)
+    return jnp.maximum(spread, precision.eps * abs(level) + float(precision.tiny) ** 0.4)
+
+
+def _stand_in(regression: Regression, level: Array) -> Array:
+    """For the spread of equal rewards. Any size leaves the arms alike."""
+    if regression.prior_sd is not None:
+        return jnp.max(regression.prior_sd)
+    return jnp.where(level == 0, 1, abs(level))
+
+
+def _unknown_noise(regression: Regression, summary: Summary, spread: Array) -> tuple[Array, Array]:
+    """Each arm's noise, and each block's degrees of freedom."""
+
+    def variance(misfit: Array, freedom: Array, surprise: Array) -> Array:
+        widest = jnp.maximum(spread**2, summary.arms.surprise.max())
+        doubt = jnp.exp(-((freedom / TELLING_RESIDUALS) ** 2))
+        guess = PRIOR_NOISE**2 * jnp.maximum(surprise, doubt * widest)
+        return (guess + misfit) / (1 + freedom)
+
+    def worth(freedom: Array) -> Array:
+        return (1 + freedom).clip(LEAST_FREEDOM, ALL_BUT_INFINITE)
+
+    arms = summary.arms
+    separate = variance(arms.misfit, arms.freedom, _surprises(arms))
+    if not regression.is_pooled:
+        return jnp.sqrt(separate), worth(arms.freedom)
+
+    # Arms that share weights share a noise too, but for the part of the fit that rests on one.
+    common = variance(arms.misfit.sum(), arms.freedom.sum(), arms.surprise.max())
+    fit = jax.tree.map(lambda each: each[0], summary.blocks)
+    reliance = (arms.pulls * jax.vmap(fit.leverage)(arms.mean_inputs)).clip(0, 1) ** 2
+    freedom = jnp.minimum(worth(arms.freedom.sum()), worth(arms.freedom) / reliance**2)
+    return jnp.sqrt(reliance * separate + (1 - reliance) * common), freedom.min(keepdims=True)
+
+
+def _surprises(arms: Arms) -> Array:
+    """The largest squared residual that each arm may hold, however many rows it has.
+
+    That is its own, or a rare jump in any arm, such as a purchase among zeros. An arm whose rewards
+    are all equal may hold any that has been seen.
+    """
+    kurtosis = jnp.where(arms.misfit > 0, arms.freedom * (arms.fourths / arms.misfit) ** 2, 0)
+    jumpiness = ((kurtosis - USUAL_KURTOSIS) / (JUMPY_KURTOSIS - USUAL_KURTOSIS)).clip(0, 1)
+    jump = (jumpiness * arms.surprise).max()
+    largest = arms.surprise.max()
+    return jnp.where(arms.misfit > TIED * largest, jnp.maximum(arms.surprise, jump), largest)
+
+
+def _unknown_prior(
+    regression: Regression, summary: Summary, level: Array, spread: Array
+) -> tuple[Array, Array]:
+    """The weights' centre and sds. The first constant input is the intercept."""
+    least = summary.least[:-1]
+    place = jnp.arange(regression.width, dtype=jnp.int32)
+    is_constant = (least == summary.most[:-1]) & (least != 0) & (place < regression.n_shared)
+    is_intercept = is_constant & (place == is_constant.argmax().astype(jnp.int32))
+    # Without an intercept, the other weights must reach the rewards' level too.
+    reach = jnp.hypot(spread, jnp.where(is_constant.any(), 0, level))
+    scale = jnp.full((regression.n_blocks, regression.width), PRIOR_SPREADS * reach)
+    return jnp.where(is_intercept, level / least, 0), scale
