@@ -41,7 +41,8 @@ def _own_folder() -> Path | None:
     folder = platformdirs.user_cache_path("pp-bandits")
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        folder.chmod(0o700)
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
     except OSError:
         return None
     return folder

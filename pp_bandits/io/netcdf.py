@@ -33,10 +33,14 @@ def save(result: xr.Dataset | xr.DataTree, path: PathLike) -> None:
 
 def load(path: PathLike) -> xr.Dataset | xr.DataTree:
     """Read what `save` wrote: a DataTree for a fit, else a Dataset."""
+    file = existing_file(path)
     try:
-        with xr.open_datatree(existing_file(path), engine="h5netcdf") as opened:
+        # Given a path, HDF5 would lock the file, which some network shares refuse.
+        with file.open("rb") as stream, xr.open_datatree(stream, engine="h5netcdf") as opened:
             tree = opened.load()
-    except OSError as error:
+    except PermissionError:
+        raise ValueError(f"cannot read {path}: permission denied") from None
+    except (OSError, ValueError) as error:
         raise ValueError(f"{path} is not a whole netCDF file: {error}") from None
     if _VERSION_KEY not in tree.attrs:
         raise ValueError(f"{path} was not written by pb.save")
