@@ -51,6 +51,9 @@ def run(argv: list[str] | None) -> int:
     except ValueError as error:
         print(f"pp-bandits: {with_flags(str(error), flags)}", file=sys.stderr)
         return 2
+    except MemoryError:
+        print("pp-bandits: out of memory; use fewer seeds, steps or rows", file=sys.stderr)
+        return 2
     finally:
         logger.removeHandler(handler)
     return 0
@@ -95,7 +98,8 @@ def _configure(args: argparse.Namespace) -> None:
         jax.config.update("jax_platforms", "cpu")
     elif args.device == "gpu" and jax.default_backend() != "gpu":
         raise ValueError(
-            "--device gpu, but JAX finds no GPU; on a machine that has one, install the cuda extra"
+            "--device gpu, but JAX finds no GPU; on a machine that has one, install the cuda extra "
+            "for its driver: cuda12 or cuda13"
         )
 
 

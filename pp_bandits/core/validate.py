@@ -1,7 +1,9 @@
 """Checks of users' arguments. Each raises a ValueError that names the argument and the cause."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,12 +11,29 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
+MOST_LISTED = 10**6
+MOST_SEEDS = 10**8
 
 
 def whole(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
     return int(value)
+
+
+def listed(name: str, given: Iterable[Any], most: int = MOST_LISTED) -> list[Any]:
+    """The entries of a user's iterable, which may be huge or endless."""
+    _require_at_most(name, given, most)
+    entries = list(itertools.islice(given, most + 1))
+    _require_at_most(name, entries, most)
+    return entries
+
+
+def _require_at_most(name: str, given: Iterable[Any], most: int) -> None:
+    # A range can be too long for `len`.
+    is_long = given[most:] if isinstance(given, range) else operator.length_hint(given) > most
+    if is_long:
+        raise ValueError(f"{name} may have at most {most:,} entries")
 
 
 def between(name: str, value: Any, low: float, high: float = math.inf) -> None:
@@ -31,6 +50,8 @@ def broadcasts(name: str, value: Any, shape: tuple[int, ...], *, above_zero: boo
         elif not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise ValueError(f"{name} must be a number above 0, not {value!r}")
         return value
+    if isinstance(value, range):
+        _require_at_most(name, value, MOST_LISTED)
     try:
         array = np.array(value, dtype=np.float64)
         np.broadcast_to(array, shape)
@@ -51,6 +72,8 @@ def instance(name: str, value: Any, kind: type) -> None:
 
 def numbers(name: str, values: ArrayLike, ndim: int) -> NDArray[np.float64]:
     """A copy of `values` as finite floats with `ndim` axes."""
+    if isinstance(values, range):
+        _require_at_most(name, values, 10 * MOST_LISTED)
     try:
         array = np.array(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
@@ -97,9 +120,10 @@ def supported(reward: NDArray[Any], accepted: Any) -> None:
 
 def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> list[str]:
     """The given names as text, or numbered ones."""
+    whole("the number of arms or features", count, low=0, high=MOST_LISTED)
     if given is None:
         return [f"{prefix}{index}" for index in range(count)]
-    texts = [str(item) for item in given]
+    texts = [str(item) for item in listed(name, given)]
     if len(texts) != count or len(set(texts)) != count:
         raise ValueError(f"{name} must be {count} different names, not {listing(texts)}")
     return texts
@@ -108,7 +132,7 @@ def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> li
 def row_names(name: str, given: Iterable[Any] | None, n_features: int, of_arms: int) -> list[str]:
     """Names for a whole row, from those of the whole row or of its context alone."""
     numbered = names(name, None, n_features + of_arms, "x")
-    given = numbered if given is None else list(given)
+    given = numbered if given is None else listed(name, given)
     given += numbered[n_features:] * (len(given) == n_features)
     return names(name, given, len(numbered), "")
 
@@ -126,19 +150,36 @@ def same_features(own: list[str], given: list[str]) -> None:
         raise ValueError(f"the features are {listing(own)}, not {listing(given)}")
 
 
-def seed_list(seeds: int | Iterable[int]) -> NDArray[np.uint32]:
+def seed_list(seeds: int | Iterable[int], most: int = MOST_SEEDS) -> NDArray[np.uint32]:
     """`seeds` as an array: a count means 0, 1, and so on."""
     if not isinstance(seeds, Iterable):
-        seeds = range(whole("seeds", seeds, high=10**8))
-    if isinstance(seeds, range):
-        whole("the number of seeds", len(seeds), high=10**8)
-        array = np.arange(seeds.start, seeds.stop, seeds.step)
-    else:
-        array = np.array(list(seeds))
+        seeds = range(whole("seeds", seeds, high=most))
+    _require_at_most("seeds", seeds, most)
+    if isinstance(seeds, range) and seeds:
+        return _seed_range(seeds)
+    array = _checked_seeds(seeds if isinstance(seeds, Sized) else listed("seeds", seeds))
+    whole("the number of seeds", len(array), high=most)
+    if len(np.unique(array)) != len(array):
+        raise ValueError("seeds must all differ: a repeated seed repeats its run")
+    return array
+
+
+def _seed_range(seeds: range) -> NDArray[np.uint32]:
+    """Built in place, since this comes before a study asks whether its results would fit."""
+    first = _checked_seeds([seeds[0], seeds[-1]])[0]
+    try:
+        array = np.arange(len(seeds), dtype=np.uint32)
+    except MemoryError:
+        raise ValueError(f"{len(seeds):,} seeds would not fit in memory; use fewer") from None
+    array *= seeds.step % 2**32  # A step down wraps round.
+    array += first
+    return array
+
+
+def _checked_seeds(seeds: Iterable[Any]) -> NDArray[np.uint32]:
+    array = np.array(list(seeds))
     if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**32:
         raise ValueError("seeds must be a count, or whole numbers from 0 to 2**32 - 1")
-    if not isinstance(seeds, range) and len(np.unique(array)) != len(array):
-        raise ValueError("seeds must all differ: a repeated seed repeats its run")
     return array.astype(np.uint32)
 
 

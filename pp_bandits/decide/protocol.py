@@ -12,10 +12,11 @@ from pp_bandits.core.records import Problem
 
 
 def checked_looks(looks: Any) -> NDArray[np.int32]:
-    listed = list(looks) if isinstance(looks, Iterable) else []
+    listed = validate.listed("looks", looks) if isinstance(looks, Iterable) else []
     counts = [validate.whole("a look", look) for look in listed]
     if not counts or (np.diff(counts) <= 0).any():
-        raise ValueError(f"looks must be increasing numbers of outcomes, not {looks!r}")
+        shown = validate.listing(counts) or repr(looks)
+        raise ValueError(f"looks must be increasing numbers of outcomes, not {shown}")
     return np.array(counts, np.int32)
 
 
@@ -24,7 +25,7 @@ def by_look(name: str, given: Any, n_looks: int, low: float, high: float = np.in
     if isinstance(given, str) or not isinstance(given, Iterable):
         validate.between(name, given, low, high)
         return given
-    listed = validate.numbers(name, list(given), 1).tolist()
+    listed = validate.numbers(name, validate.listed(name, given), 1).tolist()
     if len(listed) != n_looks:
         raise ValueError(
             f"{name} has {len(listed)} entries, but there are {n_looks} looks; give one number, or "

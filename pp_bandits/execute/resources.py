@@ -1,7 +1,8 @@
-"""The cores, devices and memory that this process may use, within any container's limits."""
+"""The cores, devices and memory that this process may use, within any limits that are set."""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,12 +44,23 @@ def cores() -> int:
     return min([count or 1, *(math.ceil(each[0] / each[1]) for each in quotas if len(each) == 2)])
 
 
+def _left_by_ulimit() -> list[int]:
+    """The bytes that `ulimit -v` and `ulimit -d` leave, where they are set and enforced."""
+    if sys.platform != "linux":
+        return []
+    process = psutil.Process()
+    memory = process.memory_info()
+    used = {psutil.RLIMIT_AS: memory.vms, psutil.RLIMIT_DATA: memory.data}
+    limits = {kind: process.rlimit(kind)[0] for kind in used}
+    return [limits[kind] - used[kind] for kind in used if limits[kind] != psutil.RLIM_INFINITY]
+
+
 def free_bytes(device: Any = None) -> int:
     """On the host, or on a device. One that does not say is taken to share the host's memory."""
     stats = device is not None and device.platform != "cpu" and device.memory_stats()
     if stats and "bytes_limit" in stats:
         return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
-    free = [int(psutil.virtual_memory().available)]
+    free = [int(psutil.virtual_memory().available), *_left_by_ulimit()]
     files = "memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes"
     for folder in _groups("memory"):
         if len(found := _numbers(folder, *files)) == 2:

@@ -39,7 +39,8 @@ def _shared(fits: Mapping[str, Marginals], kind: str, wanted: Sequence[Any] | No
     """The wanted parameters or checkpoints; by default, those that every fit has."""
     first, *others = (getattr(fit, f"{kind}s") for fit in fits.values())
     known = [name for name in first if all(name in other for other in others)]
-    chosen = known if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+    wanted = [wanted] if isinstance(wanted, str) else wanted
+    chosen = known if wanted is None else validate.listed(f"{kind}s", wanted)
     if kind == "parameter":  # A site's name stands for all its entries.
         entries = ([each for each in known if each.startswith(f"{name}[")] for name in chosen)
         chosen = [each for name, own in zip(chosen, entries, strict=True) for each in own or [name]]

@@ -64,7 +64,7 @@ def calibrate(
     if len(ends) != 2 or ends[0] >= ends[1]:
         raise ValueError(f"between must be a lower and a higher number, not {between!r}")
     validate.between("target", target, 1e-9, 1 - 1e-9)
-    if validate.whole("seeds", seeds, high=10**8) * min(target, 1 - target) < 10:
+    if validate.whole("seeds", seeds, high=validate.MOST_SEEDS) * min(target, 1 - target) < 10:
         least = int(np.ceil(10 / min(target, 1 - target)))
         raise ValueError(f"a rate of {target:g} needs at least {least:,} seeds to be measured")
     if unknown := options.keys() - {"delay", "history", "batch_size", "progress"}:

@@ -89,7 +89,7 @@ def _checked_grid(grid: Any) -> dict[str, list[Any]]:
     for name, given in grid.items():
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise ValueError(f"grid[{name!r}] must be a list of values, not {given!r}")
-        listed = itertools.islice(given, MOST_POINTS + 1)
+        listed = validate.listed(f"grid[{name!r}]", given, MOST_POINTS)
         values[name] = [v.item() if getattr(v, "shape", None) == () else v for v in listed]
         n_points *= validate.whole(f"the number of values of {name!r}", len(values[name]))
     validate.whole("the number of points", n_points, high=MOST_POINTS)
