@@ -191,22 +191,26 @@ def covers(logs, truth, **options):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("propensities", [False, True])
 @pytest.mark.parametrize("design", ["floor", "trial"])
-def test_estimates_cover_after_adaptive_allocation_and_stopping(design):
+def test_estimates_cover_after_adaptive_allocation_and_stopping(design, propensities):
     n_logs, truth = 1000, np.array([0.25, 0.25, 0.32])
     policy = floored(0.01, refit_every=10)
     policy = policy if design == "floor" else pb.Trial(policy, looks=range(100, 1001, 50))
-    runs = pb.simulate(pb.envs.Bernoulli(truth), {"p": policy}, steps=1000, seeds=n_logs)
+    env = pb.envs.Bernoulli(truth)
+    runs = pb.simulate(env, {"p": policy}, steps=1000, seeds=n_logs, propensity_draws=200)
+    if not propensities:
+        runs["prob"] *= np.nan
     found, coverage = covers((runs.sel(seed=seed) for seed in range(n_logs)), truth)
     variance = found["value"] * (1 - found["value"]) / found["pulls"]
     naive = 3.92 * np.sqrt(variance), 3.92 * np.sqrt(variance[:, 2] + variance[:, 0])
     widths = (
-        found["upper"] - found["lower"],
-        (found["difference_upper"] - found["difference_lower"])[:, 2, 0],
+        found["open_upper"] - found["open_lower"],
+        (found["open_difference_upper"] - found["open_difference_lower"])[:, 2, 0],
     )
     ratios = [float((w / n).median()) for w, n in zip(widths, naive, strict=True)]
-    print(design, coverage, ratios)
-    assert 1 < min(ratios) <= max(ratios) <= 2
+    print(design, propensities, coverage, ratios)
+    assert 1 < min(ratios) <= max(ratios) <= (3.5 if propensities else 2)
 
 
 @pytest.mark.slow

@@ -1,38 +1,47 @@
-"""Each arm's value from a log, with intervals that hold however the arms were allocated.
+"""Each arm's value from a log, with intervals that hold however the arms were allocated."""
 
-The intervals are confidence sequences by betting (Waudby-Smith and Ramdas 2024; with contexts,
-Waudby-Smith et al. 2022). A gambler bets, row by row, that a mean is above some candidate. If it is
-not, the chance that her wealth ever reaches 40 times her stake is at most 1 in 40 (Ville's
-inequality), whatever decided the rows' order, their number or the moment of stopping.
-"""
-
-import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from scipy import special
 
+from pp_bandits.analyse import drift, order, propensities
+from pp_bandits.analyse.averaged import Averaged, Floats, least_mean, summed
+from pp_bandits.analyse.steady import Gambler
 from pp_bandits.core import validate
 from pp_bandits.core.runtime import provenance
 from pp_bandits.io.logs import checked_log, propensities_matter, require_fixed_arms
 
-Floats = NDArray[np.float64]
-LOG_WEALTH_TO_REJECT = np.log(40)
-# The shares of her wealth that she may stake, and the part of it that backs each.
-STAKES = np.geomspace(0.003, 0.9, 12)
-BACKING = special.softmax(0.4 * np.log(STAKES) - STAKES / 2)
-MOST_LEVELS, PREFIXES = 256, 16
+# Pairs of arms, times rows. Past this, a bet on each pair would take minutes.
+MOST_PAIRED_ROWS = 5 * 10**7
+PULLS_MISSED_BY_A_SHUT_ARM = 10
+
+
+class _Rows(NamedTuple):
+    arm: NDArray[np.int32]
+    prob: Floats
+    reward: Floats
+    """From 0 to 1."""
+
+
+class _Found(NamedTuple):
+    value: Floats
+    lower: Floats
+    upper: Floats
+    difference: Floats
+    least_lead: Floats
 
 
 def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dataset:
     """Estimate each arm's mean reward, and the differences between arms, with 95% intervals.
 
     The intervals are confidence sequences, so each holds under adaptive allocation and at any
-    stopping time. They assume that the arms' means do not drift, and that whether a row is in the
-    log does not depend on its reward. Where allocation may have followed a covariate, in the log or
-    not, rows are weighted by their inverse `prob`, and the values are means over all the rows.
+    stopping time. With propensities, they are for the means averaged over the log's rows, and hold
+    under any drift. An arm may then have earned anything in rows where it could not be chosen.
+    Without propensities, the means must not drift while the allocation changes: a log that plainly
+    does both is refused, and a difference must also hold between rows that are near in time.
+    Whether a row is in the log must not depend on its reward.
 
     Args:
         log: A log from `pb.as_log`, `pb.tables.read_log` or an agent, or one simulated run.
@@ -40,7 +49,9 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
 
     Returns:
         A Dataset with `value`, `lower`, `upper` and `pulls` over arm, and `difference`,
-        `difference_lower` and `difference_upper` over (arm, versus).
+        `difference_lower` and `difference_upper` over (arm, versus). `open_rows` counts the rows up
+        to a dropped arm's last pull, or else all of them. `open_value`, `open_difference` and their
+        limits, such as `open_lower`, are for those rows alone: for a pair, the rows that both have.
 
     Examples:
         >>> log = pb.as_log(arm=[0, 0, 1, 1] * 100, reward=[0, 1, 1, 1] * 100, n_arms=2)
@@ -53,34 +64,44 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
     log = checked_log(log)
     require_fixed_arms(log, "estimate", available_too=False)
     low, high = _checked_bounds(bounds, log["reward"].values)
-    arm, reward = log["arm"].values, (log["reward"].values - low) / (high - low)
-    names, varies = log["arm_name"].values, propensities_matter(log)
-    if varies and (unknown := np.isnan(log["prob"].values)).any():
-        raise ValueError(
-            f"allocation may have followed a covariate, but there is no propensity at row "
-            f"{unknown.argmax()}; give each logged arm's probability (simulate a Thompson run "
-            "with propensity_draws=200), or if it followed none, leave out the features and all "
-            "the propensities"
-        )
-    chosen = arm == np.arange(len(names))[:, None]
-    weights = 1 / log["prob"].values if varies else np.ones(len(arm))
-    with np.errstate(invalid="ignore"):
-        value = (chosen @ (weights * reward)) / (chosen @ weights)
-    least, most_lost, lead = (_weighted if varies else _unweighted)(chosen, weights, reward)
-    np.fill_diagonal(lead, 0)
-    lower, upper = least, 1 - most_lost
-    if (lower > upper).any() or (lead + lead.T > 0).any():
-        raise ValueError(
-            "no fixed means fit this log; its propensities are wrong, or the arms drift"
-        )
-    value, span = value.clip(lower, upper), high - low
-    by_arm = {"value": value, "lower": lower, "upper": upper}
-    found: dict[str, Any] = {name: ("arm", low + span * each) for name, each in by_arm.items()}
-    found["pulls"] = "arm", chosen.sum(1)
-    leads = {"": (value[:, None] - value).clip(lead, -lead.T), "_lower": lead, "_upper": 0 - lead.T}
-    found |= {f"difference{end}": (("arm", "versus"), span * each) for end, each in leads.items()}
-    attrs = provenance() | {"rows": len(arm), "assumes": _assumptions(low, high, varies)}
+    rows = _Rows(log["arm"].values, log["prob"].values, (log["reward"].values - low) / (high - low))
+    names = log["arm_name"].values.tolist()
+    all_rows = np.full(len(names), len(rows.arm))
+    is_weighted = bool(len(rows.arm)) and not np.isnan(rows.prob).any()
+    if is_weighted:
+        rows = _ready_to_weight(rows, names)
+        open_rows = _open_rows(rows, len(names))
+        whole = _averaged(rows, all_rows)
+        while_open = _averaged(rows, open_rows) if (open_rows < all_rows).any() else whole
+    else:
+        open_rows = all_rows
+        whole = while_open = _unweighted(log, rows, len(names))
+
+    found = _variables(whole, low, high)
+    found["pulls"] = "arm", np.bincount(rows.arm, minlength=len(names))
+    found["open_rows"] = "arm", open_rows
+    found |= {f"open_{name}": each for name, each in _variables(while_open, low, high).items()}
+    attrs = provenance() | {"rows": len(rows.arm), "assumes": _assumptions(low, high, is_weighted)}
     return xr.Dataset(found, {"arm": names, "versus": names}, attrs)
+
+
+def _variables(found: _Found, low: float, high: float) -> dict[str, Any]:
+    """In the rewards' units. An interval is widened, if need be, to hold its estimate."""
+    lead = np.fmin(found.least_lead, found.difference)
+    np.fill_diagonal(lead, 0)
+    by_arm = {
+        "value": found.value,
+        "lower": np.fmin(found.lower, found.value),
+        "upper": np.fmax(found.upper, found.value),
+    }
+    by_pair = {
+        "difference": found.difference,
+        "difference_lower": lead,
+        "difference_upper": 0 - lead.T,
+    }
+    span = high - low
+    arms: dict[str, Any] = {name: ("arm", low + span * each) for name, each in by_arm.items()}
+    return arms | {name: (("arm", "versus"), span * each) for name, each in by_pair.items()}
 
 
 def _checked_bounds(bounds: Any, reward: Floats) -> tuple[float, float]:
@@ -98,72 +119,103 @@ def _checked_bounds(bounds: Any, reward: Floats) -> tuple[float, float]:
     return float(ends[0]), float(ends[1])
 
 
-def _assumptions(low: float, high: float, weighted: bool) -> str:
-    if_weighted = "the propensities are true, and contexts come from one population"
-    about_contexts = if_weighted if weighted else "allocation followed no covariate"
+def _assumptions(low: float, high: float, is_weighted: bool) -> str:
+    about_allocation = "allocation followed no covariate; the arms' means do not drift"
+    if is_weighted:
+        about_allocation = "the propensities are true"
     return (
-        f"rewards lie from {low:.15g} to {high:.15g}; the arms' means do not drift; no row is "
-        f"missing because of its reward; {about_contexts}"
+        f"rewards lie from {low:.15g} to {high:.15g}; no row is missing because of its reward; "
+        f"{about_allocation}"
     )
 
 
-def _unweighted(chosen: NDArray[np.bool_], _: Floats, reward: Floats) -> tuple[Floats, ...]:
-    """Lower bounds on each mean, on 1 less each mean, and on each arm's lead over each other.
+def _unweighted(log: xr.Dataset, rows: _Rows, n_arms: int) -> _Found:
+    """Plain means compare arms only if the arms met like rows."""
+    advice = "give each row's propensity (simulate a Thompson run with propensity_draws=200)"
+    if len(rows.arm) and propensities_matter(log):
+        raise ValueError(
+            f"allocation may have followed a covariate, but there is no propensity at row "
+            f"{np.isnan(rows.prob).argmax()}; {advice}, or if it followed none, leave out the "
+            "features and all the propensities"
+        )
+    found = _steady(rows, n_arms)
+    if not drift.could_confound(rows.arm, rows.reward):
+        return found
+    if drift.is_plain(rows.arm, rows.reward):
+        raise ValueError(
+            "the rewards drift over this log while the arms' shares change, which can fake a "
+            f"difference between arms, and only propensities can undo that; {advice}, or estimate "
+            "a stretch of rows in which the allocation was fixed"
+        )
+    concurrent = drift.least_concurrent_leads(rows.arm, rows.reward, n_arms)
+    return found._replace(least_lead=np.fmin(found.least_lead, concurrent))
 
-    An arm's rewards are independent draws, whenever it was pulled. Bets on different arms are made
-    at different rows, so their wealths multiply.
+
+def _steady(rows: _Rows, n_arms: int) -> _Found:
+    """An arm's rewards are independent draws, whenever it was pulled.
+
+    Bets on different arms are made at different rows, so their wealths multiply.
     """
-    wins, losses = ([_Gambler(each[own]) for own in chosen] for each in (reward, 1 - reward))
-    lead = [[a.least_sum(b) - 1 for b in losses] for a in wins]
-    return *(np.array([each.least() for each in side]) for side in (wins, losses)), np.array(lead)
+    rewards = [rows.reward[rows.arm == arm] for arm in range(n_arms)]
+    wins = [Gambler(own) for own in rewards]
+    losses = [Gambler(1 - own) for own in rewards]
+    value = np.array([own.mean() if len(own) else np.nan for own in rewards])
+    return _Found(
+        value=value,
+        lower=np.array([each.least() for each in wins]),
+        upper=1 - np.array([each.least() for each in losses]),
+        difference=value[:, None] - value,
+        least_lead=np.array([[one.least_sum(other) - 1 for other in losses] for one in wins]),
+    )
 
 
-def _weighted(chosen: NDArray[np.bool_], weights: Floats, reward: Floats) -> tuple[Floats, ...]:
-    """The same from rewards over propensities, whose mean is at most the arm's even if it is shut.
-
-    A shut arm loses every later bet, so the best bound so far is kept.
-    """
-    ends = np.unique(np.linspace(0, len(reward), PREFIXES + 1).round().astype(int))[1:]
-
-    def least(terms: Floats, most: float = 1) -> float:
-        return max(float(_Gambler(terms[:end], most).least()) for end in ends)
-
-    wins, losses = (chosen * (weights * each) for each in (reward, 1 - reward))
-    lead = np.zeros((len(chosen),) * 2)
-    for a, b in itertools.permutations(range(len(chosen)), 2):
-        lead[a, b] = least(wins[a] + losses[b], 2) - 1
-    return *(np.array([least(each) for each in side]) for side in (wins, losses)), lead
+def _ready_to_weight(rows: _Rows, names: list[str]) -> _Rows:
+    prob = propensities.adding_to_one(rows.arm, rows.prob)
+    if fault := propensities.contradiction(rows.arm, prob, names):
+        propensities.require_of_chosen_arm(rows.arm, rows.prob, names)
+        raise ValueError(fault)
+    rows = rows._replace(prob=prob)
+    # Each bet is sized by the rows before it, which in a sorted file would give the row away.
+    if propensities.are_bunched(rows.arm, prob) or order.is_sorted_by_reward(rows.arm, rows.reward):
+        mixed = np.random.default_rng(0).permutation(len(prob))
+        return _Rows(rows.arm[mixed], prob[mixed], rows.reward[mixed])
+    return rows
 
 
-class _Gambler:
-    """The log wealth from betting that terms of at least 0 have a mean above each candidate."""
-
-    def __init__(self, terms: Floats, most: float = 1) -> None:
-        levels, counts = _tally(terms)
-        centre = min(terms.mean(), most) if len(terms) else most / 2
-        # Dense round the sample mean, and near 0.
-        near = np.concatenate([np.geomspace(1e-4, 0.5, 60), 1 - np.geomspace(0.5, 1e-6, 30)])
-        candidates = np.concatenate([centre * (1 - near), centre + (most - centre) * near, [most]])
-        self.candidates = np.unique(candidates.clip(1e-12))
-        ratio = levels[:, None, None] / self.candidates[:, None]
-        each_stake = np.tensordot(counts, np.log1p(STAKES * (ratio - 1)), 1)
-        self.log_wealth = special.logsumexp(each_stake, axis=1, b=BACKING)
-
-    def least(self, log_wealth: Any = LOG_WEALTH_TO_REJECT) -> Any:
-        """The least mean that betting has not ruled out by reaching this wealth."""
-        return np.interp(-log_wealth, -self.log_wealth, self.candidates, left=0, right=np.inf)
-
-    def least_sum(self, other: "_Gambler") -> Any:
-        return (self.candidates + other.least(LOG_WEALTH_TO_REJECT - self.log_wealth)).min()
+def _open_rows(rows: _Rows, n_arms: int) -> NDArray[np.int64]:
+    """The bounds hold for every count of rows at once, so the log itself may choose the counts."""
+    counts = np.full(n_arms, len(rows.arm))
+    for arm in np.unique(rows.arm):
+        last = np.flatnonzero(rows.arm == arm)[-1]
+        if (len(rows.arm) - 1 - last) * rows.prob[last] > PULLS_MISSED_BY_A_SHUT_ARM:
+            counts[arm] = last + 1
+    return counts
 
 
-def _tally(terms: Floats) -> tuple[Floats, NDArray[Any]]:
-    """Distinct values and their counts. Sharing a term between two levels can only lose wealth."""
-    levels, counts = np.unique(terms, return_counts=True)
-    if len(levels) <= MOST_LEVELS:
-        return levels, counts
-    coarse = levels[np.linspace(0, len(levels) - 1, MOST_LEVELS).round().astype(int)]
-    place = np.interp(levels, coarse, np.arange(MOST_LEVELS))
-    below = np.minimum(place.astype(int), MOST_LEVELS - 2)
-    shares = np.concatenate([counts * (below + 1 - place), counts * (place - below)])
-    return coarse, np.bincount(np.concatenate([below, below + 1]), shares, MOST_LEVELS)
+def _averaged(rows: _Rows, counts: NDArray[np.int64]) -> _Found:
+    """Each arm over its count of first rows, and each pair over the smaller of their counts."""
+    log = Averaged(*rows, n_arms=len(counts))
+    arms = range(len(counts))
+    shared = np.minimum.outer(counts, counts)
+    means = {count: _weighted_means(rows, count, len(arms)) for count in np.unique(counts)}
+    value = np.array([[means[count][arm] for count in shared[arm]] for arm in arms])
+    lower = np.array([least_mean(log.wins(arm), counts[arm]) for arm in arms])
+    upper = 1 - np.array([least_mean(log.losses(arm), counts[arm]) for arm in arms])
+
+    is_affordable = len(arms) <= 3 or len(arms) ** 2 * len(rows.arm) <= MOST_PAIRED_ROWS
+    # The geometric mean of two arms' wealths is a fair bet too, so over the same rows their limits
+    # subtract.
+    lead = lower[:, None] - upper
+    for one in arms:
+        wins = log.wins(one)
+        for other in arms:
+            if one != other and (is_affordable or counts[one] != counts[other]):
+                both = summed(wins, log.losses(other))
+                lead[one, other] = least_mean(both, shared[one, other], most=2) - 1
+    return _Found(value.diagonal(), lower, upper, value - value.T, lead)
+
+
+def _weighted_means(rows: _Rows, count: int, n_arms: int) -> Floats:
+    arm, prob, reward = (column[:count] for column in rows)
+    with np.errstate(invalid="ignore"):
+        return np.bincount(arm, reward / prob, n_arms) / np.bincount(arm, 1 / prob, n_arms)

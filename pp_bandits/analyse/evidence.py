@@ -95,7 +95,10 @@ class Evidence:
         if (events := rows * self.event_rate) < MIN_EVENTS:
             return f"can expect only about {events:.0f} of the rarer outcomes at the log's rate"
         if abs(matched - 1) > 0.05 + 4 / np.sqrt(rows):
-            return f"matches the log {matched:.2f} times as often as the propensities imply"
+            return (
+                f"matches the log {matched:.2f} times as often as the propensities imply, so its "
+                "arms were not always on offer, or those are not the chances of the arms chosen"
+            )
         return ""
 
 

@@ -15,12 +15,20 @@ def sorted_groups(arm: NDArray[Any], reward: NDArray[Any], prob: NDArray[Any]) -
     # Rows kept with these chances have independent, equally likely arms, whatever the logger did.
     kept = np.random.default_rng(0).random(len(arm)) * prob <= prob.min()
     by_arm = _is_patterned(arm[kept])
-    by_reward = bool(np.ptp(reward)) and _is_sorted(reward, within=arm)
+    by_reward = is_sorted_by_reward(arm, reward)
     if by_reward and _is_sorted(reward, within=0 * arm):
         # Drift alone bunches the arms among equal rewards.
         by_arm = by_arm and _is_sorted(arm, within=reward)
     keys = [arm] * by_arm + [reward] * by_reward
     return np.unique(np.column_stack(keys), axis=0, return_inverse=True)[1] if keys else None
+
+
+def is_sorted_by_reward(arm: NDArray[Any], reward: NDArray[Any]) -> bool:
+    return bool(np.ptp(reward)) and _is_sorted(reward, within=arm)
+
+
+def is_sorted_by_arm(arm: NDArray[Any]) -> bool:
+    return _is_sorted(arm, within=0 * arm)
 
 
 def _is_sorted(values: NDArray[Any], within: NDArray[Any]) -> bool:

@@ -14,16 +14,25 @@ def study(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
     found = pb.estimate(log, bounds=tuple(bounds))  # type: ignore[arg-type]
     interval = {"lower": "95% from", "upper": "to"}
     arms = found[["pulls", "value", "lower", "upper"]].to_dataframe()
-    leader = str(arms["value"].idxmax())
+    # After a drift, a dropped arm's value and an open arm's are of different times.
+    is_open = (found["open_rows"] == found["open_rows"].where(found["pulls"] > 0).max()).values
+    leader = str(arms["value"][is_open].idxmax())
     lead = found.sel(arm=leader, drop=True).drop_sel(versus=leader)
-    ends = {"difference": "", "lower": "_lower", "upper": "_upper"}
-    leads = pd.DataFrame({name: lead[f"difference{end}"].to_pandas() for name, end in ends.items()})
-    beaten = leads["lower"] > 0
+    leads = _leads(lead, "difference")
+    open_leads = _leads(lead, "open_difference")
+    dropped = found["open_rows"].to_pandas() < found.attrs["rows"]
+    beaten = open_leads["lower"] > 0
     findings, ahead = [], f"Arm {leader!r} is clearly ahead of"
     level = f"This log does not separate arm {leader!r} from"
     for start, which in ((ahead, beaten), (level, ~beaten)):
         if others := leads.index[which].tolist():
             findings.append(f"{start} arm{'s' * (len(others) > 1)} {validate.listing(others)}.")
+    if dropped.any():
+        findings.append(
+            f"The log stops choosing {validate.listing(arms.index[dropped].tolist())}. An arm may "
+            "have earned anything after that, so these findings compare two arms over the rows in "
+            "which both were open."
+        )
     findings += ["Each interval is at 95% by itself, with no allowance for the number of them."]
     report = Report(
         f"{source}: {counted(found.attrs['rows'], 'decision')}. Each interval holds under adaptive "
@@ -37,4 +46,18 @@ def study(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
     report.table("estimate_arms", "Mean reward", arms.rename(columns=interval))
     title = f"The lead of arm {leader!r} over each other arm"
     report.table("estimate_differences", title, leads.rename(columns=interval))
+    if dropped.any():
+        names = {f"open_{name}": name for name in ("rows", "value", "lower", "upper")}
+        while_open = found[list(names)].to_dataframe().rename(columns=names)
+        report.data["open_arms"] = while_open.to_dict("index")
+        report.data["open_leads"] = open_leads.to_dict("index")
+        while_open = while_open.rename(columns=interval)
+        report.table("estimate_open_arms", "Mean reward while open", while_open)
+        open_leads = open_leads.rename(columns=interval)
+        report.table("estimate_open_differences", f"{title}, while both were open", open_leads)
     return report
+
+
+def _leads(lead: xr.Dataset, variable: str) -> pd.DataFrame:
+    ends = {"difference": "", "lower": "_lower", "upper": "_upper"}
+    return pd.DataFrame({name: lead[variable + end].to_pandas() for name, end in ends.items()})

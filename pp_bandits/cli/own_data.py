@@ -11,6 +11,7 @@ import xarray as xr
 import pp_bandits as pb
 from pp_bandits.analyse import estimators
 from pp_bandits.analyse.evidence import Evidence
+from pp_bandits.analyse.propensities import contradiction
 from pp_bandits.cli.options import RULES, Options, announce, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table, reward_table
 from pp_bandits.core import validate
@@ -125,7 +126,8 @@ def replay(options: Options, log: xr.Dataset, args: Namespace) -> Report:
     chosen = options.chosen(known | fixed, known)
     announce(f"replaying {', '.join(chosen)}")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "this log is too small")  # The report says it.
+        # The report says these.
+        warnings.filterwarnings("ignore", "this log is too small|no value is reliable")
         found = pb.replay(log, chosen, seeds=options.seed_range(REPLAY_SEEDS), uniform=uniform)
 
     shown = found[["value", "se", "lower", "upper", "ess", "accepted"]].drop_vars("settings")
@@ -134,11 +136,12 @@ def replay(options: Options, log: xr.Dataset, args: Namespace) -> Report:
     rows.loc[rows.index.get_level_values("estimator") != "replay", "accepted"] = np.nan
     alone, prob = [], propensities(log, uniform)
     evidence = Evidence(log["arm"].values, prob, reward, len(arms))
+    contradicted = contradiction(log["arm"].values, prob, arms)
     for arm in range(len(arms)):
         weights = (log["arm"].values == arm) / prob
         valued, fault = evidence.of_weights({"snips": estimators.snips(weights, reward)}, weights)
         value, se, ess, lower, upper = valued["snips"]
-        alone.append([value, se, lower, upper, ess, "no" if fault else "yes"])
+        alone.append([value, se, lower, upper, ess, "no" if fault or contradicted else "yes"])
     remarks = {"Warning": found.attrs["warning"], "Note": found.attrs["note"]}
     features, error = log["feature"].values.tolist()[1:], reward.std() / len(reward) ** 0.5
     report = Report(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pp_bandits.analyse import estimators
 from pp_bandits.analyse.estimators import Estimate
 from pp_bandits.analyse.evidence import Evidence, Valued
+from pp_bandits.analyse.propensities import contradiction, require_of_chosen_arm
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.describe import describe
@@ -19,11 +20,13 @@ from pp_bandits.core.digits import precisely, require_digits
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.records import Problem
 from pp_bandits.core.runtime import provenance
+from pp_bandits.execute.resources import free_bytes
 from pp_bandits.io.logs import bucket, checked_log, require_fixed_arms
 from pp_bandits.run.agent import Agent
 from pp_bandits.run.rejection import probabilities, replays
 
 ESTIMATORS = ("replay", "ips", "snips", "dr")
+MOST_REPLAYS = 100_000
 
 
 def replay(
@@ -55,17 +58,24 @@ def replay(
         rows `accepted` in a replay, and `reliable`. Values and intervals stay inside the rewards'
         range.
 
+    Raises:
+        ValueError: If `prob` is plainly the chance of one fixed arm, and not of the arm chosen.
+
     Examples:
         >>> log = pb.as_log(arm=[0, 0, 1, 1] * 100, reward=[0, 1, 1, 1] * 100, prob=0.5, n_arms=2)
         >>> found = pb.replay(log, {"first": pb.policies.Fixed(0)})
         >>> found["value"].sel(policy="first", estimator="snips").item()
         0.5
     """
-    log, seed_list = checked_log(log), validate.seed_list(seeds)
+    log = checked_log(log)
+    seed_list = validate.seed_list(seeds, MOST_REPLAYS)
     require_fixed_arms(log, "replay")
     policies = validate.named_policies(policies)
     validate.whole("the number of rows", log.sizes["step"])
     log = log.assign(prob=("step", propensities(log, uniform)))
+    # Each replay keeps the positions of the rows that it accepts.
+    if 8 * len(seed_list) * log.sizes["step"] * log["prob"].values.min() > free_bytes():
+        raise ValueError(f"{len(seed_list):,} replays would not fit in memory; use fewer seeds")
     found = precisely(lambda: _valued(log, dict(policies), seed_list, shuffle))
     if found.attrs["warning"]:
         warnings.warn(found.attrs["warning"], HealthWarning, stacklevel=2)
@@ -76,6 +86,9 @@ def _valued(log: xr.Dataset, policies: dict[str, Any], seeds: Any, shuffle: Any)
     n_rows, n_arms = log.sizes["step"], log.sizes["arm_name"]
     x, arm, reward, prob = (log[name].values for name in ("x", "arm", "reward", "prob"))
     require_digits(x, reward)
+    names = log["arm_name"].values.tolist()
+    if contradicted := contradiction(arm, prob, names):
+        require_of_chosen_arm(arm, prob, names)
     problem = Problem(n_arms=n_arms, n_features=x.shape[1], capacity=bucket(n_rows))
     frozen = {name: probabilities(policy, problem, log) for name, policy in policies.items()}
     evidence = Evidence(arm, prob, reward, n_arms)
@@ -105,13 +118,15 @@ def _valued(log: xr.Dataset, policies: dict[str, Any], seeds: Any, shuffle: Any)
         table.append([valued.get(estimator, Valued()) for estimator in ESTIMATORS])
 
     warning = ""
-    if faults:
+    if contradicted:
+        warning = f"no value is reliable, since {contradicted}"
+    elif faults:
         causes = "; ".join(f"{name} {fault}" for name, fault in faults.items())
         warning = f"this log is too small to rank policies, or overlaps them too little: {causes}"
     columns = zip(Valued._fields, np.transpose(table, (2, 0, 1)), strict=True)
     data: dict[str, Any] = {name: (("policy", "estimator"), values) for name, values in columns}
     data["accepted"] = "policy", accepted
-    data["reliable"] = "policy", [name not in faults for name in policies]
+    data["reliable"] = "policy", [not contradicted and name not in faults for name in policies]
     settings = "policy", [describe(policy) for policy in policies.values()]
     coords = {"policy": list(policies), "estimator": list(ESTIMATORS), "settings": settings}
     attrs = {"rows": n_rows, "seeds": len(seeds), "warning": warning, "note": evidence.note}
