@@ -89,7 +89,9 @@ def fit_as_asked(request: Request) -> xr.DataTree:
 
 
 def checked_checkpoints(at: Iterable[int] | None, n_rows: int) -> list[int]:
-    wanted = [n_rows] if at is None else list(at) if isinstance(at, Iterable) else [at]
+    wanted = (
+        [n_rows] if at is None else validate.listed("at", at) if isinstance(at, Iterable) else [at]
+    )
     checkpoints = sorted({validate.whole("a checkpoint", count, low=0) for count in wanted})
     if not checkpoints:
         raise ValueError("at must name a checkpoint, or be None for the whole log")

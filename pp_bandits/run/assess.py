@@ -104,7 +104,13 @@ class _Assessment(Study):
     def ask(self, at: Any, reference: Inference | None, chains: int, draws: int) -> None:
         if reference is not None:
             validate.instance("reference", reference, Inference)
-        wanted = [self.steps] if at is None else list(at) if isinstance(at, Iterable) else [at]
+        wanted = (
+            [self.steps]
+            if at is None
+            else validate.listed("at", at)
+            if isinstance(at, Iterable)
+            else [at]
+        )
         self.at = sorted({validate.whole("a checkpoint", n, 0, self.steps) for n in wanted})
         validate.whole("the number of checkpoints", len(self.at), high=1000)
         self.stops = np.array(sorted({*self.at, self.steps}), np.int32)

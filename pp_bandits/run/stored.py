@@ -1,9 +1,9 @@
 """Open a stored result: a file, or the finished runs in a checkpoint folder."""
 
 import ast
+import os
 import re
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ def load(path: PathLike) -> xr.Dataset | xr.DataTree:
     Returns:
         A DataTree for a fit, and otherwise a Dataset.
     """
-    if not Path(path).is_dir():
+    if not os.path.isdir(path):  # noqa: PTH112 (a Path raises on a name that is too long)
         return netcdf.load(path)
     folder = BatchFolder(path)
     batches = list(folder.batches())
