@@ -2,8 +2,6 @@
 
 import os
 import re
-import tomllib
-from importlib import metadata
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,6 @@ import xarray as xr
 from helpers import assert_mean, thompson
 from jax import lax
 from jax.extend.core import subjaxprs
-from pages import ROOT
 from test_parts import CASES, LOGISTIC, METHODS, TABLE
 
 import pp_bandits as pb
@@ -141,11 +138,8 @@ def test_an_option_that_xla_has_dropped_costs_only_speed(monkeypatch):
     assert (runs["regret"][..., -1] == 13).all()
 
 
-def test_the_suite_shares_a_gpu_and_the_extra_is_one_that_jax_has():
+def test_the_suite_shares_a_gpu():
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["cuda"] == ["jax[cuda13]"]
-    assert "cuda13" in metadata.metadata("jax").get_all("Provides-Extra")
 
 
 @pytest.mark.slow

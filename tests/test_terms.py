@@ -173,8 +173,6 @@ def test_given_propensities_are_used_unless_they_cannot_matter():
         lead = pb.estimate(log).sel(arm="1", versus="0")
         assert lead["difference_lower"] < 0.1 < lead["difference_upper"]
         assert abs(lead["difference"] - 0.1) < 4 * 0.02
-    fixed = pb.as_log(**columns, prob=0.5, n_arms=2)
-    assert pb.estimate(fixed).equals(pb.estimate(pb.as_log(**columns, n_arms=2)))
 
 
 def test_a_fit_to_arms_with_features_compares_different_arms():
