@@ -1,26 +1,28 @@
 """What the Markov chain methods share: they run in the coordinates that a Laplace fit whitens."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.gaussian.blocks import Gaussian
+from pp_bandits.gaussian.newton import where
 from pp_bandits.inference import modes
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.gaussian import require_dense
 from pp_bandits.inference.laplace import Laplace
+from pp_bandits.inference.mixing import Correlated, Jumps, worth_of_long
 from pp_bandits.inference.posteriors import Particles
 from pp_bandits.inference.schedule import GaussianState
+from pp_bandits.inference.stein import Residuals
+from pp_bandits.inference.whitened import Whitened
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows, normalised
-from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
 FEWEST_DRAWS, SETTLING_DRAWS = 12, 2
@@ -28,6 +30,22 @@ MANY_DRAWS, SHORT_WARMUP = 1000, 150
 """Beside so many draws a warm-up costs little, so each refit starts a chain of its own."""
 SEARCHES = 16
 NEGLIGIBLE_ENERGY = 10.0
+SLOW_SHARE, SLOW_STANDARD_ERRORS = 0.4, 3.0
+"""A chain is slow if its draws are surely worth under this share of `FEWEST_DRAWS`."""
+
+
+class Mixing(NamedTuple):
+    jumps: Jumps
+    worth: Array
+    """Of the pool, in independent draws."""
+    is_slow: Array
+
+
+class Bias(NamedTuple):
+    residuals: Residuals
+    centre: Array
+    """The mean of the last stretch, in whitened coordinates."""
+    was_seen: Array
 
 
 class ChainState(NamedTuple):
@@ -38,9 +56,23 @@ class ChainState(NamedTuple):
     pool: Array
     divergences: Array
     stuck_refits: Array
+    mixing: Mixing
+    bias: Bias | None
+    """Kept unless the sampler is known to be exact."""
+
+    @property
+    def effective_draws(self) -> Array:
+        return self.mixing.worth
 
     def health(self) -> dict[str, Array]:
-        return {"divergences": self.divergences, "stuck_refits": self.stuck_refits}
+        counts = {
+            "divergences": self.divergences,
+            "stuck_refits": self.stuck_refits,
+            "slow_chains": self.mixing.is_slow.astype(jnp.int32),
+        }
+        if self.bias is not None:
+            counts["biased_chains"] = self.bias.was_seen.astype(jnp.int32)
+        return counts
 
 
 class Start(NamedTuple):
@@ -63,6 +95,8 @@ class ChainMethod(Inference):
     warmup: int = 500
     draws_per_refit: int | None = None
     forgets: ClassVar[bool] = True
+    _is_exact: ClassVar[bool] = True
+    """If not, its draws are held to Stein's identity, at the cost of a gradient each."""
 
     def __post_init__(self) -> None:
         # A shorter warm-up can end on a step size that freezes the chain.
@@ -71,7 +105,7 @@ class ChainMethod(Inference):
             validate.whole("draws_per_refit", self.draws_per_refit, low=2)
 
     @abstractmethod
-    def _run(self, problem: "Whitened", start: Start, warmup: int, draws: int) -> Stretch: ...
+    def _run(self, problem: Whitened, start: Start, warmup: int, draws: int) -> Stretch: ...
 
     def _next_step_size(self, step_size: Array, acceptance: Array) -> Array:
         return step_size
@@ -89,7 +123,19 @@ class ChainMethod(Inference):
         pool = jnp.tile(laplace.gaussian.centre, (draws, 1))
         step_size = jnp.full((), (0.5 if target.scales else 1) * target.size**-0.2, float)
         position = random.normals(fork(key, 1), target.size)
-        return ChainState(laplace, position, step_size, pool, none, none)
+        no = jnp.zeros((), bool)
+        mixing = Mixing(Jumps.none(target.size), worth=jnp.ones(()), is_slow=no)
+        bias = Bias(Residuals.none(target.size), centre=jnp.zeros(target.size), was_seen=no)
+        return ChainState(
+            laplace=laplace,
+            position=position,
+            step_size=step_size,
+            pool=pool,
+            divergences=none,
+            stuck_refits=none,
+            mixing=mixing,
+            bias=None if self._is_exact else bias,
+        )
 
     def refit(self, target: Target, state: ChainState, rows: Rows, key: Array) -> ChainState:
         return self._advance(target, state, rows, key, Laplace().refit, rows)
@@ -112,11 +158,14 @@ class ChainMethod(Inference):
             frame, start = laplace.gaussian, state.position
         begin = Start(start, fork(key, 1), 0.5 if afresh else state.step_size)
         lengths = SHORT_WARMUP * afresh, SETTLING_DRAWS + len(state.pool)
-        positions, stats = self._run(Whitened(target.structure, rows, frame), begin, *lengths)
+        problem = Whitened(target.structure, rows, frame)
+        positions, stats = self._run(problem, begin, *lengths)
         theta, position = jax.vmap(frame.at)(positions), positions[-1]
         stuck = (theta[0] == theta[-1]).all() | ~jnp.isfinite(theta).all()
         # The step size changes only between refits, so each stretch is a valid Markov chain.
         step_size = self._next_step_size(state.step_size, stats["acceptance_rate"])
+        mixing = _mixing_after(state.mixing, positions, afresh)
+        bias = state.bias and _bias_after(state.bias, problem, positions[SETTLING_DRAWS:], afresh)
         return ChainState(
             laplace=laplace,
             position=jnp.where(stuck, position / 2, position),
@@ -124,13 +173,15 @@ class ChainMethod(Inference):
             pool=jnp.where(stuck, state.pool, theta[SETTLING_DRAWS:]),
             divergences=state.divergences + stats["diverging"][SETTLING_DRAWS:].sum(dtype="int32"),
             stuck_refits=state.stuck_refits + stuck.astype(jnp.int32),
+            mixing=where(stuck, state.mixing, mixing),
+            bias=where(stuck, state.bias, bias),
         )
 
     def draw(self, target: Target, state: ChainState, key: Array) -> Array:
         return Particles(state.pool).draw(key)
 
     def posterior(self, target: Target, state: ChainState) -> Particles:
-        return Particles(state.pool)
+        return Correlated(state.pool, state.effective_draws)
 
     def refits_afresh(self, draws: int) -> bool:
         return (self.draws_per_refit or draws) >= MANY_DRAWS
@@ -145,35 +196,39 @@ class ChainMethod(Inference):
         frame, centres = _frame_and_modes(target, prior, rows, fork(key, 0), chains)
         starts = centres + jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
 
-        def chain(arguments: tuple[Array, Array]) -> Any:
-            problem = Whitened(target.structure, rows, frame)
-            positions, stats = self._run(problem, Start(*arguments, 0.5), self.warmup, draws)
-            return jax.vmap(frame.at)(positions), stats
+        problem = Whitened(target.structure, rows, frame)
 
-        theta, stats = random.each(chain, (starts, jax.random.split(fork(key, 2), chains)))
+        def chain(arguments: tuple[Array, Array]) -> Stretch:
+            return self._run(problem, Start(*arguments, 0.5), self.warmup, draws)
+
+        positions, stats = random.each(chain, (starts, jax.random.split(fork(key, 2), chains)))
+        theta = jax.vmap(jax.vmap(frame.at))(positions)
         stuck = (theta[:, 0] == theta[:, -1]).all(-1).sum()
         health = {"divergences": stats["diverging"].sum(), "stuck_chains": stuck}
+        if not self._is_exact:
+            pooled = positions.reshape(chains * draws, -1)
+            residuals = Residuals.of(problem.log_density(), pooled, pooled.mean(0))
+            health["biased_chains"] = chains * residuals.show_bias().astype(jnp.int32)
         return Sample(theta=theta, stats=stats, health=health)
 
 
-class Whitened(NamedTuple):
-    structure: Structure
-    rows: Rows
-    frame: Gaussian
+def _mixing_after(before: Mixing, positions: Array, afresh: bool) -> Mixing:
+    draws = len(positions) - SETTLING_DRAWS
+    too_few = SLOW_SHARE * min(draws, FEWEST_DRAWS)
+    if afresh:
+        worth = worth_of_long(positions[SETTLING_DRAWS:])
+        return Mixing(before.jumps, worth, is_slow=worth < too_few)
+    jumps = before.jumps.after(positions)
+    at_best = jumps.worth(len(positions), draws, SLOW_STANDARD_ERRORS)
+    return Mixing(jumps, jumps.worth(len(positions), draws), is_slow=at_best < too_few)
 
-    def log_density(self) -> Callable[[Array], Array]:
-        """Of a whitened position. It has one derivative."""
-        likelihood = self.structure.likelihood_on(self.rows)
 
-        def at(z: Array) -> Array:
-            # The likelihood's tangent, which has the same value and gradient here.
-            theta = self.frame.at(z)
-            here = lax.stop_gradient(theta)
-            value, gradient = likelihood(here)
-            prior = self.structure.density.log_prior(theta)
-            return prior + value + (gradient * (theta - here)).sum()
-
-        return at
+def _bias_after(before: Bias, problem: Whitened, positions: Array, afresh: bool) -> Bias:
+    centre = positions.mean(0)
+    residuals = Residuals.of(problem.log_density(), positions, centre if afresh else before.centre)
+    if not afresh:
+        residuals = before.residuals.then(residuals, len(positions))
+    return Bias(residuals, centre, was_seen=before.was_seen | residuals.show_bias())
 
 
 def _frame_and_modes(

@@ -10,7 +10,8 @@ from numpyro.infer.hmc import hmc
 
 from pp_bandits.core import validate
 from pp_bandits.core.programs import kernel
-from pp_bandits.inference.chains import ChainMethod, Start, Stretch, Whitened
+from pp_bandits.inference.chains import ChainMethod, Start, Stretch
+from pp_bandits.inference.whitened import Whitened
 from pp_bandits.model.target import Target
 
 
