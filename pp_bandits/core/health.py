@@ -23,11 +23,12 @@ _ADVICE = {
     "model better coordinates, such as non-centred ones, or run NUTS()",
     "unhealthy_references": "those checkpoints are left out of the errors; if they are many, give "
     "the reference more warm-up and draws",
-    "too_few_draws": "the posterior has too few independent draws for what is read of it; keep more",
+    "too_few_draws": "the posterior has too few independent draws for what is read of it; "
+    "keep more",
     "slow_chains": "each draw is much like the last, so together they understate the posterior's "
     "width; tune the sampler's step, or raise thin or draws_per_refit",
-    "biased_chains": "the draws do not follow the posterior's density; give the kernel an accept "
-    "step or a smaller step, or run NUTS()",
+    "biased_chains": "the draws do not follow the posterior's density; use a smaller step, a "
+    "kernel with an accept step, or NUTS()",
     "blind_looks": "the posterior had too few independent draws for the trial's thresholds, so "
     "those looks decided nothing",
     "point_fits": "some parameter has one value in every draw, so no rule explores it; use "

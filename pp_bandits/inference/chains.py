@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pp_bandits.core import validate
 from pp_bandits.gaussian.blocks import Gaussian
@@ -28,9 +28,11 @@ from pp_bandits.model.target import Target
 FEWEST_DRAWS, SETTLING_DRAWS = 12, 2
 MANY_DRAWS, SHORT_WARMUP = 1000, 150
 """Beside so many draws a warm-up costs little, so each refit starts a chain of its own."""
+ENOUGH_SHARE, LONGEST_STRIDE = 0.3, 16
+"""Such a chain is thinned until it is worth this share of its draws, which a trial's look needs."""
 SEARCHES = 16
 NEGLIGIBLE_ENERGY = 10.0
-SLOW_SHARE, SLOW_STANDARD_ERRORS = 0.4, 3.0
+SLOW_SHARE, SLOW_STANDARD_ERRORS = 0.5, 3.0
 """A chain is slow if its draws are surely worth under this share of `FEWEST_DRAWS`."""
 
 
@@ -79,6 +81,8 @@ class Start(NamedTuple):
     position: Array
     key: Array
     step_size: Any
+    stride: Array | None = None
+    """A factor on the steps from one draw to the next."""
 
 
 class Stretch(NamedTuple):
@@ -86,6 +90,12 @@ class Stretch(NamedTuple):
 
     positions: Array
     stats: dict[str, Array]
+
+
+class _Attempt(NamedTuple):
+    stretch: Stretch
+    worth: Array
+    stride: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +119,10 @@ class ChainMethod(Inference):
 
     def _next_step_size(self, step_size: Array, acceptance: Array) -> Array:
         return step_size
+
+    def _dispersed(self, problem: Whitened, centre: Array, offset: Array) -> Array:
+        """Where a chain of `pb.fit` starts."""
+        return centre + offset
 
     def specialise(self, target: Target) -> Inference:
         require_dense(target)
@@ -151,31 +165,59 @@ class ChainMethod(Inference):
     ) -> ChainState:
         """`whiten(target, laplace, *given, key)` brings the Laplace fit up to date."""
         laplace, rows = state.laplace, normalised(rows)
-        if afresh := len(state.pool) >= MANY_DRAWS:
+        draws = len(state.pool)
+        if afresh := draws >= MANY_DRAWS:
             frame, (start,) = _frame_and_modes(target, laplace.gaussian, rows, fork(key, 0), 1)
+            problem = Whitened(target.structure, rows, frame)
+            stretch, worth = self._new_chain(problem, start, fork(key, 1), draws)
+            mixing = state.mixing._replace(worth=worth, is_slow=worth < SLOW_SHARE * FEWEST_DRAWS)
+            step_size = state.step_size
         else:
             laplace = laplace if target.scales else whiten(target, laplace, *given, fork(key, 0))
-            frame, start = laplace.gaussian, state.position
-        begin = Start(start, fork(key, 1), 0.5 if afresh else state.step_size)
-        lengths = SHORT_WARMUP * afresh, SETTLING_DRAWS + len(state.pool)
-        problem = Whitened(target.structure, rows, frame)
-        positions, stats = self._run(problem, begin, *lengths)
-        theta, position = jax.vmap(frame.at)(positions), positions[-1]
+            problem = Whitened(target.structure, rows, laplace.gaussian)
+            begin = Start(state.position, fork(key, 1), state.step_size)
+            stretch = self._run(problem, begin, 0, SETTLING_DRAWS + draws)
+            mixing = _mixing_after(state.mixing, stretch.positions)
+            # The step size changes only between refits, so each stretch is a valid Markov chain.
+            step_size = self._next_step_size(state.step_size, stretch.stats["acceptance_rate"])
+        positions, stats = stretch
+        theta = jax.vmap(problem.frame.at)(positions)
         stuck = (theta[0] == theta[-1]).all() | ~jnp.isfinite(theta).all()
-        # The step size changes only between refits, so each stretch is a valid Markov chain.
-        step_size = self._next_step_size(state.step_size, stats["acceptance_rate"])
-        mixing = _mixing_after(state.mixing, positions, afresh)
         bias = state.bias and _bias_after(state.bias, problem, positions[SETTLING_DRAWS:], afresh)
         return ChainState(
             laplace=laplace,
-            position=jnp.where(stuck, position / 2, position),
-            step_size=state.step_size if afresh else step_size,
+            position=jnp.where(stuck, positions[-1] / 2, positions[-1]),
+            step_size=step_size,
             pool=jnp.where(stuck, state.pool, theta[SETTLING_DRAWS:]),
             divergences=state.divergences + stats["diverging"][SETTLING_DRAWS:].sum(dtype="int32"),
             stuck_refits=state.stuck_refits + stuck.astype(jnp.int32),
             mixing=where(stuck, state.mixing, mixing),
             bias=where(stuck, state.bias, bias),
         )
+
+    def _new_chain(
+        self, problem: Whitened, position: Array, key: Array, draws: int
+    ) -> tuple[Stretch, Array]:
+        """A stretch and its worth. It is run again with longer strides while that is too little."""
+
+        def is_wanting(last: _Attempt) -> Array:
+            return (last.worth < ENOUGH_SHARE * draws) & (last.stride < LONGEST_STRIDE)
+
+        def run(stride: Array) -> Stretch:
+            start = Start(position, key, 0.5, stride)
+            return self._run(problem, start, SHORT_WARMUP, SETTLING_DRAWS + draws)
+
+        def attempt(last: _Attempt) -> _Attempt:
+            wanted = jnp.ceil(last.stride * 2 * ENOUGH_SHARE * draws / last.worth)
+            stride = wanted.clip(1, LONGEST_STRIDE).astype(jnp.int32)
+            stretch = run(stride)
+            return _Attempt(stretch, worth_of_long(stretch.positions[SETTLING_DRAWS:]), stride)
+
+        # The first attempt is made in the loop too, so that the sampler is compiled once.
+        none = jnp.zeros((), jnp.int32)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, none))
+        last = lax.while_loop(is_wanting, attempt, _Attempt(blank, jnp.ones(()), none))
+        return last.stretch, last.worth
 
     def draw(self, target: Target, state: ChainState, key: Array) -> Array:
         return Particles(state.pool).draw(key)
@@ -194,14 +236,17 @@ class ChainMethod(Inference):
     ) -> Sample:
         rows, prior = normalised(rows), state.laplace.gaussian
         frame, centres = _frame_and_modes(target, prior, rows, fork(key, 0), chains)
-        starts = centres + jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
+        offsets = jax.random.uniform(fork(key, 1), centres.shape, minval=-2, maxval=2)
 
         problem = Whitened(target.structure, rows, frame)
 
-        def chain(arguments: tuple[Array, Array]) -> Stretch:
-            return self._run(problem, Start(*arguments, 0.5), self.warmup, draws)
+        def chain(arguments: tuple[Array, Array, Array]) -> Stretch:
+            centre, offset, own_key = arguments
+            start = Start(self._dispersed(problem, centre, offset), own_key, 0.5)
+            return self._run(problem, start, self.warmup, draws)
 
-        positions, stats = random.each(chain, (starts, jax.random.split(fork(key, 2), chains)))
+        keys = jax.random.split(fork(key, 2), chains)
+        positions, stats = random.each(chain, (centres, offsets, keys))
         theta = jax.vmap(jax.vmap(frame.at))(positions)
         stuck = (theta[:, 0] == theta[:, -1]).all(-1).sum()
         health = {"divergences": stats["diverging"].sum(), "stuck_chains": stuck}
@@ -212,15 +257,12 @@ class ChainMethod(Inference):
         return Sample(theta=theta, stats=stats, health=health)
 
 
-def _mixing_after(before: Mixing, positions: Array, afresh: bool) -> Mixing:
+def _mixing_after(before: Mixing, positions: Array) -> Mixing:
     draws = len(positions) - SETTLING_DRAWS
-    too_few = SLOW_SHARE * min(draws, FEWEST_DRAWS)
-    if afresh:
-        worth = worth_of_long(positions[SETTLING_DRAWS:])
-        return Mixing(before.jumps, worth, is_slow=worth < too_few)
     jumps = before.jumps.after(positions)
     at_best = jumps.worth(len(positions), draws, SLOW_STANDARD_ERRORS)
-    return Mixing(jumps, jumps.worth(len(positions), draws), is_slow=at_best < too_few)
+    is_slow = at_best < SLOW_SHARE * min(draws, FEWEST_DRAWS)
+    return Mixing(jumps, jumps.worth(len(positions), draws), is_slow)
 
 
 def _bias_after(before: Bias, problem: Whitened, positions: Array, afresh: bool) -> Bias:

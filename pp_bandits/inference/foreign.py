@@ -92,7 +92,7 @@ def run_chain(
     *,
     warmup: int,
     draws: int,
-    thin: int,
+    thin: int | Array,
 ) -> Stretch:
     for_init, for_warmup, for_draws = jax.random.split(key, 3)
     sampler = _built(kernel, log_density)
@@ -101,7 +101,7 @@ def run_chain(
     if (shape := sampler.position(state).shape) != position.shape:
         raise ValueError(f"kernel keeps positions of shape {shape} for one of {position.shape}")
 
-    def walk(state: Any, key: Array, steps: int) -> _Walk:
+    def walk(state: Any, key: Array, steps: int | Array) -> _Walk:
         def one(number: Array, so_far: _Walk) -> _Walk:
             after, diverged = sampler.step(jax.random.fold_in(key, number), so_far.state)
             moved = (sampler.position(after) != sampler.position(so_far.state)).any()

@@ -1,22 +1,28 @@
 """How many independent draws a stretch of a chain is worth.
 
 Ranks, thresholds and `p_best` are all chances, so draws are counted by how well they fix one: that
-a coordinate is above its median, or is further from it than usual. The worst coordinate decides.
+a coordinate, or its distance from the centre, is below a quantile. The worst coordinate decides.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
+from scipy import special
 
 from pp_bandits.inference.posteriors import Particles
 
+FEW_DRAWS = 100
 MEMORY = 500
 """In draws. Older ones were of a posterior that has since changed."""
 CORRELATIONS = np.linspace(0, 0.9999, 64)
+SIMULATED_DRAWS = 40_000
+TINY = 1e-30
+Series = TypeVar("Series", Array, NDArray[np.float64])
 
 
 class Correlated(Particles):
@@ -39,8 +45,8 @@ class Jumps(NamedTuple):
     """
 
     share: Array
-    """Half the mean squared jump, over that plus the variance: 0.5 for independent draws. It is
-    `[2, size]`, for the coordinates and for their distances from the mean."""
+    """Half the mean squared jump, over that plus the variance: about 0.5 for independent draws.
+    It is `[2, size]`, for the coordinates and for their distances from the mean."""
     seen: Array
     """The number of draws behind it."""
 
@@ -50,14 +56,12 @@ class Jumps(NamedTuple):
 
     def after(self, positions: Array) -> "Jumps":
         centred = positions - positions.mean(0, keepdims=True)
-        series = jnp.stack([centred, abs(centred)], 1)
-        jump = (jnp.diff(series, axis=0) ** 2).mean(0) / 2
-        share = jnp.where(jump > 0, jump / (jump + series.var(0, ddof=1)), 0)
+        share = _share(jnp.stack([centred, abs(centred)], 1))
         seen = self.seen * math.exp(-len(positions) / MEMORY) + len(positions)
         return Jumps(self.share + (share - self.share) * len(positions) / seen, seen)
 
     def worth(self, length: int, draws: int, doubt: float = 0) -> Array:
-        """Of so many `draws`, from stretches of this `length`, with `doubt` standard errors more."""
+        """Of so many `draws`, from stretches of this `length`, plus `doubt` standard errors."""
         ratio = self.share / (1 - self.share)
         error = 1 / jnp.sqrt(jnp.maximum(self.seen, 1))
         # The least of many noisy ratios is too low by about this factor.
@@ -66,18 +70,39 @@ class Jumps(NamedTuple):
         return jnp.interp(least, _ratios(length)[::-1], _worths(draws)[::-1])
 
 
+@functools.cache
 def _ratios(length: int) -> NDArray[np.float64]:
-    """At each of `CORRELATIONS`: half the mean squared jump, over the variance of a stretch."""
-    lags = np.arange(1, length)
-    variances = np.average(1 - np.power.outer(CORRELATIONS, lags), 1, length - lags)
-    return np.asarray((1 - CORRELATIONS) / variances)
+    """The odds of the mean `share` at each of `CORRELATIONS`. Short stretches have no formula."""
+    noise = np.random.default_rng(0).normal(size=(length, SIMULATED_DRAWS // length + 1, 1))
+    steps = [noise[0] * np.ones_like(CORRELATIONS)]
+    for each in noise[1:]:
+        steps.append(CORRELATIONS * steps[-1] + np.sqrt(1 - CORRELATIONS**2) * each)
+    share = _share(np.stack(steps)).mean(0)
+    return np.asarray(np.minimum.accumulate(share / (1 - share)))
+
+
+def _share(series: Series) -> Series:
+    jump = ((series[1:] - series[:-1]) ** 2).mean(0) / 2
+    # A series that never moves gets 0.
+    return cast(Series, jump / (jump + series.var(0, ddof=1) + TINY))
 
 
 def _worths(draws: int) -> NDArray[np.float64]:
-    """At each of `CORRELATIONS`: what so many draws are worth for the chance of a half."""
+    """At each of `CORRELATIONS`: what so many draws are worth."""
+    # Few draws are read only for intervals, which hang on a tail. The median is the worst case.
+    chance = 0.05 if draws < FEW_DRAWS else 0.5
     lags = np.arange(1, draws)
-    of_signs = 2 / np.pi * np.arcsin(np.power.outer(CORRELATIONS, lags))
-    return np.asarray(draws / (1 + 2 * of_signs @ (1 - lags / draws)))
+    of_events = _event_correlations(np.power.outer(CORRELATIONS, lags), chance)
+    return np.asarray(draws / (1 + 2 * of_events @ (1 - lags / draws)))
+
+
+def _event_correlations(correlations: NDArray[np.float64], chance: float) -> NDArray[np.float64]:
+    """Between the events that each of two correlated normals lies below this quantile."""
+    angles = np.linspace(0, np.pi / 2, 200)
+    # The slope of their joint chance in the angle whose sine is the correlation, up to a factor.
+    slopes = np.exp(-(special.ndtri(chance) ** 2) / (1 + np.sin(angles)))
+    covariances = np.append(0, np.cumsum(slopes[1:] + slopes[:-1]))
+    return np.asarray(np.interp(np.arcsin(correlations), angles, covariances / covariances[-1]))
 
 
 def worth_of_long(positions: Array) -> Array:

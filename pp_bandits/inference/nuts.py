@@ -20,7 +20,8 @@ class NUTS(ChainMethod):
     """NumPyro's No-U-Turn sampler, for any differentiable model. It is the usual reference.
 
     `pb.fit` runs several chains from dispersed starts. In a policy, one chain carries on from refit
-    to refit; from 1,000 draws a refit, each starts a new one.
+    to refit; from 1,000 draws a refit, each starts a new one, and thins it if its draws are too
+    correlated.
 
     Args:
         warmup: The number of adaptation steps for each chain in `pb.fit`, at least 100.
@@ -75,10 +76,18 @@ def _chain(
         rng_key=start.key,
     )
 
-    def transition(current: Any, _: None) -> tuple[Any, Stretch]:
+    def step(_: Array, current: Any) -> Any:
         moved = advance(current)
+        return moved._replace(diverging=moved.diverging | current.diverging)
+
+    def transition(current: Any, number: Array) -> tuple[Any, Stretch]:
+        if start.stride is None:
+            moved = advance(current)
+        else:
+            steps = jnp.where(number < warmup, 1, start.stride)
+            moved = lax.fori_loop(0, steps, step, current._replace(diverging=jnp.array(False)))
         stats = {"diverging": moved.diverging, "acceptance_rate": moved.accept_prob}
         return moved, Stretch(moved.z, stats | {"energy": moved.energy, "n_steps": moved.num_steps})
 
-    stretch = lax.scan(transition, state, length=warmup + draws)[1]
+    stretch = lax.scan(transition, state, jnp.arange(warmup + draws))[1]
     return jax.tree.map(lambda series: series[warmup:], stretch)

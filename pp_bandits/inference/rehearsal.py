@@ -79,7 +79,9 @@ def _batch(kernel: Kernel, size: int, scale: Array, key: Array) -> _Batch:
     def chain(key: Array) -> Array:
         for_start, for_steps = jax.random.split(key)
         start = known.from_normal(jax.random.normal(for_start, (size,)))
-        found = run_chain(kernel, known.log_density, start, for_steps, warmup=0, draws=STEPS, thin=1)
+        found = run_chain(
+            kernel, known.log_density, start, for_steps, warmup=0, draws=STEPS, thin=1
+        )
         return jax.vmap(known.to_normal)(found.positions)
 
     normals = jax.vmap(chain)(jax.random.split(key, CHAINS_A_BATCH))
