@@ -308,10 +308,10 @@ class Drawn(Posterior):
 
     @property
     def effective_draws(self) -> Array:
-        """Estimated from how often a draw repeats."""
+        """Estimated from how often a draw repeats; at most what a wrapped chain's are worth."""
         n = COUNTING_DRAWS
         repeats = chance_of_a_repeat(self.draws(seed_key(0), n), jnp.ones(n)) - n
-        return n * (n - 1) / repeats
+        return jnp.minimum(n * (n - 1) / repeats, getattr(self.state, "effective_draws", jnp.inf))
 
 
 def sample_of(
