@@ -15,6 +15,7 @@ PACKAGE = Path(pb.__file__).parent
 # The public modules that only gather names stand just above what they gather.
 LAYERS = [
     "core",
+    "internals",
     "kernels",
     "gaussian",
     "model",

@@ -19,8 +19,8 @@ from pages import ROOT
 from test_parts import CASES, LOGISTIC, METHODS, TABLE
 
 import pp_bandits as pb
-from pp_bandits.core.runtime import known_options
 from pp_bandits.core.trees import Packed
+from pp_bandits.core.xla_options import FOR_A_CPU, known_options
 from pp_bandits.execute import batches, compiled
 from pp_bandits.execute.compiled import call, executable
 from pp_bandits.run.learner import Streams, prepare
@@ -135,8 +135,8 @@ def test_a_checkpoint_from_another_kind_of_device_is_refused_for_that(request, t
 
 
 def test_an_option_that_xla_has_dropped_costs_only_speed(monkeypatch):
-    assert known_options(compiled._CPU_OPTIONS) == compiled._CPU_OPTIONS
-    monkeypatch.setitem(compiled._CPU_OPTIONS, "xla_cpu_renamed_since", True)
+    assert known_options(FOR_A_CPU) == FOR_A_CPU
+    monkeypatch.setitem(FOR_A_CPU, "xla_cpu_renamed_since", True)
     runs = pb.simulate(pb.envs.Bernoulli([0, 1]), {"p": pb.policies.Fixed(0)}, steps=13, seeds=3)
     assert (runs["regret"][..., -1] == 13).all()
 

@@ -15,7 +15,8 @@ from helpers import assert_mean, thompson
 
 import pp_bandits as pb
 from pp_bandits.core.trees import Packed
-from pp_bandits.execute.compiled import batches_lapack, call
+from pp_bandits.execute.compiled import call
+from pp_bandits.internals.compiling import batches_lapack
 from pp_bandits.run.learner import prepare
 from pp_bandits.run.loop import Loop, prepare_environment
 

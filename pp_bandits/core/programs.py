@@ -19,8 +19,9 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.fingerprint import fingerprint
-from pp_bandits.core.runtime import OLDER_GENERATOR, full_precision, known_options
+from pp_bandits.core.runtime import full_precision
 from pp_bandits.core.trees import pytree, snapshot
+from pp_bandits.core.xla_options import quick_options
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -160,8 +161,7 @@ def run_now(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.cache
     def jitted() -> Any:
-        options = OLDER_GENERATOR | known_options({"xla_backend_optimization_level": 0})
-        return jax.jit(function, compiler_options=options)
+        return jax.jit(function, compiler_options=quick_options())
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:

@@ -102,7 +102,7 @@ class Stepwise:
                 jitted = _changing if changes else _reading
                 with full_precision():
                     trace = jitted.trace(step, static, *given, *arguments)
-                self._compiled[key] = machine_for(trace, active_device()).ready()[0]
+                self._compiled[key] = machine_for(trace, active_device()).compiled()
             return self._compiled[key](*given, *arguments)
 
     def _chunk(self, part: NDArray[Any]) -> NDArray[Any]:

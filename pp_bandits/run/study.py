@@ -16,7 +16,6 @@ from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.describe import describe
 from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits, require_resolved
-from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.progress import progress_of
 from pp_bandits.core.records import Problem
@@ -27,6 +26,7 @@ from pp_bandits.execute.compiled import call
 from pp_bandits.execute.resources import free_bytes, local_workers
 from pp_bandits.execute.threads import in_parallel
 from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES
+from pp_bandits.internals.compiling import digest_of
 from pp_bandits.io.checkpoints import WHOLE_STUDY, BatchFolder
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import checked_log
@@ -254,8 +254,7 @@ class Study:
 
     def _settings(self) -> dict[str, Any]:
         """All that decides the runs. The descriptions only make for a clearer refusal."""
-        traces = (call.trace(Packed.of(cell.loop), self.seeds[:1]).jaxpr for cell in self.cells)
-        code = (fingerprint(t.jaxpr).digest + numbers_digest(list(t.consts)) for t in traces)
+        code = (digest_of(call.trace(Packed.of(cell.loop), self.seeds[:1])) for cell in self.cells)
         return {
             "grid": repr(self.grid),
             "environment": "; ".join(dict.fromkeys(self.environments)),

@@ -1,0 +1,79 @@
+"""From a trace to machine code: fused on a CPU where that is safe, and otherwise plain."""
+
+import copy
+import io
+import logging
+import os
+import re
+from collections.abc import Hashable
+
+import jax
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jax.stages import Compiled, Lowered, Traced
+
+from pp_bandits.core.fingerprint import fingerprint
+from pp_bandits.core.trees import numbers_digest
+from pp_bandits.core.xla_options import OLDER_GENERATOR, cpu_options
+from pp_bandits.internals.fusing import all_loops_fit, fuse_loops
+
+TESTED_WITH = ((0, 10), (0, 11), (0, 12))
+"""XLA can abort the process on a fused program, so a new JAX must pass tests/test_fusing.py first."""
+_LOG = logging.getLogger("pp_bandits")
+
+
+def may_fuse() -> bool:
+    is_wanted = os.environ.get("PP_BANDITS_FUSE") != "0"
+    return is_wanted and jax.__version_info__[:2] in TESTED_WITH
+
+
+def compile_for_a_cpu(lowered: Lowered, *, fuse: bool) -> Compiled:
+    if not fuse:
+        return lowered.compile(cpu_options())
+    try:
+        return _compile_fused(lowered)
+    except Exception as error:  # Whatever has changed in JAX, the plain program still stands.
+        plain = lowered.compile(cpu_options())
+        _LOG.warning("a program could not be fused, so it may run several times slower: %r", error)
+        return plain
+
+
+def _compile_fused(lowered: Lowered) -> Compiled:
+    module = _copy_of(lowered.compiler_ir())
+    # The older generator's own kernels are not vectorised where they work in place.
+    older_generator = bool(OLDER_GENERATOR) and all_loops_fit(module)
+    links_kernels = jax.__version_info__ >= (0, 12)
+    # The older generator turns a scatter into a loop, and JAX 0.12 links its kernel in.
+    fuse_loops(module, scatters=older_generator or links_kernels, tiles=links_kernels)
+    return _with_module(lowered, module).compile(cpu_options(older_generator=older_generator))
+
+
+def _copy_of(module: ir.Module) -> ir.Module:
+    """JAX keeps the module for other callers, and the plain program may yet be needed."""
+    stored = io.BytesIO()
+    module.operation.write_bytecode(stored)
+    return ir.Module.parse(stored.getvalue(), context=mlir.make_ir_context())
+
+
+def _with_module(lowered: Lowered, module: ir.Module) -> Lowered:
+    twin = copy.copy(lowered)
+    twin._lowering = copy.copy(lowered._lowering)
+    vars(twin._lowering).update(_hlo=module, _executable=None)
+    return twin
+
+
+def batches_lapack(lowered: Lowered) -> bool:
+    """Whether the program hands LAPACK a stack of matrices in one call."""
+    text = lowered.compiler_ir().operation.get_asm(large_elements_limit=0)
+    return bool(re.search(r'@lapack_.*num_batch_dims = "[1-9]', text))
+
+
+def key_of(trace: Traced) -> Hashable:
+    """JAX makes this anew when anything that shapes the trace changes."""
+    return trace.jaxpr
+
+
+def digest_of(trace: Traced) -> str:
+    """A hash of the code and its constants, the same in every process with the same libraries."""
+    closed = trace.jaxpr
+    return fingerprint(closed.jaxpr).digest + numbers_digest(list(closed.consts))
