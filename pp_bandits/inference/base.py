@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bandits.core.contracts import State
 from pp_bandits.core.errors import explained
@@ -16,6 +15,7 @@ from pp_bandits.core.overrides import depth, reset_shortcuts
 from pp_bandits.core.records import Observation
 from pp_bandits.inference.posteriors import Posterior, chance_of_a_repeat
 from pp_bandits.inference.weights import weigh
+from pp_bandits.internals.reading import reads_argument
 from pp_bandits.kernels.random import fork, key_shape, seed_key
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
@@ -299,8 +299,7 @@ class Drawn(Posterior):
 
     @property
     def most_draws(self) -> float:  # type: ignore[override]
-        jaxpr = jax.make_jaxpr(lambda key: self.draw(key))(key_shape()).jaxpr
-        return math.inf if dce_jaxpr(jaxpr, [True])[1][-1] else 1
+        return math.inf if reads_argument(self.draw, key_shape()) else 1
 
     @property
     def effective_draws(self) -> Array:

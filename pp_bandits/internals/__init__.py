@@ -1,1 +1,1 @@
-"""All that reaches into JAX or XLA, behind plain functions. A new JAX can break only this folder."""
+"""All that reaches into JAX or XLA, behind plain functions, so a new JAX can break only this."""

@@ -18,7 +18,7 @@ from pp_bandits.core.xla_options import OLDER_GENERATOR, cpu_options
 from pp_bandits.internals.fusing import all_loops_fit, fuse_loops
 
 TESTED_WITH = ((0, 10), (0, 11), (0, 12))
-"""XLA can abort the process on a fused program, so a new JAX must pass tests/test_fusing.py first."""
+"""XLA can abort the process on a fused program, so a JAX must first pass test_fusing.py."""
 _LOG = logging.getLogger("pp_bandits")
 
 

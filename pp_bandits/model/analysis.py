@@ -5,7 +5,6 @@ Probing at a few points would miss a term that is nonlinear only far from them.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,13 @@ _LINEAR = {
 }
 
 
-def _equation_degree(equation: Any, inputs: list[float]) -> float:
-    name, params = equation.primitive.name, equation.params
+_Atom = core.Var | core.Literal
+Degrees = dict[_Atom, float]
+
+
+def _equation_degree(equation: core.JaxprEqn, inputs: list[float]) -> float:
+    name = equation.primitive.name
+    params = equation.params
     if not any(inputs) or name in _LINEAR:
         return max(inputs, default=0)
     if name in ("mul", "dot_general"):
@@ -35,11 +39,11 @@ def _equation_degree(equation: Any, inputs: list[float]) -> float:
     return math.inf
 
 
-def _read(known: dict[Any, float], atoms: Sequence[Any]) -> list[float]:
+def _read(known: Degrees, atoms: Sequence[_Atom]) -> list[float]:
     return [0 if isinstance(atom, core.Literal) else known.get(atom, 0) for atom in atoms]
 
 
-def degrees(jaxpr: Any, given: dict[Any, float]) -> dict[Any, float]:
+def degrees(jaxpr: core.Jaxpr, given: Degrees) -> Degrees:
     """Each variable's degree, from those `given`. Other inputs are constants."""
     known = dict(given)
     for equation in jaxpr.eqns:
@@ -52,11 +56,12 @@ def degrees(jaxpr: Any, given: dict[Any, float]) -> dict[Any, float]:
     return known
 
 
-def _output_degrees(jaxpr: Any, input_degrees: Sequence[float]) -> list[float]:
-    return _read(degrees(jaxpr, dict(zip(jaxpr.invars, input_degrees, strict=True))), jaxpr.outvars)
+def _output_degrees(jaxpr: core.Jaxpr, input_degrees: Sequence[float]) -> list[float]:
+    given: Degrees = dict(zip(jaxpr.invars, input_degrees, strict=True))
+    return _read(degrees(jaxpr, given), jaxpr.outvars)
 
 
-def degree(function: Callable[..., Any], first: Any, *others: Any) -> float:
+def degree(function: Callable[..., object], first: object, *others: object) -> float:
     """An upper bound on the degree in the array `first`: 0 if constant, inf if no polynomial."""
     jaxpr = jax.make_jaxpr(lambda *args: function(*args))(first, *others).jaxpr
     return max(_output_degrees(jaxpr, [1] + [0] * (len(jaxpr.invars) - 1)), default=0)
