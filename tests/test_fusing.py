@@ -126,19 +126,32 @@ def new_trace():
     return jax.jit(lambda *arguments: many_small_steps(*arguments)).trace(*SMALL)
 
 
+def with_large_buffers(a, turns):
+    def turn(t, state):
+        b, firsts, seconds = state
+        b = many_small_steps(b, 1)
+        return b, firsts.at[t].set(b[0]), seconds.at[t].set(b[1])
+
+    buffer = jnp.zeros((20_000, 4))
+    return jnp.stack(lax.fori_loop(0, turns, turn, (a, buffer, buffer + 1))[1:])
+
+
 @NEEDS_FUSING
-def test_fusing_pays(monkeypatch):
+@pytest.mark.parametrize("program", [many_small_steps, with_large_buffers])
+def test_fusing_pays(program, monkeypatch):
     """XLA leaves the mark on a call that it declines to fuse, so only the time tells."""
+    results = []
 
     def seconds():
-        compiled = compile_(new_trace())
+        compiled = compile_(jax.jit(program).trace(*SMALL))
         start = time.process_time()
-        compiled(SMALL[0], 2000).block_until_ready()
+        results.append(np.asarray(compiled(SMALL[0], 2000)))
         return time.process_time() - start
 
     fused = seconds()
     monkeypatch.setenv("PP_BANDITS_FUSE", "0")
     assert fused < seconds() / 1.5
+    assert np.allclose(*results, atol=1e-5)
 
 
 def assert_plain(trace):

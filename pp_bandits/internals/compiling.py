@@ -44,7 +44,7 @@ def _compile_fused(lowered: Lowered) -> Compiled:
     older_generator = bool(OLDER_GENERATOR) and all_loops_fit(module)
     links_kernels = jax.__version_info__ >= (0, 12)
     # The older generator turns a scatter into a loop, and JAX 0.12 links its kernel in.
-    fuse_loops(module, scatters=older_generator or links_kernels, tiles=links_kernels)
+    fuse_loops(module, scatters=older_generator or links_kernels, may_decline=links_kernels)
     return _with_module(lowered, module).compile(cpu_options(older_generator=older_generator))
 
 

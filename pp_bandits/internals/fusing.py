@@ -5,11 +5,12 @@ they do. It makes one kernel of a tiny loop, by moving it into a marked call tha
 This does the same for a program that needs nothing from XLA's runtime, whatever its size, or else
 for each such loop in it.
 
-From JAX 0.12, XLA may decline a marked call. To see why, set `TF_CPP_MIN_LOG_LEVEL=0` and
-`TF_CPP_VMODULE=thunk_emitter=3`.
+From JAX 0.12, XLA may decline a marked call in silence. Two of its reasons are taken away here. To
+see any other, set `TF_CPP_MIN_LOG_LEVEL=0` and `TF_CPP_VMODULE=thunk_emitter=3`.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +19,11 @@ from jax.extend.mlir.dialects import func, stablehlo
 
 from pp_bandits.internals.products import is_large_product, keep_from_eigen
 
-_MARK = {"xla_cpu_small_call": "true", "inlineable": "false"}
+_KEPT = {"inlineable": "false"}
+_FUSED = {"xla_cpu_small_call": "true"} | _KEPT
+_TOUCHES_A_PART = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter")
+LARGE_BUFFER = 2**14
+"""In entries. Four of these make the 256 KiB from which XLA counts a kernel as heavy."""
 _NEEDS_THE_RUNTIME = (
     *("custom_call", "select_and_scatter", "sort", "top_k", "fft", "convolution"),
     *("cholesky", "triangular_solve", "ragged_dot", "rng", "composite"),
@@ -46,21 +51,23 @@ def all_loops_fit(module: ir.Module) -> bool:
     return all(map(fits, _outermost(module.operation, "stablehlo.while")))
 
 
-def fuse_loops(module: ir.Module, *, scatters: bool, tiles: bool) -> None:
+def fuse_loops(module: ir.Module, *, scatters: bool, may_decline: bool) -> None:
     """Rewrite a StableHLO module in place: as a whole, or else its outermost such loops.
 
-    `scatters` says that the compiler can have a scatter within a kernel, and `tiles` that it can
-    have a product of matrices there only in tiles.
+    `scatters` says that the compiler can have a scatter within a kernel, and `may_decline` that it
+    is one that looks for reasons not to fuse.
     """
     refused = _NEEDS_THE_RUNTIME if scatters else (*_NEEDS_THE_RUNTIME, "scatter")
     parts = _parts_to_fuse(module, _fitting(module, refused))
+    within = _reached_from([step for part in parts for step in part], module) if may_decline else []
     with module.context:
         for number, part in enumerate(parts):
             _outline(part, module, f"fused_loop{number}")
-        if parts and tiles:
-            for product in list(_outermost(module.operation, "stablehlo.dot_general")):
-                if not is_large_product(product):
-                    keep_from_eigen(product)
+        for number, operation in enumerate(within):
+            if operation.name == "stablehlo.dot_general":
+                keep_from_eigen(operation)
+            elif _touches_a_large_buffer(operation):
+                _set_apart(operation, module, f"set_apart{number}")
 
 
 def _parts_to_fuse(module: ir.Module, fits: Fits) -> list[list[ir.Operation]]:
@@ -119,15 +126,12 @@ def _outline(steps: list[ir.Operation], module: ir.Module, name: str) -> None:
             types = [value.type for value in (*outputs, spare)]
             packed = stablehlo.tuple([*inputs, spare])
             call = func.CallOp(types, name, [packed])
-        mark: dict[str, ir.Attribute] = {key: ir.StringAttr.get(_MARK[key]) for key in _MARK}
-        call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(mark)
+        _mark(call, _FUSED)
         for index, uses in enumerate(outputs.values()):
             for use in uses:
                 use.read_instead(call.results[index])
 
-        with ir.InsertionPoint(module.body):
-            define: Any = func.FuncOp  # Its type stub is that of another class.
-            body = define(name, ([packed.type], types), visibility="private").add_entry_block()
+        body = _define(module, name, [packed.type], types)
         with ir.InsertionPoint(body):
             parameter = body.arguments[0]
             for index, uses in enumerate(inputs.values()):
@@ -137,6 +141,50 @@ def _outline(steps: list[ir.Operation], module: ir.Module, name: str) -> None:
             for step in steps:
                 body.append(step)
             func.ReturnOp([*outputs, stablehlo.get_tuple_element(parameter, len(inputs))])
+
+
+def _touches_a_large_buffer(operation: ir.Operation) -> bool:
+    if operation.name.removeprefix("stablehlo.") not in _TOUCHES_A_PART:
+        return False
+    return math.prod(ir.RankedTensorType(operation.operands[0].type).shape) >= LARGE_BUFFER
+
+
+def _set_apart(operation: ir.Operation, module: ir.Module, name: str) -> None:
+    """Move it into a call of its own, which is still fused with the rest.
+
+    XLA declines to fuse a loop with two heavy kernels that could run side by side. It weighs a
+    kernel by its whole buffers, even one that writes a single row, but it does not weigh a call.
+    """
+    operands = list(operation.operands)
+    results = list(operation.results)
+    types = [result.type for result in results]
+    with operation.location:
+        with ir.InsertionPoint(operation):
+            call = func.CallOp(types, name, operands)
+        _mark(call, _KEPT)
+        for old, new in zip(results, call.results, strict=True):
+            old.replace_all_uses_with(new)
+
+        body = _define(module, name, [operand.type for operand in operands], types)
+        for position, parameter in enumerate(body.arguments):
+            operation.operands[position] = parameter
+        with ir.InsertionPoint(body):
+            body.append(operation)
+            func.ReturnOp(results)
+
+
+def _define(
+    module: ir.Module, name: str, parameters: list[ir.Type], results: list[ir.Type]
+) -> ir.Block:
+    """The empty body of a new function."""
+    function: Any = func.FuncOp  # Its type stub is that of another class.
+    with ir.InsertionPoint(module.body):
+        return function(name, (parameters, results), visibility="private").add_entry_block()
+
+
+def _mark(call: func.CallOp, marks: dict[str, str]) -> None:
+    attributes: dict[str, ir.Attribute] = {key: ir.StringAttr.get(marks[key]) for key in marks}
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(attributes)
 
 
 def _inputs(steps: list[ir.Operation]) -> dict[ir.Value, list[_Use]]:
@@ -175,6 +223,27 @@ def _outputs(steps: list[ir.Operation]) -> dict[ir.Value, list[_Use]]:
             if outer := [use for use in uses if is_outside(use.operation)]:
                 outputs[result] = outer
     return outputs
+
+
+def _reached_from(steps: list[ir.Operation], module: ir.Module) -> list[ir.Operation]:
+    """The steps, and every operation that they hold or call, once each."""
+    functions = ir.SymbolTable(module.operation)
+    reached = []
+
+    @functools.cache
+    def visit_function(name: str) -> None:
+        visit(functions[name].operation)
+
+    def visit(operation: ir.Operation) -> None:
+        reached.append(operation)
+        if operation.name == "func.call":
+            visit_function(_callee(operation))
+        for child in _children(operation):
+            visit(child)
+
+    for step in steps:
+        visit(step)
+    return reached
 
 
 def _outermost(parent: ir.Operation, name: str) -> Iterator[ir.Operation]:
