@@ -7,17 +7,20 @@ to `upper`. One seed gives no interval: those are then NaN.
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 from scipy import special
 
 from pp_bandits.core import validate
 from pp_bandits.core.records import ENDINGS
 
+Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 
-def with_dims(runs: Any, *dims: str) -> Any:
+
+def with_dims(runs: Labelled, *dims: str) -> Labelled:
     """Put back any of these dimensions that selecting one policy or one seed took away."""
     return runs.expand_dims([dim for dim in dims if dim not in runs.dims])
 
@@ -26,7 +29,7 @@ def over_seeds(values: xr.DataArray) -> xr.Dataset:
     """The mean over seeds of any quantity, with its standard error and a 95% t interval.
 
     Args:
-        values: Any array with a `seed` dimension, `(seed, ...)`. NaN entries are left out.
+        values: xr.DataArray array with a `seed` dimension, `(seed, ...)`. NaN entries are left out.
 
     Returns:
         `mean`, `se`, `lower` and `upper`, over the other dimensions. With one seed, all but
@@ -34,7 +37,8 @@ def over_seeds(values: xr.DataArray) -> xr.Dataset:
     """
     values = with_dims(values, "seed").astype(np.float64)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        n, mean = values.count("seed"), values.mean("seed")
+        n = values.count("seed")
+        mean = values.mean("seed")
         se = values.std("seed", ddof=1) / np.sqrt(n)
     half = se * special.stdtrit(n - 1, 0.975)
     return xr.Dataset({"mean": mean, "se": se, "lower": mean - half, "upper": mean + half})
@@ -151,15 +155,15 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
         Then the share of each ending: `superiority`, `futility`, `equivalence` and `limit`;
         `control beaten`, in which some arm took the first control's place, however the trial then
         ended; the size's percentiles `size 10%`, `size 50%` and `size 90%`; and the `bias` and the
-        `rmse` of the chosen arm's estimate.
+        `rmse` of the chosen arm's estimate. What a policy lacks, such as a control, is NaN.
     """
     if "right_winner" not in runs:
         raise ValueError("these runs have no pb.Trial among their policies")
     declared = (runs["winner"] >= 0).where(runs["winner"].notnull())
-    found = {"winner": declared, "right winner": runs["right_winner"], "size": runs["size"]}
+    of_runs = {"winner": declared, "right winner": runs["right_winner"], "size": runs["size"]}
     for arm in runs["arm_name"].values:
-        found[f"share of {arm}"] = runs["pulls"].sel(arm_name=arm, drop=True) / runs["size"]
-    summaries = {name: over_seeds(values) for name, values in found.items()}
+        of_runs[f"share of {arm}"] = runs["pulls"].sel(arm_name=arm, drop=True) / runs["size"]
+    summaries = {name: over_seeds(values) for name, values in of_runs.items()}
     if "ending" in runs:  # Runs that were stored before format 3 have none.
         ending = runs["ending"]
         summaries |= {e: over_seeds((ending == e).where(ending != "")) for e in ENDINGS[1:]}
@@ -182,13 +186,13 @@ def _percentile(values: xr.DataArray, level: float) -> xr.Dataset:
     values = with_dims(values, "seed")
     reach = 1.96 * np.sqrt(level * (1 - level) / values.sizes["seed"])
     levels = np.clip([level, level - reach, level + reach], 0, 1)
-    found = values.quantile(levels, "seed", method="inverted_cdf")
-    mean, lower, upper = (found.isel(quantile=at, drop=True) for at in range(3))
+    quantiles = values.quantile(levels, "seed", method="inverted_cdf")
+    mean, lower, upper = (quantiles.isel(quantile=at, drop=True) for at in range(3))
     lower, upper = (end.where(values.count("seed") > 1) for end in (lower, upper))
     return xr.Dataset({"mean": mean, "se": (upper - lower) / 3.92, "lower": lower, "upper": upper})
 
 
-def sliding(runs: xr.Dataset, total: str, window: int, at: Any) -> xr.Dataset:
+def sliding(runs: xr.Dataset, total: str, window: int, at: NDArray[np.int_]) -> xr.Dataset:
     """A running total's rate in the `window` steps up to each of the steps in positions `at`.
 
     A window is widened to start at a recorded step; `width` gives its length.
@@ -197,7 +201,7 @@ def sliding(runs: xr.Dataset, total: str, window: int, at: Any) -> xr.Dataset:
     ends = steps[at + 1]
     starts = steps[np.searchsorted(steps, ends - window, side="right").clip(1) - 1]
 
-    def rise(values: Any) -> xr.DataArray:
+    def rise(values: xr.DataArray) -> xr.DataArray:
         before = values.reindex(step=starts, fill_value=0).assign_coords(step=ends)
         return values.sel(step=ends).astype(np.float64) - before
 
@@ -206,10 +210,10 @@ def sliding(runs: xr.Dataset, total: str, window: int, at: Any) -> xr.Dataset:
     return over_seeds(rates).assign_coords(width=("step", ends - starts))
 
 
-def _played(runs: xr.Dataset) -> Any:
+def _played(runs: xr.Dataset) -> xr.DataArray:
     """The rounds played by each step; a trial that has stopped plays no more."""
     steps = runs["step"].copy(data=runs["step"].values).rename("played")
-    return np.minimum(steps, runs["size"]) if "right_winner" in runs else steps
+    return xr.ufuncs.minimum(steps, runs["size"]) if "right_winner" in runs else steps
 
 
 def _rates(runs: xr.Dataset, total: str, edges: Sequence[int] | None) -> xr.DataArray:
@@ -218,7 +222,7 @@ def _rates(runs: xr.Dataset, total: str, edges: Sequence[int] | None) -> xr.Data
     return _rises(runs[total], edges) / played.where(played > 0)
 
 
-def _rises(total: Any, edges: Sequence[int] | None) -> xr.DataArray:
+def _rises(total: xr.DataArray, edges: Sequence[int] | None) -> xr.DataArray:
     if edges is None:
         return total.isel(step=-1, drop=True).astype(np.float64)
     if len(edges) < 2 or (np.diff(edges) <= 0).any():

@@ -1,16 +1,18 @@
 """Gather batches into one xarray Dataset."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike, NDArray
 
 from pp_bandits.core.records import ENDINGS, REASONS
 
+T = TypeVar("T")
 Batch = dict[str, Any]
 """Arrays whose first axis is the seed, by group and name, as a loop returns them."""
 
@@ -23,6 +25,8 @@ AXES = {
     "judged": ("policy", "seed", "checkpoint"),
 }
 _WORDS = {"ending": ENDINGS, "dropped_for": REASONS}
+_COUNTED_FROM_NOTHING = ("health", "judged")
+"""In these groups, a count or a truth that a policy lacks is 0 or False. Elsewhere it is NaN."""
 _COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settings")
 
 
@@ -53,15 +57,17 @@ class Layout:
 
 def axes_of(group: str, name: str, rank: int) -> tuple[str, ...]:
     """Of a variable that has `rank` axes in a batch, where it has none for the policy."""
-    inner = rank - len(AXES[group]) + ("policy" in AXES[group])
-    if name != "x" and name != "available" and group in ("round", "truth"):
-        return *AXES[group], *(f"{name}_dim_{axis}" for axis in range(inner))
+    usual = AXES[group]
+    n_inner = rank - len([axis for axis in usual if axis != "policy"])
+    if name == "x":
+        return *usual, *["feature"] * n_inner
+    if group in ("round", "truth") and name != "available":
+        return *usual, *(f"{name}_dim_{axis}" for axis in range(n_inner))
     is_by_parameter = group == "judged" and not name.endswith("p_best")
-    last = "feature" if name == "x" else "parameter" if is_by_parameter else "arm_name"
-    return *AXES[group], *[last] * inner
+    return *usual, *["parameter" if is_by_parameter else "arm_name"] * n_inner
 
 
-def batch_axes(group: str, name: str, values: Any) -> list[str]:
+def batch_axes(group: str, name: str, values: NDArray[Any]) -> list[str]:
     return [axis for axis in axes_of(group, name, values.ndim) if axis != "policy"]
 
 
@@ -79,77 +85,121 @@ def check_names(swept: Iterable[str], batches: Iterable[Batch]) -> None:
             raise ValueError(f"runs already record {name!r}; give that entry another name")
 
 
+def joined(ours: dict[str, T], theirs: dict[str, T]) -> dict[str, T]:
+    """What runs always record, with a part's own entries, which must have other names."""
+    if taken := sorted(set(ours) & set(theirs)):
+        raise ValueError(f"runs already record {taken[0]!r}; give that entry another name")
+    return ours | theirs
+
+
 class Results:
+    """A study's arrays. Each has a row for each cell, or for each point if policies share it."""
+
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.n_points = layout, math.prod(layout.shape)
+        self.layout = layout
+        self.n_points = math.prod(layout.shape)
         self.done = np.zeros((self.n_points * len(layout.policies), len(layout.seeds)), bool)
-        self.arrays: dict[str, dict[str, Any]] = {group: {} for group in AXES}
+        self._arrays: dict[str, dict[str, NDArray[Any]]] = {group: {} for group in AXES}
+        self._rows_given: dict[tuple[str, str], set[int]] = defaultdict(set)
 
     def add(self, cell: int, start: int, batch: Mapping[str, Any]) -> None:
-        span = slice(start, start + len(batch["policy"]["regret"]))
-        layout = self.layout
-        sizes = {"feature": len(layout.feature_names), "arm_name": len(layout.arm_names)}
-        sizes["seed"] = len(layout.seeds)
-        for group, arrays in self.arrays.items():
-            shared = "policy" not in AXES[group]
+        """One cell's runs, for the seeds from position `start` on."""
+        seeds = slice(start, start + len(batch["policy"]["regret"]))
+        for group in AXES:
+            row = self._row(group, cell)
             for name, values in batch.get(group, {}).items():
-                gap = np.nan if values.dtype.kind == "f" and group != "health" else 0
-                if name not in arrays:
-                    axes = batch_axes(group, name, values)
-                    shape = list(map(sizes.get, axes, values.shape))
-                    shape.insert(0, self.n_points if shared else len(self.done))
-                    arrays[name] = np.full(shape, gap, values.dtype)
-                # A count in one cell may be a fraction in another, and an array longer.
-                whole = arrays[name].astype(np.result_type(arrays[name], values), copy=False)
-                if (short := np.subtract(values.shape[1:], whole.shape[2:]).clip(0)).any():
-                    whole = np.pad(whole, [(0, n) for n in (0, 0, *short)], constant_values=gap)
-                at = cell // len(layout.policies) if shared else cell
-                arrays[name], whole[at, span, *map(slice, values.shape[1:])] = whole, values
-        self.done[cell, span] = True
+                whole = self._with_room_for(group, name, values)
+                whole[row, seeds, *map(slice, values.shape[1:])] = values
+                self._arrays[group][name] = whole
+                self._rows_given[group, name].add(row)
+        self.done[cell, seeds] = True
+
+    def health_of(self, cell: int) -> dict[str, NDArray[Any]]:
+        return {kind: counts[cell] for kind, counts in self._arrays["health"].items()}
 
     def dataset(self) -> xr.Dataset:
         """Seeds that no cell has finished are left out, and other unfinished runs are NaN."""
-        layout, swept = self.layout, tuple(self.layout.grid)
-        steps, every = layout.steps, layout.record_every
-
-        def by_cell(values: Any, *axes: str) -> tuple[tuple[str, ...], Any]:
-            policies = [len(layout.policies)] * ("policy" in axes)
-            values = np.asarray(values)
-            values = values.reshape((*layout.shape, *policies, *values.shape[1:]))
-            return (*swept, *axes)[: values.ndim], values
-
+        layout = self.layout
         variables = {
-            name: by_cell(values, *axes_of(group, name, values.ndim - 1))
-            for group, arrays in self.arrays.items()
-            for name, values in arrays.items()
+            name: self._variable(group, name) for group in AXES for name in self._arrays[group]
         }
-        for coded in self.arrays["outcome"].keys() & _WORDS.keys():
-            variables[coded] = variables[coded][0], np.array(_WORDS[coded])[variables[coded][1]]
+        attrs: dict[str, Any] = {"steps": layout.steps, "record_every": layout.record_every}
+        if not layout.grid:
+            attrs = {"environment": layout.environments[0], **attrs}
+        runs = xr.Dataset(variables, self._coordinates(), attrs | layout.attrs)
+        if layout.encoding:
+            runs["x"].attrs["columns"] = layout.encoding
+        return runs if self.done.all() else self._only_finished(runs)
+
+    def _row(self, group: str, cell: int) -> int:
+        return cell if "policy" in AXES[group] else cell // len(self.layout.policies)
+
+    def _with_room_for(self, group: str, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        """A count in one cell may be a fraction in another, and an array longer."""
+        gap = np.nan if values.dtype.kind == "f" and group != "health" else 0
+        whole = self._arrays[group].get(name)
+        if whole is None:
+            whole = np.full(self._shape(group, name, values), gap, values.dtype)
+        whole = whole.astype(np.result_type(whole, values), copy=False)
+        shortfall = np.subtract(values.shape[1:], whole.shape[2:]).clip(0)
+        if shortfall.any():
+            whole = np.pad(whole, [(0, more) for more in (0, 0, *shortfall)], constant_values=gap)
+        return whole
+
+    def _shape(self, group: str, name: str, values: NDArray[Any]) -> list[int]:
+        sizes = {
+            "seed": len(self.layout.seeds),
+            "feature": len(self.layout.feature_names),
+            "arm_name": len(self.layout.arm_names),
+        }
+        n_rows = len(self.done) if "policy" in AXES[group] else self.n_points
+        return [n_rows, *map(sizes.get, batch_axes(group, name, values), values.shape)]
+
+    def _variable(self, group: str, name: str) -> xr.Variable:
+        values = self._arrays[group][name]
+        if group == "outcome" and name in _WORDS:
+            values = np.array(_WORDS[name])[values]
+        elif group not in _COUNTED_FROM_NOTHING and (lacking := self._lacking(group, name)):
+            values = values if values.dtype.kind == "f" else values.astype(float)
+            values[lacking] = np.nan
+        return self._by_cell(values, *axes_of(group, name, values.ndim - 1))
+
+    def _lacking(self, group: str, name: str) -> list[int]:
+        """The rows that have runs, but no such variable in them."""
+        begun = {self._row(group, int(cell)) for cell in np.flatnonzero(self.done.any(1))}
+        return sorted(begun - self._rows_given[group, name])
+
+    def _by_cell(self, rows: ArrayLike, *axes: str) -> xr.Variable:
+        """With the first axis unfolded into the grid's, and the policy if that is among `axes`."""
+        layout = self.layout
+        cells = (*layout.shape, len(layout.policies)) if "policy" in axes else layout.shape
+        values = np.asarray(rows)
+        values = values.reshape((*cells, *values.shape[1:]))
+        return xr.Variable((*layout.grid, *axes)[: values.ndim], values)
+
+    def _coordinates(self) -> dict[str, Any]:
+        layout = self.layout
+        every = layout.record_every
         coords: dict[str, Any] = {
             **layout.grid,
             "policy": layout.policies,
             "seed": np.asarray(layout.seeds, np.int64),
-            "step": np.append(np.arange(every, steps, every), steps),
+            "step": np.append(np.arange(every, layout.steps, every), layout.steps),
             "feature": np.array(layout.feature_names, str),
             "arm_name": layout.arm_names,
-            "path": by_cell(layout.paths, "policy"),
-            "settings": by_cell(layout.settings, "policy"),
+            "path": self._by_cell(layout.paths, "policy"),
+            "settings": self._by_cell(layout.settings, "policy"),
         }
         if layout.checkpoints:
             coords |= {"checkpoint": layout.checkpoints, "parameter": list(layout.parameters)}
             coords["parameter_arm"] = "parameter", list(layout.parameters.values())
-        attrs: dict[str, Any] = {"steps": steps, "record_every": every}
-        if swept:
-            coords["environment"] = by_cell(layout.environments)
-        else:
-            attrs = {"environment": layout.environments[0], **attrs}
-        runs = xr.Dataset(variables, coords, attrs | layout.attrs)
-        if layout.encoding:
-            runs["x"].attrs["columns"] = layout.encoding
-        if self.done.all():
-            return runs
+        if layout.grid:
+            coords["environment"] = self._by_cell(layout.environments)
+        return coords
+
+    def _only_finished(self, runs: xr.Dataset) -> xr.Dataset:
         started = self.done.any(0)
-        finished = xr.DataArray(xr.Variable(*by_cell(self.done[:, started], "policy", "seed")))
+        finished = xr.DataArray(self._by_cell(self.done[:, started], "policy", "seed"))
         runs = runs.isel(seed=started)
         for name, values in runs.data_vars.items():
             known = finished if "policy" in values.dims else finished.any("policy")
