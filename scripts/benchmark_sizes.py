@@ -16,7 +16,9 @@ from timing import Row, best_times, limit, timed
 import pp_bandits as pb
 from pp_bandits.execute.compiled import executable
 from pp_bandits.run.learner import prepare
-from pp_bandits.run.loop import Loop, prepare_environment
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder
+from pp_bandits.run.tracing import prepare_environment
 
 
 def logistic(n_arms: int = 3, n_features: int = 6) -> dict[str, pb.Policy]:
@@ -99,7 +101,7 @@ def ten_times(what: str, *sizes: tuple[int, int, int, int]) -> Row:
         policies = logistic(n_arms, n_features)
         run = functools.partial(pb.simulate, env, policies, steps=steps, seeds=seeds)
         data, problem = prepare_environment(env, steps)
-        loop = Loop(data, prepare(policies["ts"], problem).learner, steps, 1, 0)
+        loop = Loop(data, prepare(policies["ts"], problem).learner, Recorder(steps))
         return run, run().nbytes + executable(loop, np.zeros(1, np.uint32)).bytes_needed()
 
     (small, before), (large, after) = (job(*size) for size in sizes)

@@ -71,9 +71,21 @@ def test_imports_point_one_way_with_no_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_only_clusters_touch_jaxs_private_modules():
-    assert [f.name for f in PACKAGE.rglob("*.py") if "jax._src" in f.read_text()] == ["cluster.py"]
-    top_level = ast.parse((PACKAGE / "execute" / "cluster.py").read_text()).body
+INSIDES = re.compile(
+    r"jax\._src|jax\.extend|jax\.interpreters|jaxlib\.|from jax import .*\b(extend|interpreters)"
+    r"|_jaxpr|\.jaxpr|compiler_ir|compiler_options|[\"']xla_"
+)
+
+
+def test_only_one_folder_touches_jaxs_insides():
+    files = [file for file in PACKAGE.rglob("*.py") if INSIDES.search(file.read_text())]
+    assert {file.parent.name for file in files} == {"internals"}, files
+
+
+def test_only_clusters_need_jaxs_private_modules():
+    file = PACKAGE / "internals" / "coordinator.py"
+    assert [each for each in PACKAGE.rglob("*.py") if "jax._src" in each.read_text()] == [file]
+    top_level = ast.parse(file.read_text()).body
     assert not [n for n in top_level if isinstance(n, ast.ImportFrom) and "_src" in n.module]
 
 

@@ -23,15 +23,18 @@ from pp_bandits.core.trees import Packed
 from pp_bandits.core.xla_options import FOR_A_CPU, known_options
 from pp_bandits.execute import batches, compiled
 from pp_bandits.execute.compiled import call, executable
-from pp_bandits.run.learner import Streams, prepare
-from pp_bandits.run.loop import Loop, prepare_environment
+from pp_bandits.run.learner import prepare
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder
+from pp_bandits.run.streams import Streams
+from pp_bandits.run.tracing import prepare_environment
 
 DOSE_POLICY = thompson(pb.models.Logistic(3, 6))
 
 
 def loop_of(policy, env, steps=64):
     data, problem = prepare_environment(env, steps)
-    return Loop(data, prepare(policy, problem).learner, steps, steps, 0)
+    return Loop(data, prepare(policy, problem).learner, Recorder(steps, steps))
 
 
 def trace_of(*arguments):
@@ -86,6 +89,19 @@ def test_a_conjugate_run_never_waits_for_the_host(alpha):
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("delay", [0, 3, 64])
+@pytest.mark.parametrize("stops", [(), (0, 10, 21, 64), tuple(range(65))])
+def test_nor_does_it_with_a_delay_or_with_stops(delay, stops):
+    every = 1 if len(stops) > 4 else 7
+    policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), every)
+    env, problem = prepare_environment(pb.envs.Bernoulli([0.4, 0.5]), 64)
+    inspect = (lambda state, key: state.rows.count) if stops else None
+    learner = prepare(policy, problem, late=delay > 0, inspect=inspect).learner
+    loop = Loop(env, learner, Recorder(64, stops=stops), delay=delay)
+    assert not waits_in(jax.make_jaxpr(loop)(np.arange(4, dtype=np.uint32)).jaxpr)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("name", ALL)
 def test_between_refits_no_part_waits_for_the_host(name):
     loop = loop_of(*ALL[name])
@@ -99,7 +115,7 @@ def test_between_refits_no_part_waits_for_the_host(name):
         return loop.learner.observe(state, row)
 
     seeds = np.arange(4, dtype=np.uint32)
-    states = jax.eval_shape(jax.vmap(lambda seed: loop.learner.start(Streams.of(seed))), seeds)
+    states = jax.eval_shape(jax.vmap(lambda seed: loop.learner.init(Streams.of(seed))), seeds)
     assert not waits_in(jax.make_jaxpr(jax.vmap(step))(states, seeds).jaxpr)
 
 
@@ -166,7 +182,7 @@ def test_5000_logistic_steps_wait_for_the_host_at_most_9000_times(monkeypatch):
     for loop in (each for each in loops if each.primitive.name == "while"):
         assert any("callback" in e.primitive.name for e in loop.params["body_jaxpr"].jaxpr.eqns)
     seeds = np.arange(64, dtype=np.uint32)
-    runs = executable(loop_of(DOSE_POLICY, pb.envs.Dose(), 5000), seeds)(seeds)[0]["policy"]
+    runs = executable(loop_of(DOSE_POLICY, pb.envs.Dose(), 5000), seeds)(seeds)[0].records["policy"]
     jax.effects_barrier()
     jax.clear_caches()
     print(len(turns), "turns")

@@ -14,7 +14,9 @@ from numpyro.infer.autoguide import AutoNormal
 import pp_bandits as pb
 from pp_bandits.core.trees import identity
 from pp_bandits.run.learner import prepare
-from pp_bandits.run.loop import Loop, prepare_environment
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder
+from pp_bandits.run.tracing import prepare_environment
 
 LINEAR, LOGISTIC = pb.models.Linear(3, 2), pb.models.Logistic(3, 2)
 BETA = pb.models.BetaBernoulli(3)
@@ -80,11 +82,10 @@ def test_no_built_in_leans_on_a_silent_promotion(name):
     policy, env = CASES[name]
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         data, problem = prepare_environment(env, 64)
-        loop = Loop(
-            data, prepare(policy, problem, late=True).learner, 64, 1, 4, delay=3, as_trial=True
-        )
+        learner = prepare(policy, problem, late=True).learner
+        loop = Loop(data, learner, Recorder(64, as_trial=True), propensity_draws=4, delay=3)
         runs, _ = jax.eval_shape(loop, np.arange(2, dtype=np.uint32))
-    assert runs["policy"]["regret"].dtype == np.float32
+    assert runs.records["policy"]["regret"].dtype == np.float32
 
 
 @pytest.mark.long

@@ -18,7 +18,9 @@ from pp_bandits.core.trees import Packed
 from pp_bandits.execute.compiled import call
 from pp_bandits.internals.compiling import batches_lapack
 from pp_bandits.run.learner import prepare
-from pp_bandits.run.loop import Loop, prepare_environment
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder
+from pp_bandits.run.tracing import prepare_environment
 
 ARMS = pb.envs.Bernoulli([0.6, 0.2, 0.9])
 BETA = thompson(pb.models.BetaBernoulli(3), pb.Conjugate(), refit_every=1)
@@ -295,7 +297,7 @@ def test_several_local_devices_give_the_runs_of_one(whole_study, tmp_path):
 @pytest.mark.parametrize("model", [pb.models.Logistic(3, 30), pb.models.Ordinal(3, 30)])
 def test_fits_make_no_batched_lapack_call_since_those_can_deadlock(model):
     env, problem = prepare_environment(pb.envs.Gaussian(np.zeros((3, 30))), 20)
-    loop = Loop(env, prepare(thompson(model), problem).learner, 20, 20, 0)
+    loop = Loop(env, prepare(thompson(model), problem).learner, Recorder(20, 20))
     lowered = call.lower(Packed.of(loop), np.arange(16, dtype=np.uint32))
     assert not batches_lapack(lowered)
 

@@ -19,7 +19,8 @@ def progress_of(total: int, done: int, is_shown: bool) -> Iterator[Callable[[int
 
     def advance(count: int) -> None:
         nonlocal done
-        before, done = done, done + count
+        before = done
+        done += count
         if LINES * done // total > LINES * before // total:
             print(f"{done:,} of {total:,} runs", file=sys.stderr, flush=True)
 

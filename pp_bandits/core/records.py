@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import DTypeLike, NDArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,9 +158,11 @@ REASONS = "", "inferiority", "futility", "equivalence"
 
 COLUMNS = {column.name: column.metadata for column in fields(Observation)}
 """A row's columns. Logs, buffers and compiled programs all take them from here."""
+Columns = dict[str, NDArray[Any]]
+"""Rows on the host, with an array for each of `COLUMNS`."""
 
 
-def blank_rows(n_features: int, *length: int, dtype: Any = None) -> Observation:
+def blank_rows(n_features: int, *length: int, dtype: DTypeLike | None = None) -> Observation:
     """Rows of zeros, by default in the working precision; without a length, one row."""
     dtype = dtype or jax.dtypes.canonicalize_dtype(float)
     columns: dict[str, Any] = {
@@ -169,7 +172,9 @@ def blank_rows(n_features: int, *length: int, dtype: Any = None) -> Observation:
     return Observation(**columns)
 
 
-def padded_rows(columns: Mapping[Any, Any], length: int, dtype: Any = None) -> Observation:
+def padded_rows(
+    columns: Mapping[Any, Any], length: int, dtype: DTypeLike | None = None
+) -> Observation:
     """A log's columns, followed by zeros."""
     rows = blank_rows(np.shape(columns["x"])[1], length, dtype=dtype)
     for name, column in vars(rows).items():
@@ -177,5 +182,5 @@ def padded_rows(columns: Mapping[Any, Any], length: int, dtype: Any = None) -> O
     return rows
 
 
-def row_at(rows: Observation, index: Any) -> Observation:
+def row_at(rows: Observation, index: Array | int) -> Observation:
     return jax.tree.map(lambda column: column[index], rows)

@@ -1,43 +1,57 @@
 """Advance a fixed number of runs in lockstep, on any of the local devices."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
-from pp_bandits.core.runtime import active_device, on_cpu
+from pp_bandits.core.runtime import Device, active_device, on_cpu
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.resources import free_bytes
 
 CPU_BATCH_BYTES = 2**26
+STEADY_LANES = 16
+"""On a CPU, this many lanes are kept even for fewer seeds."""
 GPU_LANES = 16384
 WORKING_COPIES = 4
 USABLE_SHARE = 0.8
 
+OfEach = TypeVar("OfEach")
+OfFirst = TypeVar("OfFirst")
 
-def size_in_bytes(tree: Any) -> int:
+
+def size_in_bytes(tree: object) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def choose_lanes(lanes: int, seeds_a_worker: int, bytes_a_run: int, batch_size: int | None) -> int:
     """How many runs advance in lockstep.
 
-    On a CPU, a policy with 16 lanes or fewer gets the same width whatever seeds are asked for, and
-    so the same machine code and the same rounding.
+    On a CPU, a policy with `STEADY_LANES` or fewer gets the same width whatever seeds are asked
+    for, and so the same machine code and the same rounding.
     """
-    wanted = 1 << (min(seeds_a_worker, batch_size or seeds_a_worker) - 1).bit_length()
+    wanted = _power_of_two_above(min(seeds_a_worker, batch_size or seeds_a_worker))
     if on_cpu():
-        most = min(lanes, CPU_BATCH_BYTES // bytes_a_run, max(16, wanted))
+        most = min(lanes, CPU_BATCH_BYTES // bytes_a_run, max(STEADY_LANES, wanted))
     else:
         room = free_bytes(active_device()) // (2 * WORKING_COPIES * bytes_a_run)
         most = min(wanted, batch_size or GPU_LANES, room)
-    return 1 << max(1, most).bit_length() - 1
+    return _power_of_two_below(most)
 
 
-def _lanes_that_fit(function: Any, lanes: int, device: Any) -> int:
+def _power_of_two_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _power_of_two_below(number: int) -> int:
+    return 1 << (max(1, number).bit_length() - 1)
+
+
+def _lanes_that_fit(function: Callable[[Array], object], lanes: int, device: Device) -> int:
     """Temporaries can outweigh a run's state many times, and only the compiler knows them."""
     room = USABLE_SHARE * free_bytes(device)
     while True:
@@ -49,20 +63,25 @@ def _lanes_that_fit(function: Any, lanes: int, device: Any) -> int:
                 f"one run needs {needed / 1e9:,.2f} GB on the device, which is not free; use fewer "
                 "steps, a larger record_every or the CPU"
             )
-        lanes = 1 << max(1, int(lanes * room / needed)).bit_length() - 1
+        lanes = _power_of_two_below(int(lanes * room / needed))
 
 
-class Batches:
+class Batches(Generic[OfEach, OfFirst]):
     """`function(seeds)` gives arrays over seeds, and something about the first of them alone."""
 
-    def __init__(self, function: Any, lanes: int, devices: Sequence[Any]) -> None:
-        if not on_cpu():
-            lanes = _lanes_that_fit(function, lanes, devices[0])
-        seeds = np.zeros(lanes, np.uint32)
+    def __init__(
+        self,
+        function: Callable[[Array], tuple[OfEach, OfFirst]],
+        lanes: int,
+        devices: Sequence[Device],
+    ) -> None:
+        self.lanes = lanes if on_cpu() else _lanes_that_fit(function, lanes, devices[0])
+        seeds = np.zeros(self.lanes, np.uint32)
         self._on = {each: executable(function, seeds, device=each) for each in set(devices)}
-        self.lanes, self.results = lanes, self._on[devices[0]].results[0]
+        self.results: OfEach = self._on[devices[0]].results[0]
+        """With a shape and a type in place of each array."""
 
-    def __call__(self, seeds: NDArray[np.uint32], device: Any) -> tuple[Any, Any]:
+    def __call__(self, seeds: NDArray[np.uint32], device: Device) -> tuple[OfEach, OfFirst]:
         starts = range(0, len(seeds), self.lanes)
         padded = (np.resize(seeds[start : start + self.lanes], self.lanes) for start in starts)
         parts, firsts = zip(*map(self._on[device], padded), strict=True)

@@ -3,7 +3,6 @@
 import secrets
 import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,12 +14,13 @@ from numpy.typing import ArrayLike, NDArray
 from pp_bandits.analyse.fit import Request, fit_as_asked
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Policy
-from pp_bandits.core.digits import LARGEST_FEATURE, in_float64, outgrows_float32
+from pp_bandits.core.digits import Precision, has_outgrown, working_in
 from pp_bandits.core.records import (
     COLUMNS,
     ENDINGS,
     REASONS,
     Choice,
+    Columns,
     Problem,
     blank_rows,
     padded_rows,
@@ -37,7 +37,8 @@ from pp_bandits.run.learner import Prepared, prepare
 from pp_bandits.run.requests import Form
 from pp_bandits.run.stepwise import Stepwise, Turn
 
-FIRST_CAPACITY, GROWTH = 8192, 4
+FIRST_CAPACITY = 8192
+GROWTH = 4
 
 
 class Agent:
@@ -100,7 +101,7 @@ class Agent:
         width = len(self._form.feature_names)
         self._columns = vars(blank_rows(width, FIRST_CAPACITY, dtype=np.float64))
         self._masked = False
-        self._in_float64: bool | None = None
+        self._precision = Precision.USUAL
         self._saw_no_covariate = history is None or not propensities_matter(history)
         if history is not None:
             self._append(self._form.columns(history, "history"))
@@ -138,10 +139,11 @@ class Agent:
             masked = self._masked or available is not None
             number = self._n_history + self._n_choices
             turn = Turn(number, self._n_rows, self._n_pending, self._is_seeded)
-            arms, probs = self._current(masked).choose(contexts, self._draws, turn)
-            self._n_choices, self._masked = self._n_choices + len(arms), masked
-            self._n_pending += len(arms)
-        return Choice(arm=int(arms[0]), probs=probs[0]) if single else Choice(arm=arms, probs=probs)
+            choices = self._current(masked).choose(contexts, self._draws, turn)
+            self._masked = masked
+            self._n_choices += len(choices.arm)
+            self._n_pending += len(choices.arm)
+        return Choice(arm=int(choices.arm[0]), probs=choices.probs[0]) if single else choices
 
     def update(
         self,
@@ -200,8 +202,8 @@ class Agent:
     def dropped(self) -> dict[str, tuple[int, str]]:
         """By name, each arm that a `pb.Trial` has dropped: at how many outcomes, and why."""
         with self._lock:
-            found = self._current().outcome()
-        columns = (found.get(name, ()) for name in ("dropped_at", "dropped_for"))
+            outcome = self._current().outcome()
+        columns = (outcome.get(name, ()) for name in ("dropped_at", "dropped_for"))
         arms = zip(self._form.arm_names, *columns, strict=False)
         return {name: (int(count), REASONS[why]) for name, count, why in arms if why}
 
@@ -305,7 +307,7 @@ class Agent:
             arm_names=tuple(self._form.arm_names),
         )
 
-    def _rows(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
+    def _rows(self, start: int = 0, stop: int | None = None) -> Columns:
         span = slice(start, self._n_rows if stop is None else stop)
         return {name: column[span] for name, column in self._columns.items()}
 
@@ -316,13 +318,15 @@ class Agent:
     def _probabilities_on(self, x: NDArray[Any], draws: int) -> NDArray[Any]:
         """Each arm's chance in each context, which leaves the agent as it is."""
         with self._lock:
-            return self._current().choose(self._form.contexts(x, None, None)[0], draws)[1]
+            contexts, _ = self._form.contexts(x, None, None)
+            return self._current().choose(contexts, draws).probs
 
     def _current(self, masked: bool = False) -> Stepwise:
         """The state under the policy as it is now. A user's code is traced to see if it changed."""
-        if self._steps is None and self._outgrows_float32():
-            self._in_float64 = True
-        with in_float64() if self._in_float64 else nullcontext():
+        if self._steps is None:
+            rows = self._rows()
+            self._precision = self._precision.for_rows(rows["x"], rows["reward"])
+        with self._precision.scope():
             if self._steps and masked <= self._masked and self._prepared.is_current(self._policy):
                 return self._steps
             history = self._rows(0, self._n_history) if self._n_history else None
@@ -333,60 +337,71 @@ class Agent:
             if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
                 self._prepared = prepared
                 return self._steps
-            self._steps, self._prepared = None, prepared
+            self._steps = None
+            self._prepared = prepared
             steps = Stepwise(prepared.learner, self._seed)
         steps.require_support(self._rows()["reward"])
-        return self._feed(steps, self._rows(self._n_history), 0)
+        return self._feed(steps, self._rows(self._n_history), n_before=0)
 
-    def _outgrows_float32(self) -> bool:
-        rows = self._rows()
-        return outgrows_float32(rows["x"], rows["reward"])
-
-    def _append(self, new: dict[str, Any]) -> None:
-        first, end = self._n_rows, self._n_rows + len(new["arm"])
+    def _append(self, new: Columns) -> None:
+        end = self._n_rows + len(new["arm"])
         while end > (room := len(self._columns["arm"])):
             self._columns = vars(padded_rows(self._rows(), GROWTH * room, np.float64))
         for name, column in self._columns.items():
-            column[first:end] = new[name]
+            column[self._n_rows : end] = new[name]
         self._n_rows = end
 
-    def _take(self, steps: Stepwise, new: dict[str, Any]) -> None:
+    def _take(self, steps: Stepwise, new: Columns) -> None:
         steps.require_support(new["reward"])
         # Cleared first, so that after an interruption the state is rebuilt from the log.
-        self._steps, first = None, self._n_rows
+        self._steps = None
+        n_before = self._n_rows
         self._append(new)
-        is_due = self._has_doubled(first) or np.abs(new["x"]).max(initial=0) > LARGEST_FEATURE
-        is_coarse = is_due and steps.precision == "float32" and self._outgrows_float32()
+        rows = self._rows()
+        needs_digits = has_outgrown(steps.precision, rows["x"], rows["reward"], n_before)
+        needs_room = steps.problem != self._problem
         try:
-            fits = steps.problem == self._problem and not is_coarse
-            self._feed(steps, new, first) if fits else self._current()
+            if needs_digits or needs_room:
+                self._current()
+            else:
+                self._feed(steps, new, n_before)
         except ValueError:
-            self._n_rows = first
+            self._n_rows = n_before
             raise
 
-    def _has_doubled(self, before: int) -> bool:
-        """A check that is made only then costs a bounded share of the work."""
-        return self._n_rows.bit_length() > before.bit_length()
-
-    def _feed(self, steps: Stepwise, rows: dict[str, Any], first: int) -> Stepwise:
+    def _feed(self, steps: Stepwise, rows: Columns, n_before: int) -> Stepwise:
+        """Learn from the rows, and make the result the agent's state."""
         counts = steps.feed(rows)
-        may_be_rounding = counts.get("failed_fits") or counts.get("rounded_fits")
-        if may_be_rounding and steps.precision == "float32" and self._in_float64 is None:
-            prepared, self._in_float64 = self._prepared, True
-            try:
-                return self._current()
-            except ValueError:  # The policy's own code holds to float32.
-                self._prepared, self._in_float64 = prepared, False
-        if self._has_doubled(first):
-            if self._prepared.targets:
-                try:
-                    with steps.in_own_precision():
-                        self._prepared.audit_after(steps.fitted_rows())
-                except SaturationError:  # The row was taken long ago, and the agent must go on.
-                    counts = counts | {"saturated_fits": 1}
-            counts = counts | steps.closing_checks()
-        self._steps, before, self._health = steps, self._health, self._health | counts
-        worse = [kind for kind, count in counts.items() if count > before.get(kind, 0)]
+        attempt = self._precision.attempt_after(counts, steps.precision)
+        if attempt is not self._precision and (rebuilt := self._rebuilt_in(attempt)):
+            return rebuilt
+        # Checks that are made only when the rows have doubled cost a bounded share of the work.
+        if self._n_rows.bit_length() > n_before.bit_length():
+            counts = counts | self._audit(steps) | steps.closing_checks()
+        self._steps = steps
+        worse = [kind for kind, count in counts.items() if count > self._health.get(kind, 0)]
+        self._health = self._health | counts
         news = [f"has new {', '.join(worse)}; see agent.health"] if worse else []
         health.warn("the agent", news, worse)
         return steps
+
+    def _rebuilt_in(self, precision: Precision) -> Stepwise | None:
+        """None if the policy refuses that precision."""
+        prepared = self._prepared
+        self._precision = precision
+        try:
+            return self._current()
+        except ValueError:
+            self._prepared = prepared
+            self._precision = Precision.HELD
+            return None
+
+    def _audit(self, steps: Stepwise) -> dict[str, int]:
+        if not self._prepared.targets:
+            return {}
+        try:
+            with working_in(steps.precision):
+                self._prepared.audit_after(steps.fitted_rows())
+        except SaturationError:  # The row was taken long ago, and the agent must go on.
+            return {"saturated_fits": 1}
+        return {}

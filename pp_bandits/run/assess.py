@@ -24,6 +24,7 @@ from pp_bandits.inference.nuts import NUTS
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.runs import Batch, Layout
 from pp_bandits.run.learner import Prepared, prepare
+from pp_bandits.run.recording import Run
 from pp_bandits.run.study import Study
 
 SEEDS_A_BATCH = 16
@@ -108,7 +109,7 @@ class _Assessment(Study):
         wanted = [self.steps] if at is None else list(at) if isinstance(at, Iterable) else [at]
         self.at = sorted({validate.whole("a checkpoint", n, 0, self.steps) for n in wanted})
         validate.whole("the number of checkpoints", len(self.at), high=1000)
-        self.stops = np.array(sorted({*self.at, self.steps}), np.int32)
+        self.stops = tuple(sorted({*self.at, self.steps}))
         self.shape = validate.whole("chains", chains, low=2), validate.whole("draws", draws, low=25)
         self.reference = reference
 
@@ -135,11 +136,12 @@ class _Assessment(Study):
         self.judges.append(Judge(bayes.target(problem), problem, self.reference, self.shape))
         return prepared
 
-    def _completed(self, cell: int, seeds: Any, batch: Batch) -> Batch:
+    def _completed(self, cell: int, seeds: Any, finished: Run) -> Batch:
+        batch = finished.records
+        inspected = finished.inspected
         if not (judge := self.judges[cell]):
             return batch
-        inspected = batch.pop("inspected")
-        if batch["fault"].min() < self.steps:  # It is about to be refused.
+        if finished.first_fault.min() < self.steps:  # It is about to be refused.
             return batch
         runs = [self._judged(judge, batch, inspected, *each) for each in enumerate(seeds)]
         found = jax.tree.map(lambda *each: np.stack(each), *runs)

@@ -1,6 +1,6 @@
 """Check an environment or a policy against its contract, and explain any breach."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,16 @@ from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Choice, Context, Round
-from pp_bandits.core.runtime import precision
 from pp_bandits.io.runs import check_names
 from pp_bandits.kernels.random import fork
-from pp_bandits.run.learner import Learner, Streams, accepted, prepare
-from pp_bandits.run.loop import Loop, prepare_environment
-from pp_bandits.run.tracing import TracedEnvironment
+from pp_bandits.run.learner import Learner, Prepared, accepted, prepare
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder, Run
+from pp_bandits.run.streams import Streams
+from pp_bandits.run.tracing import FittedRows, TracedEnvironment, prepare_environment
 
-TRIAL_STEPS, TRIAL_DRAWS = 64, 4000
+TRIAL_STEPS = 64
+TRIAL_DRAWS = 4000
 
 
 def check(policy: Policy, env: Environment) -> None:
@@ -40,33 +42,51 @@ def check(policy: Policy, env: Environment) -> None:
         Traceback (most recent call last):
         ValueError: the fixed arm must be ...
     """
-    steps = min(TRIAL_STEPS, getattr(env, "max_steps", None) or TRIAL_STEPS)
-    name, env_name, rounds, runs = type(policy).__name__, type(env).__name__, [], []
+    name = type(policy).__name__
     # Two separate traces: Python's or NumPy's randomness is frozen into each.
-    for _ in range(2):
-        data, problem = prepare_environment(env, steps)
-        prepared = prepare(policy, problem, masked=data.round.available is not None)
-        loop = Loop(data, prepared.learner, steps, record_every=1, propensity_draws=0)
-        rounds.append(check_rounds(loop, env_name))
-        run, fitted = _run(loop)
-        runs.append(run)
-    check_names((), runs)
-    if (step := int(run["fault"])) < steps:
-        raise fault(name, loop, 0, step, run["policy"]["arm"][step])
-    for results, owner in ((rounds, f"{env_name}.step"), (runs, name)):
-        pairs = zip(*map(jax.tree.leaves, results), strict=True)
-        if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
-            raise ValueError(
-                f"{owner} gave two results for one seed; draw all randomness from `key`, and keep "
-                "whatever changes in the state"
-            )
-    prepared.audit_after(fitted)
+    first = _attempt(policy, env)
+    second = _attempt(policy, env)
+    run = second.run
+    check_names((), [first.run.records, run.records])
+    if (step := int(run.first_fault)) < second.loop.steps:
+        raise fault(name, second.loop, 0, step, int(run.records["policy"]["arm"][step]))
+    _require_same(f"{type(env).__name__}.step", first.rounds, second.rounds)
+    _require_same(name, first.run, second.run)
+    second.prepared.audit_after(second.fitted)
     if not policy.sees_means:
-        first = jax.tree.map(lambda each: each[0], rounds[0])
-        x = first.x.astype(precision())
-        context = Context(x=x, available=first.available, arm_x=first.arm_x)
-        _check_probabilities(name, _first_choices(loop.learner, context))
-    warn_of_health(name, run["health"])
+        round_ = jax.tree.map(lambda column: column[0], first.rounds)
+        context = Context(x=round_.x, available=round_.available, arm_x=round_.arm_x)
+        _check_probabilities(name, _first_choices(second.loop.learner, context))
+    warn_of_health(name, run.records["health"])
+
+
+class _Attempt(NamedTuple):
+    """A short run of seed 0, from a trace of its own."""
+
+    prepared: Prepared
+    loop: Loop
+    rounds: Round
+    run: Run
+    fitted: list[FittedRows]
+
+
+def _attempt(policy: Policy, env: Environment) -> _Attempt:
+    steps = min(TRIAL_STEPS, getattr(env, "max_steps", None) or TRIAL_STEPS)
+    traced_env, problem = prepare_environment(env, steps)
+    prepared = prepare(policy, problem, masked=traced_env.round.available is not None)
+    loop = Loop(traced_env, prepared.learner, Recorder(steps))
+    rounds = check_rounds(loop, type(env).__name__)
+    run, fitted = _run(loop)
+    return _Attempt(prepared, loop, rounds, run, fitted)
+
+
+def _require_same(owner: str, first: object, second: object) -> None:
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    if not all(np.array_equal(one, other, equal_nan=True) for one, other in pairs):
+        raise ValueError(
+            f"{owner} gave two results for one seed; draw all randomness from `key`, and keep "
+            "whatever changes in the state"
+        )
 
 
 def check_rounds(loop: Loop, name: str) -> Round:
@@ -74,7 +94,7 @@ def check_rounds(loop: Loop, name: str) -> Round:
     sample: Round = _rounds(loop.env, np.arange(min(TRIAL_STEPS, loop.steps), dtype=np.int32))
     for part in ("x", "rewards", "means"):
         validate.numbers(f"{name}'s {part}", getattr(sample, part), 2)
-    rewards: Any = sample.rewards.ravel()
+    rewards = np.ravel(sample.rewards)
     if sample.available is not None:
         if not (some := sample.available.any(1)).all():
             raise ValueError(f"{name} has no arm available at step {some.argmin() + 1}")
@@ -87,7 +107,7 @@ def check_rounds(loop: Loop, name: str) -> Round:
     return sample
 
 
-def fault(name: str, loop: Loop, seed: int, step: int, arm: Any = None) -> ValueError:
+def fault(name: str, loop: Loop, seed: int, step: int, arm: int | None = None) -> ValueError:
     last = loop.learner.problem.n_arms - 1
     cause = "met a feature or mean that is not finite, a reward outside its model's support, or "
     cause += f"chose an arm outside 0 to {last}"
@@ -99,7 +119,7 @@ def fault(name: str, loop: Loop, seed: int, step: int, arm: Any = None) -> Value
 
 
 @run_now
-def _run(loop: Loop) -> Any:
+def _run(loop: Loop) -> tuple[Run, list[FittedRows]]:
     return loop.run(jnp.uint32(0))
 
 
@@ -107,13 +127,13 @@ def _run(loop: Loop) -> Any:
 def _rounds(env: TracedEnvironment, steps: Array) -> Round:
     keys = Streams.of(0)
     state = env.init(keys.env_init)
-    return lax.scan(lambda now, t: env.step(now, t, fork(keys.rounds, t)), state, steps)[1]
+    return lax.scan(lambda now, t: env.step(now, t, keys.round(t)), state, steps)[1]
 
 
 @run_now
 def _first_choices(learner: Learner, context: Context) -> Choice:
     keys = Streams.of(0)
-    state = learner.refit(learner.start(keys), keys)
+    state = learner.refit(learner.init(keys), keys)
     choose = jax.vmap(lambda i: learner.act(state, context, fork(keys.choices, i)))
     return choose(jnp.arange(TRIAL_DRAWS))
 

@@ -1,14 +1,15 @@
-"""One learner behind `simulate`, `replay` and `Agent`: act, observe, and refit on schedule."""
+"""One learner behind `simulate`, `replay` and `Agent`: a traced policy that counts its rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy, State
@@ -18,181 +19,131 @@ from pp_bandits.core.records import (
     OPEN,
     SUPERIORITY,
     Choice,
+    Columns,
     Context,
     Observation,
     Problem,
     padded_rows,
-    row_at,
 )
-from pp_bandits.core.runtime import on_cpu, precision
+from pp_bandits.core.runtime import precision
 from pp_bandits.core.trees import pytree
 from pp_bandits.decide.wrapper import bayes_within, needs_only_last_refit
 from pp_bandits.io.logs import bucket
-from pp_bandits.kernels.lockstep import when
-from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.audit import audit
 from pp_bandits.model.density import is_unedited
 from pp_bandits.model.target import Target
-from pp_bandits.run.tracing import FittedRows, Inspect, TracedPolicy, traced_policy
+from pp_bandits.run.streams import Streams, repeat_of
+from pp_bandits.run.tracing import (
+    FittedRows,
+    Inspect,
+    TracedPolicy,
+    require_work_to_put_off,
+    traced_policy,
+)
 
-_SCATTER = np.uint32(0x9E3779B1)
-
-
-class Streams(NamedTuple):
-    """A seed's keys. They do not depend on the policy, so policies meet the same rounds."""
-
-    env_init: Array
-    rounds: Array
-    policy_init: Array
-    choices: Array
-    refits: Array
-
-    @classmethod
-    def of(cls, seed: Any, *, replaying: bool = False) -> "Streams":
-        """A replay has streams of its own, or it would repeat the luck of a simulated logger."""
-        root = fork(seed_key(seed), len(cls._fields)) if replaying else seed_key(seed)
-        return cls(*(fork(root, index) for index in range(len(cls._fields))))
-
-    def choice(self, number: Array, n_rows: Array) -> Array:
-        """A choice's key. It follows the rows too, in case choices were made and not saved."""
-        number = number.astype(jnp.uint32)
-        return fork(self.choices, number + (number - n_rows.astype(jnp.uint32)) * _SCATTER)
+MOST_ROWS_AUDITED_BEFORE = 2**16
+Count = Array | NDArray[np.int32]
+"""An integer scalar that is an argument of the compiled program, not part of it."""
 
 
 class Learning(NamedTuple):
+    """A learner's state."""
+
     policy: State
     n_rows: Array
     until_refit: Array
     """How many more rows may arrive before the next refit."""
 
 
-Step = Callable[[Learning, Any], tuple[Learning, Any]]
+class History(NamedTuple):
+    """Earlier rows, padded, and their number."""
+
+    rows: Observation
+    n_rows: Count
 
 
 @pytree("policy", "refit_every", "history")
 @dataclass(frozen=True, eq=False)
 class Learner:
-    """A policy as data, with its schedule."""
+    """A policy as data, with its schedule. `run.loop.drive` calls its methods in turn."""
 
     policy: TracedPolicy
-    refit_every: Any
+    refit_every: Count
     problem: Problem
     sees_means: bool
-    history: tuple[Observation, Any] | None = None
-    """Earlier rows, padded, and their number."""
-    block: int | None = None
-    """`refit_every`, where it shapes the program: see `run_counted`."""
-    skips_refits: bool = False
-    """Whether `feed` may make only the last refit that is due."""
+    needs_only_last_refit: bool
+    """Whether, of the refits due within a batch of rows, the others would leave no trace."""
+    history: History | None = None
 
-    def start(self, keys: Streams) -> Learning:
-        """A first refit is due, so that `run` makes it before any choice."""
-        none = jnp.zeros((), jnp.int32)
-        state = Learning(self.policy.init(keys.policy_init), none, none)
-        if self.history is None:
-            return state
-        rows, count = jax.tree.map(jnp.asarray, self.history)
-        state = self.feed(state, rows, count - 1, keys, to_come=1)
-        return self.observe(state, row_at(rows, count - 1))._replace(until_refit=none)
+    @property
+    def earlier_rows(self) -> Count | int:
+        return 0 if self.history is None else self.history.n_rows
 
-    def feed(
-        self, state: Learning, rows: Observation, count: Array, keys: Streams, to_come: Any
-    ) -> Learning:
-        """Observe the first `count` rows on schedule. No choice is made until `to_come` more."""
-        if self.skips_refits:
-            last = (state.n_rows + count + to_come) // self.refit_every * self.refit_every
-            state = state._replace(until_refit=jnp.maximum(state.until_refit, last - state.n_rows))
+    def init(self, keys: Streams) -> Learning:
+        """Before any row, a history's included, and with a first refit due."""
+        zero = jnp.zeros((), jnp.int32)
+        return Learning(self.policy.init(keys.policy_init), n_rows=zero, until_refit=zero)
 
-        def turn(now: Learning, index: Array) -> tuple[Learning, Array]:
-            return self.observe(now, row_at(rows, index)), index + 1
-
-        return self.run(state, jnp.int32(0), turn, lambda at: at < count, keys, ends=False)[0]
-
-    def act(self, state: Learning, context: Context, key: Array, draws: int = 0) -> Choice:
+    def act(self, learning: Learning, context: Context, key: Array, draws: int = 0) -> Choice:
         """The policy's choice. Where it gives no probabilities, `draws` repeats of it supply them.
 
         The arm is one of those repeats, so its share of them is its true chance given the set.
         """
-        program: Any = self.policy.choose if context.available is None else self.policy.masked
-        choose = functools.partial(program, state.policy, context)
-        choice = choose(key)
+        program = self.policy.choose if context.available is None else self.policy.masked
+        assert program, "the policy was prepared for rounds without a mask"
+        choose = functools.partial(program, learning.policy, context)
+        choice: Choice = choose(key)
         if choice.probs is not None or not draws:
             return choice
-        others = jax.vmap(lambda i: choose(fork(fork(key, 2**31 - 1), i)).arm)
-        arms = jnp.append(choice.arm, others(jnp.arange(draws - 1)))
+        repeats = jax.vmap(lambda number: choose(repeat_of(key, number)).arm)
+        arms = jnp.append(choice.arm, repeats(jnp.arange(draws - 1)))
         each_arm = jnp.arange(self.problem.n_arms, dtype=jnp.int32)[:, None]
         return Choice(arm=choice.arm, probs=(arms[None] == each_arm).sum(1, float) / draws)
 
-    def observe(self, state: Learning, observation: Observation) -> Learning:
-        after = self.policy.update(state.policy, observation)
-        return Learning(after, state.n_rows + 1, state.until_refit - 1)
+    def observe(self, learning: Learning, row: Observation) -> Learning:
+        return Learning(
+            policy=self.policy.update(learning.policy, row),
+            n_rows=learning.n_rows + 1,
+            until_refit=learning.until_refit - 1,
+        )
 
-    def accepts(self, state: Learning, reward: Array) -> Array:
-        return jnp.vectorize(lambda each: self.policy.accepts(state.policy, each))(reward)
+    def refit(self, learning: Learning, keys: Streams) -> Learning:
+        return Learning(
+            policy=self.policy.refit(learning.policy, keys.refit(learning.n_rows)),
+            n_rows=learning.n_rows,
+            until_refit=self.refit_every - learning.n_rows % self.refit_every,
+        )
 
-    def winner(self, state: Learning) -> Array:
-        found = self.policy.winner(state.policy)
-        return jnp.full((), -1, jnp.int32) if found is None else found
+    def without_needless_refits(self, learning: Learning, n_coming: Array) -> Learning:
+        """Given that this many rows will come before the next choice."""
+        if not self.needs_only_last_refit:
+            return learning
+        last_due = (learning.n_rows + n_coming) // self.refit_every * self.refit_every
+        until_refit = jnp.maximum(learning.until_refit, last_due - learning.n_rows)
+        return learning._replace(until_refit=until_refit)
 
-    def ending(self, state: Learning) -> Array:
+    def accepts(self, learning: Learning, rewards: Array) -> Array:
+        return jnp.vectorize(lambda reward: self.policy.accepts(learning.policy, reward))(rewards)
+
+    def inspect(self, learning: Learning, key: Array) -> object:
+        return self.policy.inspect and self.policy.inspect(learning.policy, key)
+
+    def winner(self, learning: Learning) -> Array:
+        arm = self.policy.winner(learning.policy)
+        return jnp.full((), -1, jnp.int32) if arm is None else arm
+
+    def ending(self, learning: Learning) -> Array:
         """A position in `ENDINGS`."""
-        outcome, zero = self.policy.outcome, jnp.zeros((), jnp.int32)
-        own = outcome["ending"](state.policy) if "ending" in outcome.results else zero + OPEN
-        return jnp.where(self.winner(state) >= 0, SUPERIORITY, own).astype(jnp.int32)
+        reported = jnp.full((), OPEN, jnp.int32)
+        if "ending" in self.policy.outcome.results:
+            reported = self.policy.outcome["ending"](learning.policy)
+        return jnp.where(self.winner(learning) >= 0, SUPERIORITY, reported).astype(jnp.int32)
 
-    def closing_health(self, state: Learning, keys: Streams) -> dict[str, Array]:
-        return self.policy.health(state.policy) | self.closing_checks(state, keys)
+    def closing_health(self, learning: Learning, keys: Streams) -> dict[str, Array]:
+        return self.policy.health(learning.policy) | self.closing_checks(learning, keys)
 
-    def closing_checks(self, state: Learning, keys: Streams) -> dict[str, Array]:
-        return self.policy.final_health(state.policy, fork(keys.refits, 2**31 - 1))
-
-    def run(
-        self,
-        state: Learning,
-        carry: Any,
-        turn: Step,
-        more: Callable[[Any], Array],
-        keys: Streams,
-        *,
-        ends: bool | Array = True,
-    ) -> tuple[Learning, Any]:
-        """Take turns while `more(carry)`, each observing at most one row, and refit when due.
-
-        A run that `ends` here digests its last rows too; one that will go on keeps the schedule.
-        """
-        refit = functools.partial(self.refit, keys=keys)
-
-        def block(both: tuple[Learning, Any]) -> tuple[Learning, Any]:
-            now, carried = lax.while_loop(
-                lambda b: more(b[1]) & (b[0].until_refit > 0), lambda b: turn(*b), both
-            )
-            is_due = ends | (now.until_refit <= 0)
-            return refit(now) if ends is True else when(is_due, refit, now), carried
-
-        return lax.while_loop(lambda b: more(b[1]) | (b[0].until_refit <= 0), block, (state, carry))
-
-    def run_counted(
-        self, state: Learning, carry: Any, turn: Step, turns: int, keys: Streams
-    ) -> tuple[Learning, Any]:
-        """`run` for turns that each observe a row, in loops whose lengths are all fixed.
-
-        A GPU waits for the host at every turn of any other loop.
-        """
-
-        def block(length: int, both: tuple[Learning, Any]) -> tuple[Learning, Any]:
-            now, carried = lax.scan(lambda b, _: (turn(*b), None), both, length=length)[0]
-            return self.refit(now, keys), carried
-
-        every, both = self.block or 1, (self.refit(state, keys), carry)
-        lead = min(turns, (turns - self.problem.capacity) % every)
-        whole, tail = divmod(turns - lead, every)
-        both = block(lead, both) if lead else both
-        both = lax.scan(lambda b, _: (block(every, b), None), both, length=whole)[0]
-        return block(tail, both) if tail else both
-
-    def refit(self, now: Learning, keys: Streams) -> Learning:
-        fitted = self.policy.refit(now.policy, fork(keys.refits, now.n_rows))
-        return Learning(fitted, now.n_rows, self.refit_every - now.n_rows % self.refit_every)
+    def closing_checks(self, learning: Learning, keys: Streams) -> dict[str, Array]:
+        return self.policy.final_health(learning.policy, keys.closing_checks())
 
 
 @dataclass(frozen=True)
@@ -201,7 +152,7 @@ class Prepared:
 
     learner: Learner
     targets: list[Target]
-    settings: Any
+    settings: Hashable
 
     def is_current(self, policy: Policy) -> bool:
         """Whether the policy is surely as it was. False means only that it may not be."""
@@ -210,12 +161,13 @@ class Prepared:
         return all(is_unedited(target.model, target.density) for target in self.targets)
 
     def audit_before(self, n_rows: int) -> None:
+        at_least = min(n_rows, MOST_ROWS_AUDITED_BEFORE)
         for target in self.targets:
-            audit(target, target.density.probe[1:], real=False, at_least=min(n_rows, 2**16))
+            audit(target, target.density.probe[1:], real=False, at_least=at_least)
 
-    def audit_after(self, found: list[FittedRows]) -> None:
+    def audit_after(self, fitted: list[FittedRows]) -> None:
         """Hold the user's models to NumPyro on the rows that one run met, where it ended."""
-        for target, (rows, theta) in zip(self.targets, found, strict=True):
+        for target, (rows, theta) in zip(self.targets, fitted, strict=True):
             columns = [np.asarray(each)[: rows.count] for each in (rows.x, rows.arm, rows.reward)]
             audit(target, columns, fitted=theta)
 
@@ -226,32 +178,38 @@ def prepare(
     *,
     masked: bool = False,
     late: bool = False,
-    history: dict[str, Any] | None = None,
+    history: Columns | None = None,
     inspect: Inspect | None = None,
 ) -> Prepared:
     """The policy as it is at this moment. Raises ValueError if it does not suit the problem."""
     validate.instance("a policy", policy, Policy)
-    every = validate.whole(f"{type(policy).__name__}.refit_every", policy.refit_every)
-    data, targets = traced_policy(policy, problem, masked, late, inspect)
-    learner = Learner(data, np.array(every, np.int32), problem, bool(policy.sees_means))
-    skips_refits = needs_only_last_refit(policy, problem)
-    learner = replace(learner, skips_refits=skips_refits, block=None if on_cpu() else every)
+    name = type(policy).__name__
+    refit_every = validate.whole(f"{name}.refit_every", policy.refit_every)
+    traced, targets = traced_policy(policy, problem, masked, late, inspect)
+    require_work_to_put_off(name, traced, refit_every)
+    learner = Learner(
+        policy=traced,
+        refit_every=np.array(refit_every, np.int32),
+        problem=problem,
+        sees_means=bool(policy.sees_means),
+        needs_only_last_refit=needs_only_last_refit(policy, problem),
+    )
     if history is not None:
         count = len(history["arm"])
         rows = padded_rows(history, bucket(count))
         validate.supported(history["reward"], accepted(learner, rows.reward)[:count])
-        learner = replace(learner, history=(rows, np.array(count, np.int32)))
+        learner = replace(learner, history=History(rows, np.array(count, np.int32)))
     return Prepared(learner, targets, _settings(policy))
 
 
-def _settings(policy: Policy) -> Any:
+def _settings(policy: Policy) -> Hashable:
     """All that decides a policy, if the only code of a user's in it is a model."""
     bayes = bayes_within(policy)
-    found = contents(policy) or (bayes and contents(policy, bayes.model))
-    return found and (found, precision())
+    known = contents(policy) or (bayes and contents(policy, bayes.model))
+    return (known, precision()) if known else None
 
 
 @run_now
 def accepted(learner: Learner, rewards: Array) -> Array:
     """Which of these rewards the policy can learn from."""
-    return learner.accepts(learner.start(Streams.of(0)), rewards.astype(float))
+    return learner.accepts(learner.init(Streams.of(0)), rewards.astype(float))

@@ -1,213 +1,227 @@
-"""One run of one policy, as a pure function of its seed."""
+"""The bandit loop: a round, a choice, an observation, and now and then a refit.
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+`Loop` is one simulated run, as a pure function of its seed. `drive` takes its turns, and those of a
+history, a replay and an agent, so that all keep one schedule of refits.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.core import validate
-from pp_bandits.core.contracts import Environment, State
-from pp_bandits.core.digits import Extents
-from pp_bandits.core.records import LIMIT, OPEN, Context, Observation, Problem, blank_rows, row_at
+from pp_bandits.core.contracts import State
+from pp_bandits.core.records import Context, Observation, blank_rows, row_at
 from pp_bandits.core.trees import pytree
-from pp_bandits.kernels.lockstep import when
-from pp_bandits.kernels.random import fork
-from pp_bandits.kernels.sums import Sum
-from pp_bandits.run.learner import Learner, Learning, Step, Streams
-from pp_bandits.run.tracing import FittedRows, TracedEnvironment, traced_environment
+from pp_bandits.kernels.lockstep import repeat, when
+from pp_bandits.kernels.slices import with_slot
+from pp_bandits.run.learner import Learner, Learning
+from pp_bandits.run.recording import Recorder, Recording, Run, Step
+from pp_bandits.run.streams import Streams
+from pp_bandits.run.timetable import Blocks, Leg, Legs, timetable
+from pp_bandits.run.tracing import FittedRows, TracedEnvironment
 
-_TOTALS = "regret", "realised_regret", "total_reward"
-
-
-def prepare_environment(env: Environment, steps: int) -> tuple[TracedEnvironment, Problem]:
-    """The environment as it is at this moment, as data, and the problem that it sets."""
-    validate.instance("the environment", env, Environment)
-    name = type(env).__name__
-    n_arms = validate.whole(f"{name}.n_arms", getattr(env, "n_arms", None))
-    n_features = validate.whole(f"{name}.n_features", env.n_features, low=0)
-    data = traced_environment(env)
-    of_arms = 0 if data.round.arm_x is None else data.round.arm_x.shape[1]
-    names = (*validate.names(f"{name}.arm_names", env.arm_names, n_arms, ""),)
-    validate.row_names(f"{name}.feature_names", env.feature_names, n_features, of_arms)
-    if env.max_steps is not None and steps > env.max_steps:
-        raise ValueError(f"steps is {steps:,}, but the environment has {env.max_steps:,} rows")
-    width = n_features + of_arms
-    problem = Problem(n_arms=n_arms, n_features=width, capacity=steps, n_arm_features=of_arms)
-    return data, replace(problem, arm_names=names)
+Source = TypeVar("Source")
 
 
-class _Trial(NamedTuple):
-    """What a trial's summary needs, however sparsely its steps are recorded."""
+class Progress(NamedTuple, Generic[Source]):
+    """The state of the learner, and that of wherever its rows come from."""
 
-    pulls: Array
-    means: Sum
+    learning: Learning
+    source: Source
 
 
-class _Carry(NamedTuple):
+class World(NamedTuple):
+    """The source of a simulation's rows."""
+
+    t: Array
     env: State
-    totals: dict[str, Sum]
-    best_pulls: Array
-    first_fault: Array
-    extents: Extents
-    trial: _Trial | None
+    rows: Observation
+    """The last `delay + 1`, in a ring. The oldest is due to be observed."""
+    recording: Recording
 
 
-@pytree("env", "learner", "stops")
-@dataclass(frozen=True, eq=False)
+@pytree("env", "learner", "legs", static=("recorder", "propensity_draws", "delay"))
+@dataclass(eq=False)
 class Loop:
+    """One policy in one environment. The settings are those of `pb.simulate`."""
+
     env: TracedEnvironment
     learner: Learner
-    steps: int
-    record_every: int
-    propensity_draws: int
+    recorder: Recorder
+    propensity_draws: int = 0
     delay: int = 0
-    as_trial: bool = False
-    stops: Any = None
-    """Numbers of outcomes, up to `steps`, after which the policy is inspected."""
+    legs: list[Legs] = field(init=False)
 
-    def __call__(self, seeds: Array) -> tuple[dict[str, Any], list[FittedRows]]:
+    def __post_init__(self) -> None:
+        self.delay = min(self.delay, self.steps)
+        self.legs = timetable(
+            steps=self.steps,
+            delay=self.delay,
+            refit_every=int(self.learner.refit_every),
+            earlier_rows=int(self.learner.earlier_rows),
+            stops=self.recorder.stops,
+        )
+
+    @property
+    def steps(self) -> int:
+        return self.recorder.steps
+
+    def __call__(self, seeds: Array) -> tuple[Run, list[FittedRows]]:
         """The runs of these seeds, and the rows for an audit of the first."""
         if len(seeds) == 1:
-            runs, found = self.run(seeds[0])
-            return jax.tree.map(lambda each: each[None], runs), found
-        runs, found = jax.vmap(self.run)(seeds)
-        return runs, jax.tree.map(lambda each: each[0], found)
+            run, fitted = self.run(seeds[0])
+            return jax.tree.map(lambda array: array[None], run), fitted
+        runs, fitted = jax.vmap(self.run)(seeds)
+        return runs, jax.tree.map(lambda array: array[0], fitted)
 
-    def run(self, seed: Array) -> tuple[dict[str, Any], list[Any]]:
-        """The records of the policy and of the rounds, how it ended, and its first bad step."""
-        keys, learner, zero = Streams.of(seed), self.learner, jnp.zeros((), jnp.int32)
-        n_arms, delay = learner.problem.n_arms, min(self.delay, self.steps)
-        totals = {name: Sum.zeros() for name in _TOTALS}
-        trial = _Trial(jnp.zeros(n_arms, jnp.int32), Sum.zeros((n_arms,)))
-        unmet = jnp.full(learner.problem.n_features, -jnp.inf, float)
-        extents = Extents(unmet, unmet, *jnp.zeros(3))
-        carry = _Carry(self.env.init(keys.env_init), totals, zero, zero + self.steps, extents, None)
-        carry = carry._replace(trial=trial) if self.as_trial else carry
-        state, play = learner.start(keys), jax.jit(self._play)
-        n_records = -(-self.steps // self.record_every)
-        shapes = jax.eval_shape(play, state, carry, zero, keys)[2]
-        records = jax.tree.map(lambda s: jnp.zeros((n_records, *s.shape), s.dtype), shapes)
-        # The latest rows: those whose rewards are yet to come, or all if they will be inspected.
-        room = delay + 1 if self.stops is None else self.steps + 1
-        latest = blank_rows(learner.problem.n_features, room) if room > 1 else None
+    def run(self, seed: Array) -> tuple[Run, list[FittedRows]]:
+        learner = self.learner
+        keys = Streams.of(seed)
+        first_env = self.env.init(keys.env_init)
+        world = World(
+            t=jnp.zeros((), jnp.int32),
+            env=first_env,
+            rows=blank_rows(learner.problem.n_features, self.delay + 1),
+            recording=self.recorder.start(self.env, learner),
+        )
 
-        def turn(now: Learning, before: Any) -> tuple[Learning, Any]:
-            t = before[0]
+        progress = Progress(start(learner, keys), world)
+        seen = []
+        for legs in self.legs:
+            progress, at_ends = lax.scan(
+                functools.partial(self._leg, keys, legs.leg), progress, legs.ends
+            )
+            seen.append(at_ends)
 
-            def act(so_far: Any) -> tuple[Any, Observation]:
-                after, row, record = play(now, so_far[0], t, keys)
-                # Each slot is overwritten until its last step, so any spacing needs no branch.
-                kept = _put(so_far[1], record, t // self.record_every)
-                return (after, kept, so_far[2] and _put(so_far[2], row, t % room)), row
+        learning, world = progress
+        truth = self.env.truth(first_env)
+        run = self.recorder.finish(world.recording, learner, learning, keys, truth, seen)
+        return run, learner.policy.fitted_rows(learning.policy)
 
-            if not delay:
-                after, row = act(before[1])
-                return learner.observe(now, row), (t + 1, after)
-            # The last turns play no round, and only deliver the rewards that are still due.
-            after = when(t < self.steps, lambda so_far: act(so_far)[0], before[1])
-            due = row_at(after[2], (t - delay) % room)
-            return when(t >= delay, lambda s: learner.observe(s, due), now), (t + 1, after)
+    def _leg(
+        self, keys: Streams, leg: Leg, progress: Progress[World], end: Array
+    ) -> tuple[Progress[World], object]:
+        """Take turns up to `end`. The second result is what an inspection finds there, if any."""
+        progress = drive(
+            self.learner,
+            keys,
+            progress,
+            turn=functools.partial(self._turn, keys, leg),
+            has_more=lambda world: world.t < end,
+            finishes=end == self.steps + self.delay if leg.is_inspected else True,
+            known=leg.blocks,
+        )
+        if not leg.is_inspected:
+            return progress, None
+        return progress, self.learner.inspect(progress.learning, keys.inspection(end - self.delay))
 
-        start, turns = (zero, (carry, records, latest)), self.steps + delay
-        seen = None
-        if self.stops is not None:
-            (state, last), seen = self._with_stops(state, start, turn, keys)
-        elif learner.block and not delay:
-            state, last = learner.run_counted(state, start, turn, turns, keys)
-        else:
-            state, last = learner.run(state, start, turn, lambda c: c[0] < turns, keys)
-        end, records, latest = last[1]
-        ending = {
-            "health": learner.closing_health(state, keys),
-            "outcome": self._outcome(state, end.trial) if end.trial else {},
-            "fault": end.first_fault,
-            "extents": end.extents,
-            "truth": self.env.truth(carry.env),
-        }
-        ending |= {"inspected": (seen, latest)} if seen else {}
-        return records | ending, learner.policy.fitted_rows(state.policy)
+    def _turn(self, keys: Streams, leg: Leg, progress: Progress[World]) -> Progress[World]:
+        """Play round `t`, and observe the reward of round `t - delay`, if there are such rounds."""
+        learning, world = progress
+        t = world.t
+        plays = t < self.steps if leg.plays is None else leg.plays
+        world = when(plays, functools.partial(self._play, keys, learning), world)
 
-    def _with_stops(self, state: Learning, start: Any, turn: Step, keys: Streams) -> Any:
-        """The same run in legs, and what `inspect` finds at the end of each."""
-        learner, delay = self.learner, min(self.delay, self.steps)
+        due = row_at(world.rows, self._slot(t - self.delay))
+        observes = t >= self.delay if leg.observes is None else leg.observes
+        learning = when(observes, lambda before: self.learner.observe(before, due), learning)
+        return Progress(learning, world._replace(t=t + 1))
 
-        def leg(both: tuple[Learning, Any], stop: Array) -> Any:
-            ends = stop == self.steps
-            after = learner.run(*both, turn, lambda c: c[0] < stop + delay, keys, ends=ends)
-            key, inspect = fork(fork(keys.refits, 2**31 - 2), stop), learner.policy.inspect
-            return after, inspect(after[0].policy, key) if inspect else None
-
-        return lax.scan(leg, (state, start), self.stops)
-
-    def _play(
-        self, state: Learning, carry: _Carry, t: Array, keys: Streams
-    ) -> tuple[_Carry, Observation, dict[str, Any]]:
-        learner, policy = self.learner, self.learner.policy
+    def _play(self, keys: Streams, learning: Learning, world: World) -> World:
+        """The environment makes a round, the policy chooses an arm, and that arm pays."""
+        learner = self.learner
         # After a history, a seed goes on where it left off, and does not bring the same luck again.
-        number = t + (learner.history[1] if learner.history else 0)
-        env_state, now = self.env.step(carry.env, t, fork(keys.rounds, number))
-        x, rewards, means = (jnp.asarray(part, float) for part in (now.x, now.rewards, now.means))
-        context = Context(x=x, available=now.available, arm_x=now.arm_x)
-        shown = Context(x=means, available=now.available) if learner.sees_means else context
-        shown = replace(shown, pending=number - state.n_rows) if self.delay else shown
-        key = keys.choice(number, state.n_rows if self.delay else number)
-        choice = learner.act(state, shown, key, self.propensity_draws)
-        offered = means if now.available is None else jnp.where(now.available, means, -jnp.inf)
-        arm, best_arm = choice.arm, offered.argmax().astype(jnp.int32)
-        reward, top, prob = rewards[arm], offered[best_arm], choice.prob.astype(float)
-        gap = top - offered[arm]
-        row = Observation(x=context.row(arm), arm=arm, reward=reward, prob=prob)
-        # An arm that is not on offer leaves a gap that is not finite.
-        valid = (arm >= 0) & (arm < len(means)) & learner.accepts(state, reward)
-        valid &= jnp.isfinite(row.x).all() & jnp.isfinite(gap)
-        first_fault = jnp.minimum(carry.first_fault, jnp.where(valid, self.steps, t))
-        # A success is exact, however near to 1 its chance was.
-        noise = jnp.where(reward == 1, 0, abs(reward - offered[arm]))
-        met = Extents(row.x, -row.x, abs(top), top - means.min(), noise)
-        extents = jax.tree.map(jnp.maximum, carry.extents, met)
+        number = world.t + learner.earlier_rows
+        env, round_ = self.env.step(world.env, world.t, keys.round(number))
 
-        terms = dict(zip(_TOTALS, (gap, rewards[best_arm] - reward, reward), strict=True))
-        own, was_best, trial = {"arm": arm, "reward": reward, "prob": prob}, gap == 0, carry.trial
-        if trial:
-            # Runs in lockstep all go on, so one that has stopped is only left out of the record.
-            ending = learner.ending(state)
-            played = (ending == OPEN) | (ending == LIMIT)
-            terms = {name: jnp.where(played, term, 0) for name, term in terms.items()}
-            own = {n: jnp.where(played, v, -1 if n == "arm" else jnp.nan) for n, v in own.items()}
-            pulled = jnp.arange(len(means), dtype=jnp.int32) == own["arm"]
-            trial = _Trial(trial.pulls + pulled.astype(jnp.int32), trial.means.add(means))
-            was_best &= played
-        totals = {name: total.add(terms[name]) for name, total in carry.totals.items()}
-        best_pulls = carry.best_pulls + was_best.astype(jnp.int32)
-        own |= {name: total.value for name, total in totals.items()} | {"best_pulls": best_pulls}
-        shared = {"best_arm": best_arm}
-        (shared if now.arm_x is None else own)["x"] = row.x
-        if now.available is not None:
-            shared["available"] = now.available
-        own = _joined(own, policy.quantities(state.policy))
-        record = {"policy": own, "round": _joined(shared, now.info)}
-        return _Carry(env_state, totals, best_pulls, first_fault, extents, trial), row, record
+        context = Context(x=round_.x, available=round_.available, arm_x=round_.arm_x)
+        shown = replace(context, x=round_.means, arm_x=None) if learner.sees_means else context
+        if self.delay:
+            shown = replace(shown, pending=number - learning.n_rows)
+        key = keys.choice(number, learning.n_rows if self.delay else number)
+        choice = learner.act(learning, shown, key, self.propensity_draws)
 
-    def _outcome(self, state: Learning, trial: _Trial) -> dict[str, Array]:
-        winner, means = self.learner.winner(state), trial.means.value
-        right = (winner >= 0) & ((means >= means[winner]).sum() == 1)
-        size, is_right = trial.pulls.sum(dtype=jnp.int32), right.astype(jnp.int32)
-        found = {"size": size, "winner": winner, "right_winner": is_right, "pulls": trial.pulls}
-        own, ending = self.learner.policy.outcome(state.policy), self.learner.ending(state)
-        own = {"chosen": winner} | own | {"ending": jnp.where(ending == OPEN, LIMIT, ending)}
-        if "estimate" in own:
-            error = own["estimate"] - means[own["chosen"]] / self.steps
-            own["estimate_error"] = error.astype(float)
-        return _joined(found, own)
+        row = Observation(
+            x=context.row(choice.arm),
+            arm=choice.arm,
+            reward=round_.rewards[choice.arm],
+            prob=choice.prob.astype(float),
+        )
+        rows = with_slot(world.rows, row, self._slot(world.t))
+        step = Step(world.t, round_, row)
+        recording = self.recorder.after(world.recording, step, learner, learning)
+        return World(world.t, env, rows, recording)
+
+    def _slot(self, t: Array) -> Array | int:
+        return t % (self.delay + 1) if self.delay else 0
 
 
-def _put(series: Any, values: Any, slot: Array) -> Any:
-    return jax.tree.map(lambda a, v: lax.dynamic_update_index_in_dim(a, v, slot, 0), series, values)
+def drive(
+    learner: Learner,
+    keys: Streams,
+    progress: Progress[Source],
+    *,
+    turn: Callable[[Progress[Source]], Progress[Source]],
+    has_more: Callable[[Source], Array],
+    finishes: bool | Array,
+    known: Sequence[Blocks] = (Blocks(),),
+) -> Progress[Source]:
+    """Take turns, each observing at most one row, while the source has more; and refit when due.
+
+    A learner that `finishes` here digests its last rows too, and one that will go on keeps to its
+    schedule. What is `known` of the blocks only gives the loops fixed lengths.
+    """
+
+    def is_due(now: Progress[Source]) -> Array:
+        return now.learning.until_refit <= 0
+
+    def block(blocks: Blocks, now: Progress[Source]) -> Progress[Source]:
+        now = repeat(turn, now, lambda now: has_more(now.source) & ~is_due(now), blocks.turns)
+        refits: bool | Array | None = blocks.end_in_a_refit
+        if refits is None:
+            refits = finishes is True or finishes | is_due(now)
+        learning = when(refits, lambda learning: learner.refit(learning, keys), now.learning)
+        return Progress(learning, now.source)
+
+    def has_a_block(now: Progress[Source]) -> Array:
+        return has_more(now.source) | is_due(now)
+
+    for blocks in known:
+        progress = repeat(functools.partial(block, blocks), progress, has_a_block, blocks.count)
+    return progress
 
 
-def _joined(ours: dict[str, Array], theirs: dict[str, Array]) -> dict[str, Array]:
-    if taken := sorted(set(ours) & set(theirs)):
-        raise ValueError(f"runs already record {taken[0]!r}; give that entry another name")
-    return ours | theirs
+def start(learner: Learner, keys: Streams) -> Learning:
+    """The learner after any history. A refit is due, so `drive` makes it before any choice."""
+    learning = learner.init(keys)
+    if learner.history is None:
+        return learning
+    rows, count = jax.tree.map(jnp.asarray, learner.history)
+    # The last row is observed apart, or one refit could be made twice.
+    learning = feed(learner, keys, learning, rows, count - 1, to_come=1)
+    learning = learner.observe(learning, row_at(rows, count - 1))
+    return learning._replace(until_refit=jnp.zeros((), jnp.int32))
+
+
+def feed(
+    learner: Learner,
+    keys: Streams,
+    learning: Learning,
+    rows: Observation,
+    count: Array,
+    *,
+    to_come: Array | int,
+) -> Learning:
+    """Observe the first `count` rows on schedule. No choice is made until `to_come` more."""
+
+    def turn(now: Progress[Array]) -> Progress[Array]:
+        index = now.source
+        return Progress(learner.observe(now.learning, row_at(rows, index)), index + 1)
+
+    first = Progress(learner.without_needless_refits(learning, count + to_come), jnp.int32(0))
+    last = drive(learner, keys, first, turn=turn, has_more=lambda at: at < count, finishes=False)
+    return last.learning

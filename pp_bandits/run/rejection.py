@@ -1,7 +1,7 @@
 """Drive a policy along a log: its probabilities, and its replays by rejection sampling."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,10 @@ from pp_bandits.execute.threads import map_in_parallel
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.agent import Agent
-from pp_bandits.run.learner import Learner, Learning, Streams, prepare
+from pp_bandits.run.learner import Learner, prepare
+from pp_bandits.run.loop import Progress, drive, start
 from pp_bandits.run.stepwise import Stepwise
+from pp_bandits.run.streams import Streams
 
 WEIGHT_DRAWS = 64
 RESAMPLED_LOGS, REPLAYS_A_RESAMPLE = 20, 4
@@ -42,7 +44,7 @@ def probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) -> 
     if policy.learns:
         return None
     steps.feed({name: log[name].values[:0] for name in COLUMNS})
-    return steps.choose(Context(x=log["x"].values), WEIGHT_DRAWS)[1]
+    return steps.choose(Context(x=log["x"].values), WEIGHT_DRAWS).probs
 
 
 def _of_agent(agent: Agent, log: xr.Dataset) -> NDArray[Any]:
@@ -100,6 +102,13 @@ def replays(
     return list(taken), found[len(seeds) :]
 
 
+class _Place(NamedTuple):
+    """How many of the log's rows have been offered, and which of them the policy matched."""
+
+    offered: Array
+    matched: Array
+
+
 @pytree("learner", "rows")
 @dataclass(frozen=True, eq=False)
 class _Replay:
@@ -111,19 +120,27 @@ class _Replay:
     def __call__(self, order: Array, n: Array, seed: Array) -> tuple[Array, Any, Any]:
         learner, keys = self.learner, Streams.of(seed, replaying=True)
 
-        def turn(state: Learning, carry: tuple[Array, Array]) -> tuple[Learning, Any]:
+        def turn(now: Progress[_Place]) -> Progress[_Place]:
+            state, place = now
+
             def offer(last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 at = last[0]
                 row = row_at(self.rows, order[at])
                 choice = learner.act(state, Context(x=row.x), fork(keys.choices, at))
                 return at + 1, choice.arm == row.arm, choice.prob.astype(float)
 
-            start = carry[0], jnp.array(False), jnp.zeros(())
-            after, match, prob = lax.while_loop(lambda c: (c[0] < n) & ~c[1], offer, start)
+            unmatched = place.offered, jnp.array(False), jnp.zeros(())
+            after, match, prob = lax.while_loop(lambda c: (c[0] < n) & ~c[1], offer, unmatched)
             row = changed(row_at(self.rows, order[after - 1]), prob=prob)
             state = when(match, lambda now: learner.observe(now, row), state)
-            return state, (after, carry[1].at[after - 1].set(match))
+            return Progress(state, _Place(after, place.matched.at[after - 1].set(match)))
 
-        first, start = learner.start(keys), (jnp.int32(0), jnp.zeros(len(order), bool))
-        end, (_, matched) = learner.run(first, start, turn, lambda c: c[0] < n, keys)
-        return matched, learner.closing_health(end, keys), learner.policy.fitted_rows(end.policy)
+        first = Progress(start(learner, keys), _Place(jnp.int32(0), jnp.zeros(len(order), bool)))
+        end, place = drive(
+            learner, keys, first, turn=turn, has_more=lambda at: at.offered < n, finishes=True
+        )
+        return (
+            place.matched,
+            learner.closing_health(end, keys),
+            learner.policy.fitted_rows(end.policy),
+        )

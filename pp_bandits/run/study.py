@@ -1,61 +1,45 @@
 """Run every policy at every point of a grid, in batches of seeds, on every core and process."""
 
-import contextlib
-import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import xarray as xr
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.describe import describe
-from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits, require_resolved
+from pp_bandits.core.digits import precisely, require_digits
 from pp_bandits.core.health import warn_of_health
-from pp_bandits.core.progress import progress_of
-from pp_bandits.core.records import Problem
+from pp_bandits.core.records import Columns, Problem
 from pp_bandits.core.runtime import on_cpu, precision, provenance
 from pp_bandits.core.trees import Packed, numbers_digest
-from pp_bandits.execute import batches, cluster
+from pp_bandits.execute import cluster
+from pp_bandits.execute.batches import Batches
 from pp_bandits.execute.compiled import call
-from pp_bandits.execute.resources import free_bytes, local_workers
-from pp_bandits.execute.threads import in_parallel
+from pp_bandits.execute.resources import local_workers
 from pp_bandits.inference.posteriors import DRAWS_FOR_CHANCES
 from pp_bandits.internals.compiling import digest_of
-from pp_bandits.io.checkpoints import WHOLE_STUDY, BatchFolder
+from pp_bandits.io.checkpoints import BatchFolder
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.logs import checked_log
 from pp_bandits.io.runs import Batch, Layout, Results, check_names
 from pp_bandits.io.terms import Terms
-from pp_bandits.run.check import check_rounds, fault
-from pp_bandits.run.learner import Prepared, Streams, prepare
-from pp_bandits.run.loop import Loop, prepare_environment
-
-FIELDS_A_POLICY = 7
-
-
-@dataclass(frozen=True)
-class _Cell:
-    """One policy at one point, with all that was read of the user's objects at that moment."""
-
-    label: str
-    loop: Loop
-    prepared: Prepared
-    env_name: str
-    lanes: int
-    path: str
-    settings: str
+from pp_bandits.run.jobs import Cell, Jobs, Seeds
+from pp_bandits.run.learner import Prepared, prepare
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder, Run
+from pp_bandits.run.sizing import Sizing
+from pp_bandits.run.tracing import FittedRows, TracedEnvironment, prepare_environment
 
 
 class Study:
     """Its `run` is given a function that adds each point of the grid in order."""
 
-    stops: Any = None
+    stops: tuple[int, ...] = ()
+    """Numbers of outcomes after which to inspect any policy that was prepared for it."""
 
     def __init__(
         self,
@@ -71,12 +55,13 @@ class Study:
         self.delay = validate.whole("delay", delay, low=0)
         self.history = None if history is None else checked_log(history)
         self.attrs: dict[str, Any] = {"delay": self.delay} if self.delay else {}
-        self.grid, self.steps = grid, validate.whole("steps", steps, high=2**30)
+        self.grid = grid
+        self.steps = validate.whole("steps", steps, high=2**30)
         self.record_every = min(validate.whole("record_every", record_every), self.steps)
         self.draws = validate.whole("propensity_draws", propensity_draws, low=0, high=10**6)
         self.batch_size = None if batch_size is None else validate.whole("batch_size", batch_size)
         self.seeds = validate.seed_list(seeds)
-        self.cells: list[_Cell] = []
+        self.cells: list[Cell] = []
         self.environments: list[str] = []
         self.encodings: set[str] = set()
         self.policies: list[str] = []
@@ -87,48 +72,84 @@ class Study:
         self.policies = self.policies or list(policies)
         if set(policies) != set(self.policies):
             raise ValueError(f"every point needs the policies {validate.listing(self.policies)}")
-        data, problem = prepare_environment(env, self.steps)
-        of_arms, masked = problem.n_arm_features, data.round.available is not None
-        self.attrs |= {k: int(n) for k, n in (("n_arm_features", of_arms), ("masked", masked)) if n}
-        names = {
-            "arm_names": validate.names("", env.arm_names, problem.n_arms, ""),
-            "feature_names": validate.row_names("", env.feature_names, env.n_features, of_arms),
-        }
-        problem = replace(problem, draws=min(self.draws, DRAWS_FOR_CHANCES))
-        encoding, history = getattr(env, "_encoding", None), None
-        self.encodings.add(str(encoding) if encoding and encoding.columns else "")
-        if self.history is not None and self.history.sizes["step"]:
-            history = Terms(**names, encoding=encoding).columns(self.history, "history")
-            require_digits(history["x"], history["reward"])
-            self.attrs["history_rows"] = len(history["arm"])
-            problem = replace(problem, capacity=self.steps + len(history["arm"]))
-        for kind, own in names.items():
-            fewer, self.names[kind] = sorted((own, self.names[kind]), key=len)
-            if fewer != self.names[kind][: len(fewer)]:
-                raise ValueError(f"{kind} may grow from point to point, but not change")
+        traced_env, problem = prepare_environment(env, self.steps)
+        terms = Terms(
+            arm_names=list(problem.arm_names),
+            feature_names=validate.row_names(
+                "", env.feature_names, env.n_features, problem.n_arm_features
+            ),
+            encoding=getattr(env, "_encoding", None),
+        )
+        history = self._history_in(terms)
+        n_earlier = 0 if history is None else len(history["arm"])
+        problem = replace(
+            problem, capacity=self.steps + n_earlier, draws=min(self.draws, DRAWS_FOR_CHANCES)
+        )
+
+        self._note_labels(terms)
         self.environments.append(describe(env))
+        marks = {
+            "n_arm_features": problem.n_arm_features,
+            "masked": int(traced_env.round.available is not None),
+            "history_rows": n_earlier,
+        }
+        self.attrs |= {mark: value for mark, value in marks.items() if value}
+
         for name in self.policies:
-            options = {"masked": masked, "late": self.delay > 0, "history": history}
-            prepared = self._prepare(policies[name], problem, **options)
-            shape = self.steps, self.record_every, self.draws, self.delay
-            loop = Loop(data, prepared.learner, *shape, stops=self.stops)
-            prepared.audit_before(self.steps)
-            about = policies[name].lanes(problem), policies[name].path(problem)
-            label, settings = f"{name}{where}", describe(policies[name])
-            self.cells.append(_Cell(label, loop, prepared, type(env).__name__, *about, settings))
+            policy = policies[name]
+            prepared, loop = self._loop(traced_env, policy, problem, history)
+            cell = Cell(
+                label=f"{name}{where}",
+                loop=loop,
+                prepared=prepared,
+                env_name=type(env).__name__,
+                lanes=policy.lanes(problem),
+                path=policy.path(problem),
+                settings=describe(policy),
+            )
+            self.cells.append(cell)
+
+    def _history_in(self, terms: Terms) -> Columns | None:
+        if self.history is None or not self.history.sizes["step"]:
+            return None
+        history = terms.columns(self.history, "history")
+        require_digits(history["x"], history["reward"])
+        return history
+
+    def _note_labels(self, terms: Terms) -> None:
+        """The runs take the longest of the points' lists of names."""
+        encoding = terms.encoding
+        self.encodings.add(str(encoding) if encoding and encoding.columns else "")
+        for kind in self.names:
+            fewer, more = sorted((getattr(terms, kind), self.names[kind]), key=len)
+            if fewer != more[: len(fewer)]:
+                raise ValueError(f"{kind} may grow from point to point, but not change")
+            self.names[kind] = more
+
+    def _loop(
+        self, env: TracedEnvironment, policy: Policy, problem: Problem, history: Columns | None
+    ) -> tuple[Prepared, Loop]:
+        masked = env.round.available is not None
+        late = self.delay > 0
+        prepared = self._prepare(policy, problem, masked=masked, late=late, history=history)
+        prepared.audit_before(self.steps)
+        stops = self.stops if prepared.learner.policy.inspect else ()
+        recorder = Recorder(self.steps, self.record_every, stops=stops)
+        return prepared, Loop(env, prepared.learner, recorder, self.draws, self.delay)
 
     def _prepare(self, policy: Policy, problem: Problem, **options: Any) -> Prepared:
         return prepare(policy, problem, **options)
 
-    def _completed(self, cell: int, seeds: Any, batch: Batch) -> Batch:
+    def _completed(self, cell: int, seeds: Seeds, finished: Run) -> Batch:
         """A batch as it is to be kept. This runs on the worker's thread."""
-        return batch
+        return finished.records
 
     def run(
         self, add_points: Callable[[], None], checkpoint: PathLike | None, progress: bool
     ) -> xr.Dataset:
         def attempt() -> xr.Dataset:
-            self.cells, self.environments = [], []
+            self.cells = []
+            self.environments = []
             add_points()
             return self._run(checkpoint, progress)
 
@@ -136,105 +157,43 @@ class Study:
 
     def _run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
         if any(cell.loop.learner.policy.is_trial for cell in self.cells):
-            self.cells = [replace(c, loop=replace(c.loop, as_trial=True)) for c in self.cells]
-        programs, results = self._programs(), Results(self._layout())
-        check_names(self.grid, [program.results for program in programs])
-        is_shared = jax.process_count() > 1
-        settings = self._settings() if is_shared or checkpoint is not None else {}
+            self.cells = [_as_trial(cell) for cell in self.cells]
+        programs = self._programs()
+        check_names(self.grid, [program.results.records for program in programs])
+
+        results = Results(self._layout())
+        is_compared = jax.process_count() > 1 or checkpoint is not None
+        settings = self._settings() if is_compared else {}
         folder = None
         if checkpoint is not None:
             folder = BatchFolder.for_study(checkpoint, settings, results.layout)
             for stored in folder.batches():
                 results.add(*stored)
 
-        # Nodes that differ in cores or memory choose other widths, and must share one list of jobs.
-        sizes = cluster.least_of_all([self.batch_size or each.lanes for each in programs])
-        jobs = []
-        for cell, size in enumerate(sizes):
-            jobs += [(cell, *span) for span in batches.spans(~results.done[cell], size)]
-        # Interleaved, so that threads compile different policies at the same time.
-        jobs.sort(key=lambda job: job[1])
-        cluster.agree(repr((settings, jobs)))
+        jobs = Jobs(self.cells, programs, self.seeds, results, folder, self._completed)
+        plan = jobs.plan(self.batch_size)
+        cluster.agree(repr((settings, plan)))
+        jobs.carry_out(plan, progress)
 
-        total, done, mine = results.done.size, results.done.sum(), dict[int, Batch]()
-        # Other processes learn of a need for float64 from the batches that are missing.
-        with progress_of(total, int(done), progress) as advance, contextlib.suppress(NeedsFloat64):
-            for number, batch in self._finished(programs, jobs):
-                cell, start, stop = jobs[number]
-                if folder:
-                    folder.write(cell, start, batch)
-                results.add(cell, start, batch)
-                mine |= {number: batch} if is_shared else {}
-                advance(stop - start)
-        for number, batch in cluster.exchange(mine).items():
-            results.add(*jobs[number][:2], batch)
-        if folder:
-            folder.remove()
-        if not results.done.all():
-            if folder:
-                folder.remove(WHOLE_STUDY)
-            cluster.agree("to start again")
-            raise NeedsFloat64
-        for index, each in enumerate(self.cells):
-            counts = {kind: n[index] for kind, n in results.arrays["health"].items()}
-            warn_of_health(each.label, counts)
+        for index, cell in enumerate(self.cells):
+            warn_of_health(cell.label, results.health_of(index))
         return results.dataset()
 
-    def _finished(
-        self, programs: list[batches.Batches], jobs: list[tuple[int, int, int]]
-    ) -> Iterator[tuple[int, Batch]]:
-        def job(number: int, device: Any) -> tuple[int, Batch, Any]:
-            cell, start, stop = jobs[number]
-            batch, fitted = programs[cell](self.seeds[start:stop], device)
-            return number, self._completed(cell, self.seeds[start:stop], batch), fitted
-
-        audited = set()
-        mine = range(jax.process_index(), len(jobs), jax.process_count())
-        for number, batch, fitted in in_parallel([functools.partial(job, n) for n in mine]):
-            index, start, _ = jobs[number]
-            cell, first_faults = self.cells[index], batch.pop("fault")
-            extents: Any = batch.pop("extents")
-            if precision() == "float32" and extents.outgrow_float32(self.steps):
-                raise NeedsFloat64
-            require_resolved(batch["health"])
-            if first_faults[at := first_faults.argmin()] < self.steps:
-                check_rounds(cell.loop, cell.env_name)
-                raise fault(repr(cell.label), cell.loop, self.seeds[start + at], first_faults[at])
-            if index not in audited:
-                cell.prepared.audit_after(fitted)
-                audited.add(index)
-            yield number, batch
-
-    def _programs(self) -> list[batches.Batches]:
+    def _programs(self) -> list[Batches[Run, list[FittedRows]]]:
         """Trace each loop, having refused a request that cannot fit in memory."""
-        n_seeds, workers = len(self.seeds), local_workers()
-        bytes_a_field = -(-self.steps // self.record_every) * np.dtype(precision()).itemsize
-        infos = (jax.tree.leaves(cell.loop.env.round.info) for cell in self.cells)
-        shared_fields = len(self.names["feature_names"]) + 2
-        shared_fields += max(sum(each.size for each in info) for info in infos)
-        fields = FIELDS_A_POLICY * len(self.cells) + shared_fields * len(self.environments)
-        kept, free = n_seeds * bytes_a_field * fields, free_bytes()
-        if kept > 0.8 * free:
-            enough = -(-self.record_every * kept * 2 // free)
-            spacing = f"record_every={enough:,}, or " if enough < self.steps else ""
-            raise ValueError(
-                f"the results would need {kept / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free; "
-                f"use {spacing}fewer seeds"
-            )
-        programs, room = [], free_bytes(workers[0])
-        a_worker = -(-n_seeds // (len(workers) * jax.process_count()))
-        for cell in self.cells:
-            state = batches.size_in_bytes(_states.eval_shape(cell.loop))
-            a_run = state + bytes_a_field * (FIELDS_A_POLICY + shared_fields)
-            lanes = batches.choose_lanes(cell.lanes, a_worker, a_run, self.batch_size)
-            at_once = min(workers.count(workers[0]), -(-n_seeds // lanes) * len(self.cells))
-            if (working := batches.WORKING_COPIES * a_run * lanes * at_once) > room:
-                raise ValueError(
-                    f"runs of {self.steps:,} steps would need {working / 1e9:,.1f} GB of working "
-                    "memory, which is not free; use fewer steps, or a larger record_every"
-                )
-            programs.append(batches.Batches(cell.loop, lanes, workers))
-        return programs
+        sizing = Sizing(
+            loops=[cell.loop for cell in self.cells],
+            n_points=len(self.environments),
+            n_seeds=len(self.seeds),
+            n_features=len(self.names["feature_names"]),
+            batch_size=self.batch_size,
+            workers=local_workers(),
+        )
+        sizing.require_room_for_results()
+        return [
+            Batches(cell.loop, sizing.lanes(cell.loop, cell.lanes), sizing.workers)
+            for cell in self.cells
+        ]
 
     def _layout(self) -> Layout:
         return Layout(
@@ -272,12 +231,7 @@ class Study:
         }
 
 
-@jax.jit
-def _states(loop: Loop) -> Any:
-    """All that a run carries."""
-    keys, problem = Streams.of(0), loop.learner.problem
-    pending = jnp.zeros((min(loop.delay, loop.steps), problem.n_features + 3))
-    policy = loop.learner.policy
-    state = policy.init(keys.policy_init)
-    seen = [policy.inspect(state, keys.refits) for _ in loop.stops] if policy.inspect else []
-    return loop.env.init(keys.env_init), state, pending, seen
+def _as_trial(cell: Cell) -> Cell:
+    """Beside a trial, every policy records what a trial does, so that they can be compared."""
+    recorder = replace(cell.loop.recorder, as_trial=True)
+    return replace(cell, loop=replace(cell.loop, recorder=recorder))
