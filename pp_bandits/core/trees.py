@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 T = TypeVar("T")
 
@@ -45,10 +46,10 @@ class Packed:
     """A deep pytree as a flat one, which a jitted function takes in a fraction of the time."""
 
     leaves: list[Any]
-    layout: Any
+    layout: Callable[[list[Any]], Any]
 
     @classmethod
-    def of(cls, value: Any) -> "Packed":
+    def of(cls, value: object) -> "Packed":
         leaves, structure = jax.tree.flatten(value)
         return cls(leaves, _interned(structure))
 
@@ -58,12 +59,12 @@ class Packed:
 
 
 @functools.lru_cache(maxsize=256)
-def _interned(structure: Any) -> Any:
+def _interned(structure: PyTreeDef) -> Callable[[list[Any]], Any]:
     """One object for equal structures, so that comparing them is comparing identities."""
     return functools.partial(jax.tree.unflatten, structure)
 
 
-def changed(value: T, **attributes: Any) -> T:
+def changed(value: T, **attributes: object) -> T:
     """A copy with other attributes, which may be traced."""
     copy = object.__new__(type(value))
     vars(copy).update(vars(value), **attributes)
@@ -83,7 +84,7 @@ def snapshot(value: T) -> T:
     return jax.tree.map(fixed, value)
 
 
-def numbers_digest(value: Any) -> str:
+def numbers_digest(value: object) -> str:
     """A hash of a pytree's leaves that is the same in every process."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(value):
@@ -94,6 +95,6 @@ def numbers_digest(value: Any) -> str:
     return digest.hexdigest()
 
 
-def identity(value: Any) -> tuple[Any, str]:
+def identity(value: object) -> tuple[PyTreeDef, str]:
     """Equal for two pytrees exactly when they compute the same."""
     return jax.tree.structure(value), numbers_digest(value)

@@ -1,10 +1,11 @@
 """The options that XLA compiles with. It may rename any of them, which must cost only speed."""
 
 import functools
+from typing import Any
 
 import jax
 
-Options = dict[str, str | bool | int]
+Options = dict[str, Any]
 
 _NEWER_GENERATOR = "xla_cpu_use_fusion_emitters"
 _HAS_TWO_GENERATORS = jax.__version_info__ < (0, 11)
@@ -40,7 +41,7 @@ def known_options(options: Options) -> Options:
 
 
 @functools.cache
-def _is_known(option: str, value: str | bool | int) -> bool:
+def _is_known(option: str, value: Any) -> bool:
     with jax.core.eval_context(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         try:
             jax.jit(lambda: None).lower().compile({option: value})

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Hashable
+from typing import cast
 
 import jax
 from jax.extend.mlir import ir
@@ -39,13 +40,17 @@ def compile_for_a_cpu(lowered: Lowered, *, fuse: bool) -> Compiled:
 
 
 def _compile_fused(lowered: Lowered) -> Compiled:
-    module = _copy_of(lowered.compiler_ir())
+    module = _copy_of(_module_of(lowered))
     # The older generator's own kernels are not vectorised where they work in place.
     older_generator = bool(OLDER_GENERATOR) and all_loops_fit(module)
     links_kernels = jax.__version_info__ >= (0, 12)
     # The older generator turns a scatter into a loop, and JAX 0.12 links its kernel in.
     fuse_loops(module, scatters=older_generator or links_kernels, may_decline=links_kernels)
     return _with_module(lowered, module).compile(cpu_options(older_generator=older_generator))
+
+
+def _module_of(lowered: Lowered) -> ir.Module:
+    return cast(ir.Module, lowered.compiler_ir())
 
 
 def _copy_of(module: ir.Module) -> ir.Module:
@@ -64,7 +69,7 @@ def _with_module(lowered: Lowered, module: ir.Module) -> Lowered:
 
 def batches_lapack(lowered: Lowered) -> bool:
     """Whether the program hands LAPACK a stack of matrices in one call."""
-    text = lowered.compiler_ir().operation.get_asm(large_elements_limit=0)
+    text = str(_module_of(lowered).operation.get_asm(large_elements_limit=0))
     return bool(re.search(r'@lapack_.*num_batch_dims = "[1-9]', text))
 
 

@@ -14,7 +14,9 @@ from jax.extend.mlir.dialects import stablehlo
 
 LARGEST_PRODUCT = 2**16
 """In multiplications. Within a kernel, a larger product of matrices loses its tuned library."""
-SHORTER_SIDE, LONGER_SIDE, LONGEST_SUM = 32, 128, 128
+SHORTER_SIDE = 32
+LONGER_SIDE = 128
+LONGEST_SUM = 128
 """The limits of `CanEmitTiledLlvmIrGemm` in XLA: on the lesser of m and n, the greater, and k."""
 
 
@@ -43,7 +45,7 @@ class _Factor(NamedTuple):
 class _Tiling(NamedTuple):
     """An axis, padded and cut into equal tiles."""
 
-    count: int
+    n_tiles: int
     size: int
 
     @classmethod
@@ -53,7 +55,7 @@ class _Tiling(NamedTuple):
 
     @property
     def padded(self) -> int:
-        return self.count * self.size
+        return self.n_tiles * self.size
 
 
 def is_large_product(product: ir.Operation) -> bool:
@@ -82,7 +84,8 @@ def keep_from_eigen(product: ir.Operation) -> None:
 
 def _factors(product: ir.Operation) -> tuple[_Factor, _Factor]:
     axes = stablehlo.DotDimensionNumbers(product.attributes["dot_dimension_numbers"])
-    left, right = product.operands[0], product.operands[1]
+    left = product.operands[0]
+    right = product.operands[1]
     return (
         _Factor.of(left, axes.lhs_batching_dimensions, axes.lhs_contracting_dimensions),
         _Factor.of(right, axes.rhs_batching_dimensions, axes.rhs_contracting_dimensions),
@@ -103,7 +106,7 @@ def _tiled_product(lefts: ir.Value, rights: ir.Value) -> ir.Value:
     columns = _Tiling.of(n, LONGER_SIDE if m <= n else SHORTER_SIDE)
 
     # There is one product for each place in this grid.
-    grid = [stack, rows.count, terms.count, columns.count]
+    grid = [stack, rows.n_tiles, terms.n_tiles, columns.n_tiles]
     left_tiles = _tiles(lefts, rows, terms, grid, grid_axes=(1, 2))
     right_tiles = _tiles(rights, terms, columns, grid, grid_axes=(2, 3))
     products = _reshape(_plain_product(left_tiles, right_tiles), [*grid, rows.size, columns.size])
@@ -121,7 +124,7 @@ def _tiles(
     stack, height, width = _shape(matrices)
     padding = [0, rows.padded - height, columns.padded - width]
     padded = stablehlo.pad(matrices, _zero(matrices), [0, 0, 0], padding, [0, 0, 0])
-    cut = _reshape(padded, [stack, rows.count, rows.size, columns.count, columns.size])
+    cut = _reshape(padded, [stack, rows.n_tiles, rows.size, columns.n_tiles, columns.size])
     ordered = stablehlo.transpose(cut, [0, 1, 3, 2, 4])
     tile = [rows.size, columns.size]
     spread = stablehlo.broadcast_in_dim(_like(cut, grid + tile), ordered, [0, *grid_axes, 4, 5])

@@ -35,7 +35,8 @@ def _computed(jaxpr: core.Jaxpr) -> Iterator[core.Var]:
 
 def keeps_first_argument(program: Program) -> bool:
     """Whether its results are the arrays of its first argument, untouched and in order."""
-    jaxpr, arguments = program.code.jaxpr, program.code.arguments
+    jaxpr = program.code.jaxpr
+    arguments = program.code.arguments
     first = len(jaxpr.invars) - arguments.num_leaves
     given = jaxpr.invars[first : first + arguments.children()[0].num_leaves]
     return list(map(id, jaxpr.outvars)) == list(map(id, given))

@@ -109,7 +109,8 @@ class Results:
             row = self._row(group, cell)
             for name, values in batch.get(group, {}).items():
                 whole = self._with_room_for(group, name, values)
-                whole[row, seeds, *map(slice, values.shape[1:])] = values
+                inner = (slice(length) for length in values.shape[1:])
+                whole[row][(seeds, *inner)] = values
                 self._arrays[group][name] = whole
                 self._rows_given[group, name].add(row)
         self.done[cell, seeds] = True
@@ -153,7 +154,8 @@ class Results:
             "arm_name": len(self.layout.arm_names),
         }
         n_rows = len(self.done) if "policy" in AXES[group] else self.n_points
-        return [n_rows, *map(sizes.get, batch_axes(group, name, values), values.shape)]
+        lengths = zip(batch_axes(group, name, values), values.shape, strict=False)
+        return [n_rows, *(sizes.get(axis, length) for axis, length in lengths)]
 
     def _variable(self, group: str, name: str) -> xr.Variable:
         values = self._arrays[group][name]

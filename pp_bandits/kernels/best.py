@@ -16,7 +16,8 @@ from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.sums import in_order, running_totals
 
 POINTS_AN_ARM = 32
-LOG_POINTS_AN_ARM, LOG_POINTS_A_MEETING = 14, 6
+LOG_POINTS_AN_ARM = 14
+LOG_POINTS_A_MEETING = 6
 
 
 class Marginals(NamedTuple):
@@ -50,7 +51,8 @@ class Curves(NamedTuple):
 
 def normal_arms(mean: Array, sd: Array) -> Marginals:
     # Measured from the leader, so that a large common level costs no digits.
-    mean, origin = mean - mean.max(), mean.max()
+    origin = mean.max()
+    mean = mean - origin
     sd = jnp.maximum(sd, 1e-5 * jnp.abs(mean) + 1e-15)
 
     def log_density(grid: Array) -> tuple[Array, Array]:
@@ -65,7 +67,8 @@ def normal_arms(mean: Array, sd: Array) -> Marginals:
 
 
 def student_arms(centre: Array, scale: Array, freedom: Array) -> Marginals:
-    like, dof = normal_arms(centre, scale), jnp.broadcast_to(freedom, centre.shape)[:, None]
+    like = normal_arms(centre, scale)
+    dof = jnp.broadcast_to(freedom, centre.shape)[:, None]
     scale = like.scale[:, None] / 2
 
     def log_density(grid: Array) -> tuple[Array, Array]:
@@ -85,24 +88,27 @@ def beta_arms(alpha: Array, beta: Array) -> Marginals:
     def log_density(grid: Array) -> tuple[Array, Array]:
         # Written round the mode, and from the smaller shape's side, so that no large terms cancel.
         side = jnp.where(alpha <= beta, 1.0, -1.0)[:, None]
-        small, total = jnp.minimum(alpha, beta)[:, None], (alpha + beta)[:, None]
+        small = jnp.minimum(alpha, beta)[:, None]
+        total = (alpha + beta)[:, None]
         offset = side * (grid - mode[:, None])
         rise = small / total * jnp.expm1(jnp.minimum(offset, 40))
-        found = small * offset - total * (jnp.log1p(rise) + jnp.maximum(offset - 40, 0))
-        return found, side * (small - total) * rise / (1 + rise)
+        from_mode = small * offset - total * (jnp.log1p(rise) + jnp.maximum(offset - 40, 0))
+        return from_mode, side * (small - total) * rise / (1 + rise)
 
     def meeting(arm: Array) -> tuple[Array, Array]:
         return peak(alpha + alpha[arm], beta + beta[arm])
 
     mode, sd = peak(alpha, beta)
-    below, above = 5 * sd + 10 / alpha, 5 * sd + 10 / beta
+    below = 5 * sd + 10 / alpha
+    above = 5 * sd + 10 / beta
     return Marginals(mode, jnp.minimum(sd, 1.5), below, above, log_density, meeting, 0.0, True)
 
 
 def curves_of(arms: Marginals, points_an_arm: int = POINTS_AN_ARM) -> Curves:
     grid = in_order(points_over(*arms[:4], points_an_arm).ravel())[None]
     log_density, slope = arms.log_density(grid)
-    gaps, density = jnp.diff(grid), jnp.exp(log_density)
+    gaps = jnp.diff(grid)
+    density = jnp.exp(log_density)
     cdf = jnp.pad(running_totals(_pieces(gaps, density, slope)), ((0, 0), (1, 0)))
     return Curves(grid, density / cdf[:, -1:], slope, cdf / cdf[:, -1:])
 
@@ -110,8 +116,8 @@ def curves_of(arms: Marginals, points_an_arm: int = POINTS_AN_ARM) -> Curves:
 @kernel()
 def chances(curves: Curves, among: Array) -> Array:
     """Of being the best of the arms `among`; 0 for the others."""
-    found = _where_best(curves, among).sum(1)
-    return found / found.sum()
+    totals = _where_best(curves, among).sum(1)
+    return totals / totals.sum()
 
 
 def _where_best(curves: Curves, among: Array) -> Array:
@@ -127,13 +133,15 @@ def means_if_best(arms: Marginals, among: Array, is_chance: bool) -> Array:
     """`[best, 1 + arm]`: the chance that each is best, then every arm's mean reward times that."""
     # This is asked at every step, and many arms share each other's points.
     curves = curves_of(arms, min(POINTS_AN_ARM, max(12, 120 // len(among))))
-    wins, rewards = _where_best(curves, among), _middles(arms.at(curves.grid, is_chance))
+    wins = _where_best(curves, among)
+    rewards = _middles(arms.at(curves.grid, is_chance))
     below = jnp.pad(running_totals(jnp.diff(curves.cdf) * rewards), ((0, 0), (1, 0)))
     # An arm that loses to a point lies below it.
     beaten = jnp.where(curves.cdf > 1e-12, below / curves.cdf, arms.at(curves.grid, is_chance))
-    of_others, own = matmul(wins, _middles(beaten).T), (wins * rewards).sum(1)
-    is_rival = ~jnp.eye(len(own), dtype=bool)
-    totals = jnp.column_stack([wins.sum(1), jnp.where(is_rival, of_others, own[:, None])])
+    of_others = matmul(wins, _middles(beaten).T)
+    of_best = (wins * rewards).sum(1)
+    is_rival = ~jnp.eye(len(of_best), dtype=bool)
+    totals = jnp.column_stack([wins.sum(1), jnp.where(is_rival, of_others, of_best[:, None])])
     return totals / wins.sum()
 
 
@@ -149,7 +157,8 @@ def log_chances(arms: Marginals, among: Array) -> Array:
     centre, scale = arms.meeting(jnp.where(among, arms.mode, -jnp.inf).argmax())
     meetings = points_over(centre, 2 * scale, 5 * scale, 5 * scale, LOG_POINTS_A_MEETING)
     grid = in_order(jnp.append(points_over(*arms[:4], LOG_POINTS_AN_ARM), meetings))
-    gaps, (log_density, slope) = jnp.diff(grid)[None], arms.log_density(grid[None])
+    gaps = jnp.diff(grid)[None]
+    (log_density, slope) = arms.log_density(grid[None])
     # Below the grid, a density is taken to fall as it does at the first point.
     tail = log_density[:, 0] - jnp.log(slope[:, 0].clip(1e-30))
     # On a CPU, `lax.cumlogsumexp` takes a quadratic time.

@@ -13,7 +13,8 @@ from pp_bandits.core.programs import kernel
 from pp_bandits.kernels import random
 
 _DEGREES = (12, 3)
-NEWTON_STEPS, NEAR_THE_MODE = 4, 0.05
+NEWTON_STEPS = 4
+NEAR_THE_MODE = 0.05
 
 
 @functools.cache
@@ -77,9 +78,11 @@ def beta_quantiles(alpha: Array, beta: Array, z: Array) -> Array:
     def one(shapes: tuple[Array, Array]) -> Array:
         # From the smaller shape's side, so that no large terms cancel.
         side = jnp.where(shapes[0] <= shapes[1], 1.0, -1.0)
-        small, total = jnp.minimum(*shapes), shapes[0] + shapes[1]
+        small = jnp.minimum(*shapes)
+        total = shapes[0] + shapes[1]
         mean = small / total
-        sd, skew = lax.rsqrt(small * (1 - mean)), 1 - 2 * mean
+        sd = lax.rsqrt(small * (1 - mean))
+        skew = 1 - 2 * mean
 
         def step(_: Array, logit: Array) -> Array:
             """The logit is measured from the mode."""

@@ -2,14 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-# Up to this size, calling LAPACK for each matrix costs more than the arithmetic.
-SMALL, JACOBI_SWEEPS, SETTLED = 24, 8, 1e-6
+Result = TypeVar("Result")
+SMALL = 24
+"""Up to this size, calling LAPACK for each matrix costs more than the arithmetic."""
+JACOBI_SWEEPS = 8
+SETTLED = 1e-6
+"""Jacobi's rotations stop when nothing off the diagonal is over this share of the largest entry."""
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -28,7 +32,7 @@ def vecmat(vectors: Array, matrices: Array) -> Array:
     return matmul(vectors[..., None, :], matrices)[..., 0, :]
 
 
-def _one_at_a_time(function: Callable[[Array], Any], matrices: Array, signature: str) -> Any:
+def _one_at_a_time(function: Callable[[Array], Result], matrices: Array, signature: str) -> Result:
     """On a CPU, give LAPACK single matrices even under vmap: see `execute.compiled`."""
     each = jnp.vectorize(sequential_vmap(function), signature=signature)
     return lax.platform_dependent(matrices, cpu=each, default=function)
@@ -77,6 +81,23 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
     return jnp.triu(both[..., :size]), both[..., size:].mT
 
 
+def _by_lapack(matrix: Array) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
+
+
+class _Rotated(NamedTuple):
+    """A matrix on its way to a diagonal one, and the product of the rotations so far."""
+
+    matrix: Array
+    vectors: Array
+
+
+class _Swept(NamedTuple):
+    sweeps: Array
+    rotated: _Rotated
+
+
 def eigen(matrices: Array) -> tuple[Array, Array]:
     """The eigenvalues of symmetric matrices, in any order, and the eigenvectors as columns.
 
@@ -84,12 +105,14 @@ def eigen(matrices: Array) -> tuple[Array, Array]:
     """
     size = matrices.shape[-1]
     if size > SMALL:
-        return _one_at_a_time(lambda m: tuple(jnp.linalg.eigh(m)), matrices, "(n,n)->(n),(n,n)")
-    index, identity = jnp.arange(size, dtype=jnp.int32), jnp.eye(size)
+        return _one_at_a_time(_by_lapack, matrices, "(n,n)->(n),(n,n)")
+    index = jnp.arange(size, dtype=jnp.int32)
+    identity = jnp.eye(size)
 
-    def rotate(turn: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
+    def rotate(turn: Array, before: _Rotated) -> _Rotated:
         # In `size` turns, each index meets every other once.
-        matrix, partner = both[0], (turn - index) % size
+        matrix = before.matrix
+        partner = (turn - index) % size
         pairs = ((index[None] == partner[:, None]) & (index != partner)[:, None]).astype(float)
         diagonal = (matrix * identity).sum(1)
         link = ((matrix + matrix.T) * pairs).sum(1)
@@ -97,17 +120,22 @@ def eigen(matrices: Array) -> tuple[Array, Array]:
         side = jnp.where(gap == 0, (partner - index).astype(float), gap)
         tangent = jnp.where(link == 0, 0, jnp.sign(side) * link / (abs(gap) + jnp.hypot(gap, link)))
         rotation = (identity + tangent[:, None] * pairs) * lax.rsqrt(1 + tangent**2)[:, None]
-        return matmul(rotation.T, matmul(matrix, rotation)), matmul(both[1], rotation)
+        return _Rotated(
+            matrix=matmul(rotation.T, matmul(matrix, rotation)),
+            vectors=matmul(before.vectors, rotation),
+        )
+
+    def sweep(before: _Swept) -> _Swept:
+        rotated = lax.fori_loop(jnp.int32(0), jnp.int32(size), rotate, before.rotated)
+        return _Swept(before.sweeps + 1, rotated)
 
     def solve(matrix: Array) -> tuple[Array, Array]:
-        def sweep(so_far: tuple[Array, Any]) -> tuple[Array, Any]:
-            return so_far[0] + 1, lax.fori_loop(jnp.int32(0), jnp.int32(size), rotate, so_far[1])
+        def is_unsettled(now: _Swept) -> Array:
+            off_diagonal = abs(now.rotated.matrix * (1 - identity)).max()
+            return (now.sweeps < JACOBI_SWEEPS) & (off_diagonal > SETTLED * abs(matrix).max())
 
-        def is_unsettled(so_far: tuple[Array, Any]) -> Array:
-            left = abs(so_far[1][0] * (1 - identity)).max()
-            return (so_far[0] < JACOBI_SWEEPS) & (left > SETTLED * abs(matrix).max())
-
-        matrix, vectors = lax.while_loop(is_unsettled, sweep, (jnp.int32(0), (matrix, identity)))[1]
-        return jnp.diagonal(matrix), vectors
+        start = _Swept(jnp.int32(0), _Rotated(matrix, identity))
+        diagonal, vectors = lax.while_loop(is_unsettled, sweep, start).rotated
+        return jnp.diagonal(diagonal), vectors
 
     return jnp.vectorize(solve, signature="(n,n)->(n),(n,n)")(matrices)

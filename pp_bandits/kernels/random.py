@@ -7,23 +7,26 @@ the rest of a bandit step. These functions take ordinary JAX keys.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.typing import ArrayLike
 
 from pp_bandits.core.programs import kernel
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.kernels.slices import with_entry
 
+Items = TypeVar("Items")
+Results = TypeVar("Results")
 VECTOR = 8
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
-def each(function: Callable[[Any], Any], items: Any) -> Any:
+def each(function: Callable[[Items], Results], items: Items) -> Results:
     """Map over a short axis.
 
     On a CPU a real loop leaves the runs as the innermost axis, the only one that XLA vectorises,
@@ -32,12 +35,12 @@ def each(function: Callable[[Any], Any], items: Any) -> Any:
     return lax.map(function, items) if on_cpu() else jax.vmap(function)(items)
 
 
-def seed_key(seed: Any) -> Array:
+def seed_key(seed: ArrayLike) -> Array:
     words = jnp.stack([jnp.uint32(0), jnp.asarray(seed, jnp.uint32)])
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def fork(key: Array, index: Any) -> Array:
+def fork(key: Array, index: ArrayLike) -> Array:
     """Stream number `index` under `key`.
 
     Threefry gives independent streams for any two different keys, so a cheap scramble that keeps
@@ -54,7 +57,7 @@ def fork(key: Array, index: Any) -> Array:
 
 
 @jax.jit
-def threefry(key: Array, counter: Any) -> tuple[Array, Array]:
+def threefry(key: Array, counter: ArrayLike) -> tuple[Array, Array]:
     """Two random words: Threefry-2x32 with 20 rounds (Salmon et al. 2011) of `(0, counter)`."""
     words = jax.random.key_data(key)
     schedule = (words[0], words[1], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA))
@@ -74,7 +77,7 @@ def _to_uniform(word: Array) -> Array:
     return ((word >> 9).astype(jnp.int32).astype(float) + 0.5) * 2.0**-23
 
 
-def uniform_pair(key: Array, counter: Any) -> tuple[Array, Array]:
+def uniform_pair(key: Array, counter: ArrayLike) -> tuple[Array, Array]:
     """Two uniforms from a grid of 2**23 points, strictly between 0 and 1."""
     a, b = map(_to_uniform, threefry(key, counter))
     return a, b
@@ -89,25 +92,25 @@ def _draw(key: Array, n: int, transform: Callable[[Array], Array]) -> Array:
     # XLA removes a loop of one turn, and with it the benefit of `each`.
     pairs = max(2, (n + 1) // 2)
 
-    def in_pairs(own: Array) -> Array:
+    def in_pairs(run_key: Array) -> Array:
         def pair(counter: Array) -> list[Array]:
-            return [transform(u) for u in uniform_pair(own, counter)]
+            return [transform(u) for u in uniform_pair(run_key, counter)]
 
         return jnp.concatenate(each(pair, jnp.arange(pairs)))[:n]
 
     @custom_vmap
-    def alone(own: Array) -> Array:
+    def alone(run_key: Array) -> Array:
         """With no runs to vectorise over, the draws themselves fill the vector."""
 
         def vector(turn: Array, draws: Array) -> Array:
             place = turn * VECTOR + jnp.arange(VECTOR, dtype=jnp.int32)
             second = place >= pairs
-            a, b = threefry(own, jnp.where(second, place - pairs, place))
+            a, b = threefry(run_key, jnp.where(second, place - pairs, place))
             return with_entry(draws, transform(_to_uniform(jnp.where(second, b, a))), turn)
 
         turns = -(-n // VECTOR)
         # This is `turns`, but XLA cannot tell, and so keeps the loop and stores its result.
-        hidden = turns * ((jax.random.key_data(own)[0] | 1) & 1).astype(jnp.int32)
+        hidden = turns * ((jax.random.key_data(run_key)[0] | 1) & 1).astype(jnp.int32)
         return lax.fori_loop(jnp.int32(0), hidden, vector, jnp.zeros((turns, VECTOR))).ravel()[:n]
 
     alone.def_vmap(lambda size, batched, keys: (jax.vmap(in_pairs)(keys), True))
@@ -125,6 +128,6 @@ def normals(key: Array, n: int) -> Array:
 
 
 @functools.cache
-def key_shape() -> Any:
+def key_shape() -> jax.ShapeDtypeStruct:
     """A stand-in for a key, to trace against."""
     return jax.eval_shape(seed_key, 0)

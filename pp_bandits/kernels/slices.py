@@ -16,8 +16,8 @@ def _corner(array: Array, index: tuple[Array, ...]) -> tuple[Array, ...]:
 def entry(array: Array, *index: Array) -> Array:
     shape = array.shape[len(index) :]
     sizes = (1,) * len(index) + shape
-    found = lax.dynamic_slice(array, _corner(array, index), sizes, allow_negative_indices=False)
-    return found.reshape(shape)
+    block = lax.dynamic_slice(array, _corner(array, index), sizes, allow_negative_indices=False)
+    return block.reshape(shape)
 
 
 def with_entry(array: Array, value: Array, *index: Array) -> Array:

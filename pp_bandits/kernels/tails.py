@@ -14,7 +14,8 @@ from jax import Array, nn
 from pp_bandits.kernels.best import Marginals
 from pp_bandits.kernels.linalg import matmul
 
-POINTS, POINTS_FOR_A_RANGE = 32, 96
+POINTS = 32
+POINTS_FOR_A_RANGE = 96
 
 
 class Table(NamedTuple):
@@ -37,7 +38,9 @@ def table_of(arms: Marginals, n: int = POINTS) -> Table:
     low, high = (end[:, None] for end in _ends(arms))
     step = (high - low) / (n - 1)
     rise = jnp.exp(low + step * jnp.arange(n, dtype=float)[None])
-    sinh, cosh, scale = (rise - 1 / rise) / 2, (rise + 1 / rise) / 2, arms.scale[:, None]
+    sinh = (rise - 1 / rise) / 2
+    cosh = (rise + 1 / rise) / 2
+    scale = arms.scale[:, None]
     points = arms.mode[:, None] + scale * sinh
     log_density, slope = arms.log_density(points)
     density = jnp.exp(log_density.clip(-70)) * cosh
@@ -49,7 +52,8 @@ def table_of(arms: Marginals, n: int = POINTS) -> Table:
     first, last = (density[:, end, None] / abs(slope[:, end, None]).clip(0.1) for end in (0, -1))
     pieces = jnp.hstack([first, mean * (1 + bend + bend**2 / 2), last])
     is_below = jnp.asarray(np.tri(n, n + 1).T, float)
-    below, above = matmul(pieces, is_below), matmul(pieces, 1 - is_below)
+    below = matmul(pieces, is_below)
+    above = matmul(pieces, 1 - is_below)
     total = below[:, :1] + above[:, :1]
     weights = density / density.sum(1, keepdims=True)
     return Table(points, weights, below / total, above / total, density / total)
@@ -67,7 +71,9 @@ def quantiles(arms: Marginals, level: Array) -> Array:
     table = table_of(arms)
     passed = table.below * (1 - level) < table.above * level
     cell = (passed.sum(1, jnp.int32) - 1).clip(0, POINTS - 2)
-    index, odds, slopes = jnp.arange(POINTS, dtype=jnp.int32)[None], [], []
+    index = jnp.arange(POINTS, dtype=jnp.int32)[None]
+    odds = []
+    slopes = []
     for end in (cell, cell + 1):
         is_end = index == end[:, None]
         below, above, density = (jnp.where(is_end, each, 0).sum(1) for each in table[2:])
@@ -87,7 +93,8 @@ def _log_odds_below(arms: Marginals, table: Table, arm: Array, points: Array) ->
     low, high, mode, scale = (each[arm][..., None] for each in (*_ends(arms), *arms[:2]))
     place = (jnp.arcsinh((points - mode) / scale) - low) / (high - low) * (POINTS - 1)
     cell = place.clip(0, POINTS - 2).astype(jnp.int32)
-    odds, slope = jnp.log(table.below / table.above), table.density / table.below / table.above
+    odds = jnp.log(table.below / table.above)
+    slope = table.density / table.below / table.above
     at = arm[..., None] * POINTS + cell
     ends = [each.ravel().at[at + end].get(mode="clip") for each in (odds, slope) for end in (0, 1)]
     return _cubic((place - cell.astype(float)).clip(0, 1), ends[0], ends[1], (ends[2], ends[3]))
@@ -98,7 +105,8 @@ def _shifted(arms: Marginals, points: Array, by: Array, is_chance: bool) -> Arra
     if not is_chance:
         return points + by
     chance = arms.at(points, is_chance)
-    more, less = chance + by, nn.sigmoid(-points - arms.origin) - by
+    more = chance + by
+    less = nn.sigmoid(-points - arms.origin) - by
     return jnp.log(more.clip(1e-30) / less.clip(1e-30)) - arms.origin
 
 
@@ -116,17 +124,19 @@ def ahead(arms: Marginals, margin: Array, is_chance: bool) -> Array:
     # Over the narrower of two arms, the other's CDF is smooth.
     first, second = jnp.indices((len(width),) * 2, jnp.int32)
     is_narrower = width[:, None] < width[None]
-    narrow, wide = jnp.where(is_narrower, first, second), jnp.where(is_narrower, second, first)
+    narrow = jnp.where(is_narrower, first, second)
+    wide = jnp.where(is_narrower, second, first)
     side = jnp.where(is_narrower, 1.0, -1.0)[..., None]
     points = _shifted(arms, table.points[narrow], -side * margin, is_chance)
     odds = _log_odds_below(arms, table, wide, points)
-    found = (table.weights[narrow] * nn.sigmoid(side * odds)).sum(-1)
-    return jnp.where(first == second, (margin < 0).astype(float), found)
+    chance = (table.weights[narrow] * nn.sigmoid(side * odds)).sum(-1)
+    return jnp.where(first == second, (margin < 0).astype(float), chance)
 
 
 def within(arms: Marginals, margin: Array, among: Array, is_chance: bool) -> Array:
     """The chance that the mean rewards of the arms `among` all lie within the margin."""
-    table, fine = table_of(arms), table_of(arms, POINTS_FOR_A_RANGE)
+    table = table_of(arms)
+    fine = table_of(arms, POINTS_FOR_A_RANGE)
     index = jnp.arange(len(among), dtype=jnp.int32)
 
     def misses(lowest: Array, points: Array, weights: Array) -> Array:

@@ -77,7 +77,7 @@ def sweep(
             legend.append((words(name), drawn[0]))
         axes.set_xscale(scale or "linear")
         if len(values) <= MOST_TICKS or not numeric:
-            texts = distinct(values) if numeric else [literal(each, 14) for each in values]
+            texts = distinct(list(values)) if numeric else [literal(each, 14) for each in values]
             axes.set_xticks(places, texts)
             axes.minorticks_off()
         names.append(", ".join(f"{dim} = {point[dim].item()}" for dim in others))

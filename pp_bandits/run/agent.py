@@ -34,7 +34,7 @@ from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter
 from pp_bandits.model.audit import SaturationError
 from pp_bandits.run.agent_file import compare_records, policy_record, with_fixed_units, write_agent
 from pp_bandits.run.learner import Prepared, prepare
-from pp_bandits.run.requests import Form
+from pp_bandits.run.requests import AgentTerms
 from pp_bandits.run.stepwise import Stepwise, Turn
 
 FIRST_CAPACITY = 8192
@@ -95,16 +95,24 @@ class Agent:
         self._seed = validate.whole("seed", seed, low=0, high=2**32 - 1)
         self._draws = validate.whole("propensity_draws", propensity_draws, high=10**6)
         history = None if history is None else checked_log(history)
-        sizes = n_arms, n_features, n_arm_features
-        self._form = Form.new(*sizes, arm_names, feature_names, history if like is None else like)
-        self._n_rows = self._n_choices = self._n_pending = 0
-        width = len(self._form.feature_names)
+        self._terms = AgentTerms.new(
+            n_arms=n_arms,
+            n_features=n_features,
+            n_arm_features=n_arm_features,
+            arm_names=arm_names,
+            feature_names=feature_names,
+            source=history if like is None else like,
+        )
+        self._n_rows = 0
+        self._n_choices = 0
+        self._n_pending = 0
+        width = len(self._terms.feature_names)
         self._columns = vars(blank_rows(width, FIRST_CAPACITY, dtype=np.float64))
         self._masked = False
         self._precision = Precision.USUAL
         self._saw_no_covariate = history is None or not propensities_matter(history)
         if history is not None:
-            self._append(self._form.columns(history, "history"))
+            self._append(self._terms.columns(history, "history"))
             self._masked = "masked" in history.attrs
         self._n_history = self._n_rows
         # A seeded script that runs again may replace its own file.
@@ -134,7 +142,7 @@ class Agent:
         Returns:
             A `pb.Choice`, whose `arm` and `prob` are scalars, or `[n]` for a batch.
         """
-        contexts, single = self._form.contexts(x, available, arm_x)
+        contexts, single = self._terms.contexts(x, available, arm_x)
         with self._lock:
             masked = self._masked or available is not None
             number = self._n_history + self._n_choices
@@ -164,14 +172,14 @@ class Agent:
             arm_x: The chosen arm's features, `[n_arm_features]` or `[n, n_arm_features]`.
         """
         with self._lock:
-            form = self._form.after(x)
-            new = form.rows(x, arm, reward, prob, arm_x)
+            terms = self._terms.after(x)
+            new = terms.rows(x, arm, reward, prob, arm_x)
             # Whatever next reads the state looks for an edit, so only a refusal needs to here.
             try:
                 self._take(self._steps or self._current(), new)
             except ValueError:
                 self._take(self._current(), new)
-            self._form = form
+            self._terms = terms
             self._saw_no_covariate &= len(new["arm"]) <= self._n_pending
             self._n_pending = max(0, self._n_pending - len(new["arm"]))
 
@@ -179,12 +187,16 @@ class Agent:
     def log(self) -> xr.Dataset:
         """The history and every update so far, for `pb.fit`, `pb.estimate` or `pb.replay`."""
         with self._lock:
-            form = self._form
-            names = {"arm_names": form.arm_names, "feature_names": form.feature_names}
-            log = as_log(**self._rows(), n_arms=len(form.arm_names), **names)
-            marks = {"n_arm_features": form.n_arm_features, "masked": self._masked}
+            terms = self._terms
+            log = as_log(
+                **self._rows(),
+                n_arms=len(terms.arm_names),
+                arm_names=terms.arm_names,
+                feature_names=terms.feature_names,
+            )
+            marks = {"n_arm_features": terms.n_arm_features, "masked": self._masked}
             marks["saw_no_covariate"] = self._n_rows * self._saw_no_covariate
-        return encoded(log, form.encoding).assign_attrs({k: int(n) for k, n in marks.items() if n})
+        return encoded(log, terms.encoding).assign_attrs({k: int(n) for k, n in marks.items() if n})
 
     @property
     def winner(self) -> int:
@@ -204,7 +216,7 @@ class Agent:
         with self._lock:
             outcome = self._current().outcome()
         columns = (outcome.get(name, ()) for name in ("dropped_at", "dropped_for"))
-        arms = zip(self._form.arm_names, *columns, strict=False)
+        arms = zip(self._terms.arm_names, *columns, strict=False)
         return {name: (int(count), REASONS[why]) for name, count, why in arms if why}
 
     @property
@@ -221,7 +233,8 @@ class Agent:
                 f"{type(self._policy).__name__} has no model of its log, and so no posterior; "
                 "to wrap a pb.Bayes, subclass pb.policies.Wrapper"
             )
-        log, seed = self.log, self._seed * self._is_seeded
+        log = self.log
+        seed = self._seed * self._is_seeded
         request = Request(bayes.model, bayes.inference, log, [log.sizes["step"]], seed=seed)
         return fit_as_asked(request._replace(discount=bayes.discount, window=bayes.window))
 
@@ -298,13 +311,13 @@ class Agent:
     @property
     def _problem(self) -> Problem:
         return Problem(
-            n_arms=len(self._form.arm_names),
-            n_features=len(self._form.feature_names),
+            n_arms=len(self._terms.arm_names),
+            n_features=len(self._terms.feature_names),
             capacity=len(self._columns["arm"]),
-            n_arm_features=self._form.n_arm_features,
+            n_arm_features=self._terms.n_arm_features,
             draws=min(self._draws, DRAWS_FOR_CHANCES),
             is_open_ended=True,
-            arm_names=tuple(self._form.arm_names),
+            arm_names=tuple(self._terms.arm_names),
         )
 
     def _rows(self, start: int = 0, stop: int | None = None) -> Columns:
@@ -318,7 +331,7 @@ class Agent:
     def _probabilities_on(self, x: NDArray[Any], draws: int) -> NDArray[Any]:
         """Each arm's chance in each context, which leaves the agent as it is."""
         with self._lock:
-            contexts, _ = self._form.contexts(x, None, None)
+            contexts, _ = self._terms.contexts(x, None, None)
             return self._current().choose(contexts, draws).probs
 
     def _current(self, masked: bool = False) -> Stepwise:

@@ -108,10 +108,11 @@ class Learner:
         )
 
     def refit(self, learning: Learning, keys: Streams) -> Learning:
+        since_due = learning.n_rows % self.refit_every
         return Learning(
             policy=self.policy.refit(learning.policy, keys.refit(learning.n_rows)),
             n_rows=learning.n_rows,
-            until_refit=self.refit_every - learning.n_rows % self.refit_every,
+            until_refit=jnp.subtract(self.refit_every, since_due),
         )
 
     def without_needless_refits(self, learning: Learning, n_coming: Array) -> Learning:

@@ -191,7 +191,7 @@ def drive(
         return has_more(now.source) | is_due(now)
 
     for blocks in known:
-        progress = repeat(functools.partial(block, blocks), progress, has_a_block, blocks.count)
+        progress = repeat(functools.partial(block, blocks), progress, has_a_block, blocks.n_blocks)
     return progress
 
 

@@ -48,7 +48,7 @@ def probabilities(policy: Policy | Agent, problem: Problem, log: xr.Dataset) -> 
 
 
 def _of_agent(agent: Agent, log: xr.Dataset) -> NDArray[Any]:
-    terms, known = agent._form, agent.log
+    terms, known = agent._terms, agent.log
     columns = terms.columns(log, "the log")
     if share_rows({name: known[name].values for name in COLUMNS}, columns):
         raise ValueError(

@@ -1,6 +1,6 @@
 """Check what a caller hands an agent, and give it one row for each decision."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,42 +10,59 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
-from pp_bandits.core.records import Context
+from pp_bandits.core.records import Columns, Context
 from pp_bandits.io.logs import checked_columns, encoding_of
 from pp_bandits.io.terms import Terms
 
 
 @dataclass(frozen=True)
-class Form(Terms):
+class AgentTerms(Terms):
+    """An agent's names and encoding. What a caller hands it may be of any type until checked."""
+
     n_arm_features: int = 0
 
     @classmethod
     def new(
-        cls, n_arms: int, n_features: int, of_arms: int, arms: Any, features: Any, source: Any
-    ) -> "Form":
+        cls,
+        *,
+        n_arms: int,
+        n_features: int,
+        n_arm_features: int,
+        arm_names: Sequence[str] | None,
+        feature_names: Sequence[str] | None,
+        source: object,
+    ) -> "AgentTerms":
         """What was not named takes the names in a log or a table, along with its encoding."""
         n_arms = validate.whole("n_arms", n_arms)
-        of_arms = validate.whole("n_arm_features", of_arms, low=0)
-        n_features, encoding = validate.whole("n_features", n_features, low=0), None
+        n_arm_features = validate.whole("n_arm_features", n_arm_features, low=0)
+        n_features = validate.whole("n_features", n_features, low=0)
+        encoding = None
         if source is not None:
-            known, numbers = Terms.of(source), validate.names("", None, n_arms, "")
+            known = Terms.of(source)
             encoding = known.encoding
-            if arms is None and len(known.arm_names) == n_arms and {*known.arm_names} != {*numbers}:
-                arms = known.arm_names
-            if len(known.feature_names) != n_features + of_arms:
+            are_numbered = set(known.arm_names) == set(validate.names("", None, n_arms, ""))
+            if arm_names is None and len(known.arm_names) == n_arms and not are_numbered:
+                arm_names = known.arm_names
+            if len(known.feature_names) != n_features + n_arm_features:
                 raise ValueError(
                     f"history or like has {len(known.feature_names)} features, but a row here has "
-                    f"{n_features + of_arms}"
+                    f"{n_features + n_arm_features}"
                 )
-            features = known.feature_names if features is None else features
-        features = validate.row_names("feature_names", features, n_features, of_arms)
+            if feature_names is None:
+                feature_names = known.feature_names
+        row_names = validate.row_names("feature_names", feature_names, n_features, n_arm_features)
         if encoding:
-            validate.same_features(features, encoding.names)
-            features = encoding.names
-        return cls(validate.names("arm_names", arms, n_arms, ""), features, encoding, of_arms)
+            validate.same_features(row_names, encoding.names)
+            row_names = encoding.names
+        return cls(
+            arm_names=validate.names("arm_names", arm_names, n_arms, ""),
+            feature_names=row_names,
+            encoding=encoding,
+            n_arm_features=n_arm_features,
+        )
 
-    def after(self, x: Any) -> "Form":
-        """Rows of a log bring its encoding to a form that has none, as a history would."""
+    def after(self, x: Any) -> "AgentTerms":
+        """Rows of a log bring its encoding to an agent that has none, as a history would."""
         if self.encoding or self.n_arm_features or not (encoding := encoding_of(x)):
             return self
         if len(encoding.names) != len(self.feature_names):
@@ -69,11 +86,11 @@ class Form(Terms):
             available = available == 1
         return Context(x=x, available=available, arm_x=self._arm_x(arm_x, shape)), not batches
 
-    def rows(self, x: Any, arm: Any, reward: Any, prob: Any, arm_x: Any) -> dict[str, Any]:
+    def rows(self, x: Any, arm: Any, reward: Any, prob: Any, arm_x: Any) -> Columns:
         arm = np.atleast_1d(validate.arm_positions(arm, self.arm_names))
         x = self._x(self._encoded(x), len(arm))
-        if (own := self._arm_x(arm_x, (len(x),))) is not None:
-            x = np.hstack([x, own])
+        if (of_arm := self._arm_x(arm_x, (len(x),))) is not None:
+            x = np.hstack([x, of_arm])
         return checked_columns(x, arm, np.atleast_1d(reward), prob, self.arm_names)
 
     def _encoded(self, x: Any) -> Any:
@@ -109,9 +126,9 @@ class Form(Terms):
 
     def _arm_x(self, arm_x: Any, shape: tuple[int, ...]) -> NDArray[np.float64] | None:
         if (arm_x is None) != (self.n_arm_features == 0):
-            found = "missing" if arm_x is None else "given"
+            fault = "missing" if arm_x is None else "given"
             raise ValueError(
-                f"arm_x is {found}, but the agent has {self.n_arm_features} arm features"
+                f"arm_x is {fault}, but the agent has {self.n_arm_features} arm features"
             )
         if arm_x is None:
             return None

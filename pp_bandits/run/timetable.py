@@ -25,7 +25,7 @@ MOST_REFITS_SPELT_OUT = 12
 class Blocks(NamedTuple):
     """Blocks in a row that are alike. None is for the run to find out."""
 
-    count: int | None = None
+    n_blocks: int | None = None
     turns: int | None = None
     end_in_a_refit: bool | None = None
 
@@ -94,18 +94,18 @@ class _Run(NamedTuple):
 
     def _blocks(self, start: int, end: int) -> tuple[Blocks, ...]:
         if end == 0:  # The refit before the first choice.
-            return (Blocks(count=1, turns=0, end_in_a_refit=True),)
+            return (Blocks(n_blocks=1, turns=0, end_in_a_refit=True),)
         if end <= self.delay:
-            return (Blocks(count=1, turns=end - start, end_in_a_refit=False),)
+            return (Blocks(n_blocks=1, turns=end - start, end_in_a_refit=False),)
         n_rows = self.earlier_rows + start - self.delay
         lead = -n_rows % self.refit_every
         is_last = end == self.turns
         if lead > end - start:
-            return (Blocks(count=1, turns=end - start, end_in_a_refit=is_last),)
+            return (Blocks(n_blocks=1, turns=end - start, end_in_a_refit=is_last),)
         whole, tail = divmod(end - start - lead, self.refit_every)
         blocks = (
-            Blocks(count=1, turns=lead, end_in_a_refit=True),
-            Blocks(count=whole, turns=self.refit_every, end_in_a_refit=True),
-            Blocks(count=1, turns=tail, end_in_a_refit=is_last),
+            Blocks(n_blocks=1, turns=lead, end_in_a_refit=True),
+            Blocks(n_blocks=whole, turns=self.refit_every, end_in_a_refit=True),
+            Blocks(n_blocks=1, turns=tail, end_in_a_refit=is_last),
         )
-        return tuple(each for each in blocks if each.count and each.turns)
+        return tuple(each for each in blocks if each.n_blocks and each.turns)

@@ -232,8 +232,13 @@ def traced_environment(env: Environment) -> TracedEnvironment:
             what = f"{name}.step's arm_x, given n_arm_features = {env.n_arm_features},"
             has_shape(what, now.arm_x, (env.n_arms, env.n_arm_features))
             now = replace(now, arm_x=jnp.asarray(now.arm_x, float) if env.n_arm_features else None)
-        numbers = {part: jnp.asarray(getattr(now, part), float) for part in sizes}
-        return after, jax.tree.map(jnp.asarray, replace(now, **numbers))
+        now = replace(
+            now,
+            x=jnp.asarray(now.x, float),
+            rewards=jnp.asarray(now.rewards, float),
+            means=jnp.asarray(now.means, float),
+        )
+        return after, jax.tree.map(jnp.asarray, now)
 
     states = _States(name, env.init, {"step": _Change(lambda *args: step(*args)[0], arguments)})
 
