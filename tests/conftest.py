@@ -8,7 +8,7 @@ from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
 from pp_bandits.core import runtime
-from pp_bandits.core.xla_options import OLDER_GENERATOR
+from pp_bandits.internals.options import OLDER_GENERATOR
 
 os.environ["MPLBACKEND"] = "agg"
 # Workers and commands share a GPU, of which each would otherwise take three quarters.

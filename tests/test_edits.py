@@ -16,7 +16,7 @@ import pytest
 from helpers import assert_posterior, compilations, one_arm_log, thompson
 
 import pp_bandits as pb
-from pp_bandits.core.programs import traced
+from pp_bandits.internals.programs import traced
 
 ARMS = pb.envs.Bernoulli([0.2, 0.5, 0.7])
 # How a notebook may hold a number: its definitions, the expression that reads it, and an edit.

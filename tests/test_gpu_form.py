@@ -20,9 +20,9 @@ from test_parts import CASES, LOGISTIC, METHODS, TABLE
 
 import pp_bandits as pb
 from pp_bandits.core.trees import Packed
-from pp_bandits.core.xla_options import FOR_A_CPU, known_options
 from pp_bandits.execute import batches, compiled
 from pp_bandits.execute.compiled import call, executable
+from pp_bandits.internals.options import FOR_A_CPU, known_options
 from pp_bandits.run.learner import prepare
 from pp_bandits.run.loop import Loop
 from pp_bandits.run.recording import Recorder

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pp_bandits.core.programs import traced
+from pp_bandits.internals.halves import cut_at_linear_scalar
+from pp_bandits.internals.programs import traced
 from pp_bandits.internals.reading import keeps_first_argument, largest_intermediate, reads_argument
 from pp_bandits.internals.sigmoid import logits_behind
-from pp_bandits.model.halves import cut_at_linear_scalar
 
 pytestmark = pytest.mark.every_python
 THREE = np.arange(3, dtype="f")

@@ -23,7 +23,6 @@ from pp_bandits.core.contracts import Model
 from pp_bandits.core.describe import describe
 from pp_bandits.core.digits import NeedsFloat64, precisely, require_digits
 from pp_bandits.core.errors import HealthWarning
-from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Observation, padded_rows
 from pp_bandits.core.runtime import precision, provenance
 from pp_bandits.execute.compiled import executable
@@ -32,6 +31,7 @@ from pp_bandits.execute.threads import map_in_parallel
 from pp_bandits.inference.auto import Auto, next_to_try
 from pp_bandits.inference.base import Inference
 from pp_bandits.inference.checks import CheckedSample
+from pp_bandits.internals.programs import run_now
 from pp_bandits.io.logs import bucket, checked_log
 from pp_bandits.model.audit import audit
 from pp_bandits.model.reading import target_to_fit

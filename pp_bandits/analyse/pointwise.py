@@ -9,9 +9,9 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from pp_bandits.core.errors import explained
-from pp_bandits.core.programs import traced
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.threads import interruptibly
+from pp_bandits.internals.programs import traced
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model import sites
 from pp_bandits.model.target import Target

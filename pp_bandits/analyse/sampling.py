@@ -12,12 +12,12 @@ from jax import Array, lax
 
 from pp_bandits.core.conformance import has_shape
 from pp_bandits.core.errors import explained
-from pp_bandits.core.programs import traced
 from pp_bandits.core.records import Observation, row_at
 from pp_bandits.core.trees import pytree
 from pp_bandits.execute.compiled import executable
 from pp_bandits.execute.threads import interruptibly
 from pp_bandits.inference.base import Inference, Sample
+from pp_bandits.internals.programs import traced
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.select import is_best
 from pp_bandits.kernels.sums import Sum

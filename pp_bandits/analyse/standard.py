@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import COLUMNS, padded_rows
 from pp_bandits.core.trees import snapshot
+from pp_bandits.internals.programs import run_now
 from pp_bandits.io.logs import bucket
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.rows import Rows

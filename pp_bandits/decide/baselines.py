@@ -9,9 +9,9 @@ from jax import Array
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Choice, Context, Observation, Problem
 from pp_bandits.gaussian.newton import where
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, nn
 
 from pp_bandits.core import validate
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Choice
 from pp_bandits.decide.rule import Rule
 from pp_bandits.inference.belief import Belief
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 

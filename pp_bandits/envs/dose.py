@@ -5,8 +5,8 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from pp_bandits.core.contracts import Environment, State
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Round
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 
 LEVELS = ("low", "medium", "high")

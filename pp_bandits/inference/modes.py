@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.programs import kernel
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Limits, Optimum, minimise
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.structure import Structure

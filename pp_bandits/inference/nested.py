@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array, lax
 
 from pp_bandits.core import validate
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.trees import changed, pytree
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.grid import CELLS_A_STEP, DEEPEST, NODES, Grid
@@ -22,6 +21,7 @@ from pp_bandits.inference.base import Inference
 from pp_bandits.inference.posteriors import Posterior
 from pp_bandits.inference.schedule import has_grown
 from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.density import Density

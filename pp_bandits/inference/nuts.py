@@ -9,8 +9,8 @@ from jax import Array, lax
 from numpyro.infer.hmc import hmc
 
 from pp_bandits.core import validate
-from pp_bandits.core.programs import kernel
 from pp_bandits.inference.chains import ChainMethod, Start, Stretch, Whitened
+from pp_bandits.internals.programs import kernel
 from pp_bandits.model.target import Target
 
 

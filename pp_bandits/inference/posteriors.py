@@ -14,11 +14,11 @@ from jax.scipy.special import ndtri
 from pp_bandits.gaussian import blocks
 from pp_bandits.gaussian.quadrature import points
 from pp_bandits.inference import shares
+from pp_bandits.internals.degree import degree
 from pp_bandits.kernels import best, random, select, tails
 from pp_bandits.kernels.beta import beta_logits, beta_quantiles
 from pp_bandits.kernels.linalg import factorise, matmul
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.analysis import degree
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 

@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.newton import Optimum, where
 from pp_bandits.inference import modes
 from pp_bandits.inference.weights import log_densities
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels.lockstep import largest_of_any_run
 from pp_bandits.kernels.slices import entry, with_entry
 from pp_bandits.model.rows import Rows, fading, rows_at

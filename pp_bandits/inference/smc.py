@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax, nn
 
 from pp_bandits.core import validate
-from pp_bandits.core.programs import kernel
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.gaussian import require_dense
 from pp_bandits.inference.posteriors import Posterior, chance_of_a_repeat
 from pp_bandits.inference.tempering import Cloud, Path, bridge, pick
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork

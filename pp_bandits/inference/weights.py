@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax, nn
 
-from pp_bandits.core.programs import kernel
+from pp_bandits.internals.programs import kernel
 from pp_bandits.model.rows import Rows, normalised, sum_chunks
 from pp_bandits.model.structure import MANY_ROWS, Structure
 

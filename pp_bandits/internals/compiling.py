@@ -13,10 +13,10 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.stages import Compiled, Lowered, Traced
 
-from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.trees import numbers_digest
-from pp_bandits.core.xla_options import OLDER_GENERATOR, cpu_options
+from pp_bandits.internals.fingerprint import fingerprint
 from pp_bandits.internals.fusing import all_loops_fit, fuse_loops
+from pp_bandits.internals.options import OLDER_GENERATOR, cpu_options
 
 TESTED_WITH = ((0, 10), (0, 11), (0, 12))
 """XLA can abort the process on a fused program, so a JAX must first pass test_fusing.py."""

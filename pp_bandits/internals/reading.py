@@ -7,7 +7,7 @@ import jax
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from pp_bandits.core.programs import Program
+from pp_bandits.internals.programs import Program
 
 
 def reads_argument(function: Callable[..., object], example: object) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax, nn
 
-from pp_bandits.core.programs import kernel
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.sums import in_order, running_totals
 

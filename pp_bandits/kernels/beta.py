@@ -9,7 +9,7 @@ from numpy.polynomial.polynomial import polyvander2d
 from numpy.typing import NDArray
 from scipy import special
 
-from pp_bandits.core.programs import kernel
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 
 _DEGREES = (12, 3)

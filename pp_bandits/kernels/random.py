@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.runtime import on_cpu
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels.slices import with_entry
 
 Items = TypeVar("Items")

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.records import Choice
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 
 

@@ -17,8 +17,8 @@ from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
 
 from pp_bandits.core.errors import explained
-from pp_bandits.core.programs import Program, run_now, traced
 from pp_bandits.core.runtime import precision
+from pp_bandits.internals.programs import Program, run_now, traced
 from pp_bandits.model import sites
 from pp_bandits.model.target import Target
 

@@ -16,9 +16,9 @@ from jax import Array
 
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
-from pp_bandits.core.programs import Program, traced
 from pp_bandits.core.runtime import precision
 from pp_bandits.core.trees import identity, pytree
+from pp_bandits.internals.programs import Program, traced
 from pp_bandits.kernels.random import key_shape
 from pp_bandits.model import sites
 from pp_bandits.model.sites import Outline

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.core.programs import Program, run_now, traced
+from pp_bandits.internals.programs import Program, run_now, traced
 from pp_bandits.kernels.random import key_shape, seed_key
 from pp_bandits.model import sites
 from pp_bandits.model.density import Density

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from pp_bandits.core.programs import run_now
 from pp_bandits.core.runtime import precision
+from pp_bandits.internals.programs import run_now
 from pp_bandits.model.density import Density
 
 N_POINTS = 24

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
 
+from pp_bandits.internals.halves import Halves, cut_at_linear_scalar
 from pp_bandits.model.density import Density
-from pp_bandits.model.halves import Halves, cut_at_linear_scalar
 
 
 class Cut(NamedTuple):

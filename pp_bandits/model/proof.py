@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from scipy import special
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.core.programs import Program, run_now, traced
 from pp_bandits.core.runtime import precision
 from pp_bandits.gaussian.blocks import Gaussian, or_intercept
+from pp_bandits.internals.degree import degree
+from pp_bandits.internals.programs import Program, run_now, traced
 from pp_bandits.kernels.random import seed_key
 from pp_bandits.model import sites
-from pp_bandits.model.analysis import degree
 from pp_bandits.model.density import Density
 from pp_bandits.model.glm import GLM
 from pp_bandits.model.normal_arms import normal_shapes

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.memo import contents, place_for
-from pp_bandits.core.programs import one_tracer
 from pp_bandits.core.runtime import precision
+from pp_bandits.internals.programs import one_tracer
 from pp_bandits.model.audit import audit
 from pp_bandits.model.builtin import in_standard_units
 from pp_bandits.model.density import density_of, is_unedited

@@ -17,7 +17,7 @@ from numpyro import handlers
 
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
-from pp_bandits.core.programs import one_tracer
+from pp_bandits.internals.programs import one_tracer
 from pp_bandits.internals.sigmoid import logits_behind
 from pp_bandits.model.logits import logistic_loss, ordered_log_chances
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from pp_bandits.core.programs import Program, run_now
 from pp_bandits.core.records import Observation
 from pp_bandits.core.trees import pytree
+from pp_bandits.internals.programs import Program, run_now
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.model.density import Density
 from pp_bandits.model.hierarchy import LearnedScale

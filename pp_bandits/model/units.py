@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.programs import kernel
 from pp_bandits.core.trees import pytree
 from pp_bandits.gaussian.blocks import or_intercept
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels.beta import gamma_quantile
 from pp_bandits.kernels.linalg import factorise, matmul, matvec
 from pp_bandits.model.rows import Rows, sum_chunks

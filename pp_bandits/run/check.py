@@ -10,8 +10,8 @@ from jax import Array, lax
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.health import warn_of_health
-from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import Choice, Context, Round
+from pp_bandits.internals.programs import run_now
 from pp_bandits.io.runs import check_names
 from pp_bandits.kernels.random import fork
 from pp_bandits.run.learner import Learner, Prepared, accepted, prepare

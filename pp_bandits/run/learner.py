@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy, State
 from pp_bandits.core.memo import contents
-from pp_bandits.core.programs import run_now
 from pp_bandits.core.records import (
     OPEN,
     SUPERIORITY,
@@ -28,6 +27,7 @@ from pp_bandits.core.records import (
 from pp_bandits.core.runtime import precision
 from pp_bandits.core.trees import pytree
 from pp_bandits.decide.wrapper import bayes_within, needs_only_last_refit
+from pp_bandits.internals.programs import run_now
 from pp_bandits.io.logs import bucket
 from pp_bandits.model.audit import audit
 from pp_bandits.model.density import is_unedited

@@ -14,9 +14,9 @@ from pp_bandits.core.conformance import choice_of, has_shape, is_choice, same_st
 from pp_bandits.core.contracts import Environment, Policy, State
 from pp_bandits.core.errors import explained
 from pp_bandits.core.memo import remembered
-from pp_bandits.core.programs import Program, traced
 from pp_bandits.core.records import Choice, Context, Problem, Round, blank_rows
 from pp_bandits.decide.bayes import BayesState, bayes_states
+from pp_bandits.internals.programs import Program, traced
 from pp_bandits.internals.reading import keeps_first_argument
 from pp_bandits.kernels.random import key_shape
 from pp_bandits.model.rows import Rows

@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from pp_bandits.model.analysis import degrees
+from pp_bandits.internals.degree import degrees
 
 
 class Half(NamedTuple):

@@ -18,10 +18,10 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from pp_bandits.core.fingerprint import fingerprint
 from pp_bandits.core.runtime import full_precision
 from pp_bandits.core.trees import pytree, snapshot
-from pp_bandits.core.xla_options import quick_options
+from pp_bandits.internals.fingerprint import fingerprint
+from pp_bandits.internals.options import quick_options
 
 P = ParamSpec("P")
 T = TypeVar("T")
