@@ -276,38 +276,16 @@ def run_blocks(found, capsys, check=assert_shows):
     return SimpleNamespace(**made)
 
 
-RELEASE = "7fb9fd0"
+RELEASE = "eb66269"
+RELEASED_PAGES = "compare data extending figures recommender sweeps trials tutorial"
+RELEASED_SCRIPTS = (
+    "blackjax_sampler drift neural_langevin neural_linear own_environment own_inference own_model "
+    "own_policy own_rule recommender trial wheel"
+)
 RELEASED = [
     "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in [
-            "compare",
-            "data",
-            "extending",
-            "figures",
-            "inference",
-            "recommender",
-            "replay",
-            "speed",
-            "sweeps",
-            "trials",
-            "tutorial",
-        ]
-    ),
-    *(
-        f"scripts/examples/{name}.py"
-        for name in [
-            "drift",
-            "own_environment",
-            "own_inference",
-            "own_model",
-            "own_policy",
-            "own_rule",
-            "recommender",
-            "trial",
-        ]
-    ),
+    *(f"docs/{name}.md" for name in RELEASED_PAGES.split()),
+    *(f"scripts/examples/{name}.py" for name in RELEASED_SCRIPTS.split()),
 ]
 
 
@@ -324,6 +302,7 @@ def test_a_program_from_the_releases_docs_still_runs(name, tmp_path, monkeypatch
         pytest.skip("needs the project's git history")
     (page := tmp_path / Path(name).name).write_bytes(shown.stdout)
     monkeypatch.setattr(jax.distributed, "initialize", lambda **_: None)
+    monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.chdir(tmp_path)
     found = blocks(page, *PYTHON, "text") or [("python", page.read_text())]
     run_blocks(found, capsys, check=assert_starts_as_shown)

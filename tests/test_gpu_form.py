@@ -16,19 +16,22 @@ from jax.extend.core import subjaxprs
 from test_parts import CASES, LOGISTIC, METHODS, TABLE
 
 import pp_bandits as pb
-from pp_bandits.core.runtime import known_options
 from pp_bandits.core.trees import Packed
 from pp_bandits.execute import batches, compiled
 from pp_bandits.execute.compiled import call, executable
-from pp_bandits.run.learner import Streams, prepare
-from pp_bandits.run.loop import Loop, prepare_environment
+from pp_bandits.internals.options import FOR_A_CPU, known_options
+from pp_bandits.run.learner import prepare
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder
+from pp_bandits.run.streams import Streams
+from pp_bandits.run.tracing import prepare_environment
 
 DOSE_POLICY = thompson(pb.models.Logistic(3, 6))
 
 
 def loop_of(policy, env, steps=64):
     data, problem = prepare_environment(env, steps)
-    return Loop(data, prepare(policy, problem).learner, steps, steps, 0)
+    return Loop(data, prepare(policy, problem).learner, Recorder(steps, steps))
 
 
 def trace_of(*arguments):
@@ -83,6 +86,19 @@ def test_a_conjugate_run_never_waits_for_the_host(alpha):
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("delay", [0, 3, 64])
+@pytest.mark.parametrize("stops", [(), (0, 10, 21, 64), tuple(range(65))])
+def test_nor_does_it_with_a_delay_or_with_stops(delay, stops):
+    every = 1 if len(stops) > 4 else 7
+    policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), every)
+    env, problem = prepare_environment(pb.envs.Bernoulli([0.4, 0.5]), 64)
+    inspect = (lambda state, key: state.rows.count) if stops else None
+    learner = prepare(policy, problem, late=delay > 0, inspect=inspect).learner
+    loop = Loop(env, learner, Recorder(64, stops=stops), delay=delay)
+    assert not waits_in(jax.make_jaxpr(loop)(np.arange(4, dtype=np.uint32)).jaxpr)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("name", ALL)
 def test_between_refits_no_part_waits_for_the_host(name):
     loop = loop_of(*ALL[name])
@@ -96,7 +112,7 @@ def test_between_refits_no_part_waits_for_the_host(name):
         return loop.learner.observe(state, row)
 
     seeds = np.arange(4, dtype=np.uint32)
-    states = jax.eval_shape(jax.vmap(lambda seed: loop.learner.start(Streams.of(seed))), seeds)
+    states = jax.eval_shape(jax.vmap(lambda seed: loop.learner.init(Streams.of(seed))), seeds)
     assert not waits_in(jax.make_jaxpr(jax.vmap(step))(states, seeds).jaxpr)
 
 
@@ -132,8 +148,8 @@ def test_a_checkpoint_from_another_kind_of_device_is_refused_for_that(request, t
 
 
 def test_an_option_that_xla_has_dropped_costs_only_speed(monkeypatch):
-    assert known_options(compiled._CPU_OPTIONS) == compiled._CPU_OPTIONS
-    monkeypatch.setitem(compiled._CPU_OPTIONS, "xla_cpu_renamed_since", True)
+    assert known_options(FOR_A_CPU) == FOR_A_CPU
+    monkeypatch.setitem(FOR_A_CPU, "xla_cpu_renamed_since", True)
     runs = pb.simulate(pb.envs.Bernoulli([0, 1]), {"p": pb.policies.Fixed(0)}, steps=13, seeds=3)
     assert (runs["regret"][..., -1] == 13).all()
 
@@ -160,7 +176,7 @@ def test_5000_logistic_steps_wait_for_the_host_at_most_9000_times(monkeypatch):
     for loop in (each for each in loops if each.primitive.name == "while"):
         assert any("callback" in e.primitive.name for e in loop.params["body_jaxpr"].jaxpr.eqns)
     seeds = np.arange(64, dtype=np.uint32)
-    runs = executable(loop_of(DOSE_POLICY, pb.envs.Dose(), 5000), seeds)(seeds)[0]["policy"]
+    runs = executable(loop_of(DOSE_POLICY, pb.envs.Dose(), 5000), seeds)(seeds)[0].records["policy"]
     jax.effects_barrier()
     jax.clear_caches()
     print(len(turns), "turns")

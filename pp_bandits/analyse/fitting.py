@@ -20,8 +20,7 @@ from pp_bandits.analyse.sampling import Sampler, Summariser, contexts_from
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.describe import describe
-from pp_bandits.core.digits import NeedsFloat64, require_digits, require_resolved
-from pp_bandits.core.programs import run_now
+from pp_bandits.core.digits import require_digits, require_fine_draws, require_resolved
 from pp_bandits.core.records import COLUMNS, Observation, padded_rows
 from pp_bandits.core.runtime import precision, provenance
 from pp_bandits.execute.compiled import executable
@@ -31,6 +30,7 @@ from pp_bandits.inference.auto import Auto, candidates, next_to_try
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.checks import CheckedSample
 from pp_bandits.inference.gaussian import unsuited
+from pp_bandits.internals.programs import run_now
 from pp_bandits.io.logs import bucket
 from pp_bandits.model.audit import audit
 from pp_bandits.model.reading import target_for
@@ -39,7 +39,6 @@ from pp_bandits.model.target import Target, signature
 from pp_bandits.units.regression import standard_target
 
 DECISION_ROWS = 1000
-FEWEST_FLOATS_IN_AN_SD = 16
 FEWEST_EFFECTIVE = 100
 _accepted = run_now(Target.accepts)
 
@@ -90,7 +89,9 @@ def fitted(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
     sampled = _sample(request, target, rows)
     theta = np.asarray(sampled.sample.theta)
     formula = _formula(sampled.sample)
-    _require_resolution(target, sampled.sample, has_formula=bool(formula))
+    is_convex = standard_target(target).structure.convex
+    require_resolved(sampled.sample.health)
+    require_fine_draws(theta, sampled.sample.health, is_convex=is_convex, has_formula=bool(formula))
     audit(target, used, fitted=np.vstack([*np.vstack(theta), theta[-1].mean((0, 1))]))
 
     thetas = theta.reshape(len(theta), -1, target.size).astype(precision())
@@ -188,19 +189,6 @@ def _formula(sample: Sample) -> dict[str, Any]:
     first_draws = sample.theta[:, :, 0]
     is_current = np.array_equal(formula.pop("first_draws", first_draws), first_draws)
     return formula if is_current else {}
-
-
-def _require_resolution(target: Target, sample: Sample, *, has_formula: bool) -> None:
-    theta = np.asarray(sample.theta)
-    spacing = np.abs(np.spacing(theta.mean((1, 2))))
-    is_coarse = (theta.std((1, 2), np.float64) < FEWEST_FLOATS_IN_AN_SD * spacing).any()
-    # A convex fit has nothing but rounding to fail on.
-    is_convex = standard_target(target).structure.convex
-    is_coarse |= is_convex and np.any(sample.health.get("failed_fits", 0))
-    has_spread = has_formula or np.ptp(theta, axis=(1, 2)).any()
-    require_resolved(sample.health)
-    if is_coarse and has_spread and precision() == "float32":
-        raise NeedsFloat64
 
 
 def _shown_rows(request: Request) -> NDArray[Any]:

@@ -25,12 +25,13 @@ from pp_bandits.decide.rules import floored
 from pp_bandits.decide.wrapper import Wrapper
 from pp_bandits.gaussian.newton import where
 from pp_bandits.inference.belief import Belief
+from pp_bandits.internals.degree import degree
+from pp_bandits.internals.reading import reads_argument
 from pp_bandits.kernels import select
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.sums import Sum
-from pp_bandits.model.analysis import degree, reads_argument
 from pp_bandits.model.rows import Rows, sum_chunks
 from pp_bandits.model.structure import MANY_ROWS
 

@@ -18,8 +18,8 @@ from pp_bandits.core.records import Observation
 from pp_bandits.inference.posterior import Posterior
 from pp_bandits.inference.posteriors import chance_of_a_repeat
 from pp_bandits.inference.weights import weigh
+from pp_bandits.internals.reading import reads_argument
 from pp_bandits.kernels.random import fork, key_shape, seed_key
-from pp_bandits.model.analysis import reads_argument
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 

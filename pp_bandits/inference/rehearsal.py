@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from pp_bandits.core.errors import explained
 from pp_bandits.core.memo import place_for
-from pp_bandits.core.programs import Program, trace_epoch, traced
 from pp_bandits.core.runtime import full_precision
 from pp_bandits.core.trees import numbers_digest
 from pp_bandits.inference.foreign import WHAT_KERNELS_ARE_LIKE, Kernel, run_chain
+from pp_bandits.internals.programs import Program, trace_epoch, traced
 from pp_bandits.kernels.random import key_shape, seed_key
 
 STEPS, CHAINS_A_BATCH, MOST_BATCHES = 96, 128, 32

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.core.programs import afresh, one_tracer
 from pp_bandits.core.trees import identity
+from pp_bandits.internals.programs import afresh, one_tracer
 from pp_bandits.model.audit import audit
 from pp_bandits.model.density import density_of, forward_of
 from pp_bandits.model.hierarchy import learned_scales

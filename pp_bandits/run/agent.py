@@ -3,7 +3,6 @@
 import secrets
 import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +15,13 @@ from pp_bandits.analyse.fit import fit_as_asked
 from pp_bandits.analyse.fitting import Request
 from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Policy
-from pp_bandits.core.digits import LARGEST_FEATURE, in_float64, outgrows_float32
+from pp_bandits.core.digits import Precision, has_outgrown, working_in
 from pp_bandits.core.records import (
     COLUMNS,
     ENDINGS,
     REASONS,
     Choice,
+    Columns,
     Problem,
     blank_rows,
     padded_rows,
@@ -35,10 +35,11 @@ from pp_bandits.io.logs import as_log, checked_log, encoded, propensities_matter
 from pp_bandits.model.audit import SaturationError
 from pp_bandits.run.agent_file import compare_records, policy_record, write_agent
 from pp_bandits.run.learner import Prepared, prepare
-from pp_bandits.run.requests import Form
+from pp_bandits.run.requests import AgentTerms
 from pp_bandits.run.stepwise import Stepwise, Turn
 
-FIRST_CAPACITY, GROWTH = 8192, 4
+FIRST_CAPACITY = 8192
+GROWTH = 4
 
 
 class Agent:
@@ -96,16 +97,24 @@ class Agent:
         self._seed = validate.whole("seed", seed, low=0, high=2**32 - 1)
         self._draws = validate.whole("propensity_draws", propensity_draws, high=10**6)
         history = None if history is None else checked_log(history)
-        sizes = n_arms, n_features, n_arm_features
-        self._form = Form.new(*sizes, arm_names, feature_names, history if like is None else like)
-        self._n_rows = self._n_choices = self._n_pending = 0
-        width = len(self._form.feature_names)
+        self._terms = AgentTerms.new(
+            n_arms=n_arms,
+            n_features=n_features,
+            n_arm_features=n_arm_features,
+            arm_names=arm_names,
+            feature_names=feature_names,
+            source=history if like is None else like,
+        )
+        self._n_rows = 0
+        self._n_choices = 0
+        self._n_pending = 0
+        width = len(self._terms.feature_names)
         self._columns = vars(blank_rows(width, FIRST_CAPACITY, dtype=np.float64))
         self._masked = False
-        self._in_float64: bool | None = None
+        self._precision = Precision.USUAL
         self._saw_no_covariate = history is None or not propensities_matter(history)
         if history is not None:
-            self._append(self._form.columns(history, "history"))
+            self._append(self._terms.columns(history, "history"))
             self._masked = "masked" in history.attrs
         self._n_history = self._n_rows
         # A seeded script that runs again may replace its own file.
@@ -135,15 +144,16 @@ class Agent:
         Returns:
             A `pb.Choice`, whose `arm` and `prob` are scalars, or `[n]` for a batch.
         """
-        contexts, single = self._form.contexts(x, available, arm_x)
+        contexts, single = self._terms.contexts(x, available, arm_x)
         with self._lock:
             masked = self._masked or available is not None
             number = self._n_history + self._n_choices
             turn = Turn(number, self._n_rows, self._n_pending, self._is_seeded)
-            arms, probs = self._current(masked).choose(contexts, self._draws, turn)
-            self._n_choices, self._masked = self._n_choices + len(arms), masked
-            self._n_pending += len(arms)
-        return Choice(arm=int(arms[0]), probs=probs[0]) if single else Choice(arm=arms, probs=probs)
+            choices = self._current(masked).choose(contexts, self._draws, turn)
+            self._masked = masked
+            self._n_choices += len(choices.arm)
+            self._n_pending += len(choices.arm)
+        return Choice(arm=int(choices.arm[0]), probs=choices.probs[0]) if single else choices
 
     def update(
         self,
@@ -164,14 +174,14 @@ class Agent:
             arm_x: The chosen arm's features, `[n_arm_features]` or `[n, n_arm_features]`.
         """
         with self._lock:
-            form = self._form.after(x)
-            new = form.rows(x, arm, reward, prob, arm_x)
+            terms = self._terms.after(x)
+            new = terms.rows(x, arm, reward, prob, arm_x)
             # Whatever next reads the state looks for an edit, so only a refusal needs to here.
             try:
                 self._take(self._steps or self._current(), new)
             except ValueError:
                 self._take(self._current(), new)
-            self._form = form
+            self._terms = terms
             self._saw_no_covariate &= len(new["arm"]) <= self._n_pending
             self._n_pending = max(0, self._n_pending - len(new["arm"]))
 
@@ -179,12 +189,16 @@ class Agent:
     def log(self) -> xr.Dataset:
         """The history and every update so far, for `pb.fit`, `pb.estimate` or `pb.replay`."""
         with self._lock:
-            form = self._form
-            names = {"arm_names": form.arm_names, "feature_names": form.feature_names}
-            log = as_log(**self._rows(), n_arms=len(form.arm_names), **names)
-            marks = {"n_arm_features": form.n_arm_features, "masked": self._masked}
+            terms = self._terms
+            log = as_log(
+                **self._rows(),
+                n_arms=len(terms.arm_names),
+                arm_names=terms.arm_names,
+                feature_names=terms.feature_names,
+            )
+            marks = {"n_arm_features": terms.n_arm_features, "masked": self._masked}
             marks["saw_no_covariate"] = self._n_rows * self._saw_no_covariate
-        return encoded(log, form.encoding).assign_attrs({k: int(n) for k, n in marks.items() if n})
+        return encoded(log, terms.encoding).assign_attrs({k: int(n) for k, n in marks.items() if n})
 
     @property
     def winner(self) -> int:
@@ -202,9 +216,9 @@ class Agent:
     def dropped(self) -> dict[str, tuple[int, str]]:
         """By name, each arm that a `pb.Trial` has dropped: at how many outcomes, and why."""
         with self._lock:
-            found = self._current().outcome()
-        columns = (found.get(name, ()) for name in ("dropped_at", "dropped_for"))
-        arms = zip(self._form.arm_names, *columns, strict=False)
+            outcome = self._current().outcome()
+        columns = (outcome.get(name, ()) for name in ("dropped_at", "dropped_for"))
+        arms = zip(self._terms.arm_names, *columns, strict=False)
         return {name: (int(count), REASONS[why]) for name, count, why in arms if why}
 
     @property
@@ -221,7 +235,8 @@ class Agent:
                 f"{type(self._policy).__name__} has no model of its log, and so no posterior; "
                 "to wrap a pb.Bayes, subclass pb.policies.Wrapper"
             )
-        log, seed = self.log, self._seed * self._is_seeded
+        log = self.log
+        seed = self._seed * self._is_seeded
         request = Request(bayes.model, bayes.inference, log, [log.sizes["step"]], seed=seed)
         return fit_as_asked(request._replace(discount=bayes.discount, window=bayes.window))
 
@@ -291,16 +306,16 @@ class Agent:
     @property
     def _problem(self) -> Problem:
         return Problem(
-            n_arms=len(self._form.arm_names),
-            n_features=len(self._form.feature_names),
+            n_arms=len(self._terms.arm_names),
+            n_features=len(self._terms.feature_names),
             capacity=len(self._columns["arm"]),
-            n_arm_features=self._form.n_arm_features,
+            n_arm_features=self._terms.n_arm_features,
             draws=min(self._draws, DRAWS_FOR_CHANCES),
             is_open_ended=True,
-            arm_names=tuple(self._form.arm_names),
+            arm_names=tuple(self._terms.arm_names),
         )
 
-    def _rows(self, start: int = 0, stop: int | None = None) -> dict[str, Any]:
+    def _rows(self, start: int = 0, stop: int | None = None) -> Columns:
         span = slice(start, self._n_rows if stop is None else stop)
         return {name: column[span] for name, column in self._columns.items()}
 
@@ -311,13 +326,15 @@ class Agent:
     def _probabilities_on(self, x: NDArray[Any], draws: int) -> NDArray[Any]:
         """Each arm's chance in each context, which leaves the agent as it is."""
         with self._lock:
-            return self._current().choose(self._form.contexts(x, None, None)[0], draws)[1]
+            contexts, _ = self._terms.contexts(x, None, None)
+            return self._current().choose(contexts, draws).probs
 
     def _current(self, masked: bool = False) -> Stepwise:
         """The state under the policy as it is now. A user's code is traced to see if it changed."""
-        if self._steps is None and self._outgrows_float32():
-            self._in_float64 = True
-        with in_float64() if self._in_float64 else nullcontext():
+        if self._steps is None:
+            rows = self._rows()
+            self._precision = self._precision.for_rows(rows["x"], rows["reward"])
+        with self._precision.scope():
             if self._steps and masked <= self._masked and self._prepared.is_current(self._policy):
                 return self._steps
             history = self._rows(0, self._n_history) if self._n_history else None
@@ -328,60 +345,71 @@ class Agent:
             if self._steps and identity(prepared.learner) == identity(self._prepared.learner):
                 self._prepared = prepared
                 return self._steps
-            self._steps, self._prepared = None, prepared
+            self._steps = None
+            self._prepared = prepared
             steps = Stepwise(prepared.learner, self._seed)
         steps.require_support(self._rows()["reward"])
-        return self._feed(steps, self._rows(self._n_history), 0)
+        return self._feed(steps, self._rows(self._n_history), n_before=0)
 
-    def _outgrows_float32(self) -> bool:
-        rows = self._rows()
-        return outgrows_float32(rows["x"], rows["reward"])
-
-    def _append(self, new: dict[str, Any]) -> None:
-        first, end = self._n_rows, self._n_rows + len(new["arm"])
+    def _append(self, new: Columns) -> None:
+        end = self._n_rows + len(new["arm"])
         while end > (room := len(self._columns["arm"])):
             self._columns = vars(padded_rows(self._rows(), GROWTH * room, np.float64))
         for name, column in self._columns.items():
-            column[first:end] = new[name]
+            column[self._n_rows : end] = new[name]
         self._n_rows = end
 
-    def _take(self, steps: Stepwise, new: dict[str, Any]) -> None:
+    def _take(self, steps: Stepwise, new: Columns) -> None:
         steps.require_support(new["reward"])
         # Cleared first, so that after an interruption the state is rebuilt from the log.
-        self._steps, first = None, self._n_rows
+        self._steps = None
+        n_before = self._n_rows
         self._append(new)
-        is_due = self._has_doubled(first) or np.abs(new["x"]).max(initial=0) > LARGEST_FEATURE
-        is_coarse = is_due and steps.precision == "float32" and self._outgrows_float32()
+        rows = self._rows()
+        needs_digits = has_outgrown(steps.precision, rows["x"], rows["reward"], n_before)
+        needs_room = steps.problem != self._problem
         try:
-            fits = steps.problem == self._problem and not is_coarse
-            self._feed(steps, new, first) if fits else self._current()
+            if needs_digits or needs_room:
+                self._current()
+            else:
+                self._feed(steps, new, n_before)
         except ValueError:
-            self._n_rows = first
+            self._n_rows = n_before
             raise
 
-    def _has_doubled(self, before: int) -> bool:
-        """A check that is made only then costs a bounded share of the work."""
-        return self._n_rows.bit_length() > before.bit_length()
-
-    def _feed(self, steps: Stepwise, rows: dict[str, Any], first: int) -> Stepwise:
+    def _feed(self, steps: Stepwise, rows: Columns, n_before: int) -> Stepwise:
+        """Learn from the rows, and make the result the agent's state."""
         counts = steps.feed(rows)
-        may_be_rounding = counts.get("failed_fits") or counts.get("rounded_fits")
-        if may_be_rounding and steps.precision == "float32" and self._in_float64 is None:
-            prepared, self._in_float64 = self._prepared, True
-            try:
-                return self._current()
-            except ValueError:  # The policy's own code holds to float32.
-                self._prepared, self._in_float64 = prepared, False
-        if self._has_doubled(first):
-            if self._prepared.targets:
-                try:
-                    with steps.in_own_precision():
-                        self._prepared.audit_after(steps.fitted_rows())
-                except SaturationError:  # The row was taken long ago, and the agent must go on.
-                    counts = counts | {"saturated_fits": 1}
-            counts = counts | steps.closing_checks()
-        self._steps, before, self._health = steps, self._health, self._health | counts
-        worse = [kind for kind, count in counts.items() if count > before.get(kind, 0)]
+        attempt = self._precision.attempt_after(counts, steps.precision)
+        if attempt is not self._precision and (rebuilt := self._rebuilt_in(attempt)):
+            return rebuilt
+        # Checks that are made only when the rows have doubled cost a bounded share of the work.
+        if self._n_rows.bit_length() > n_before.bit_length():
+            counts = counts | self._audit(steps) | steps.closing_checks()
+        self._steps = steps
+        worse = [kind for kind, count in counts.items() if count > self._health.get(kind, 0)]
+        self._health = self._health | counts
         news = [f"has new {', '.join(worse)}; see agent.health"] if worse else []
         health.warn("the agent", news, worse)
         return steps
+
+    def _rebuilt_in(self, precision: Precision) -> Stepwise | None:
+        """None if the policy refuses that precision."""
+        prepared = self._prepared
+        self._precision = precision
+        try:
+            return self._current()
+        except ValueError:
+            self._prepared = prepared
+            self._precision = Precision.HELD
+            return None
+
+    def _audit(self, steps: Stepwise) -> dict[str, int]:
+        if not self._prepared.targets:
+            return {}
+        try:
+            with working_in(steps.precision):
+                self._prepared.audit_after(steps.fitted_rows())
+        except SaturationError:  # The row was taken long ago, and the agent must go on.
+            return {"saturated_fits": 1}
+        return {}

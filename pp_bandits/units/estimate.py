@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pp_bandits.core.programs import kernel
+from pp_bandits.internals.programs import kernel
 from pp_bandits.units.regression import Regression
 from pp_bandits.units.summary import Arms, Summary
 

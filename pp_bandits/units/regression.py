@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pp_bandits.core.programs import run_now
 from pp_bandits.core.trees import pytree
+from pp_bandits.internals.programs import run_now
 from pp_bandits.model.builtin import Linear
 from pp_bandits.model.density import Density
 from pp_bandits.model.reading import target_for
