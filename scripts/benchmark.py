@@ -24,6 +24,7 @@ from unittest import mock
 
 import benchmark_designs
 import benchmark_exact
+import benchmark_gpu
 import benchmark_methods
 import benchmark_rules
 import numpy as np
@@ -292,6 +293,7 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
     ],
     "fits": benchmark_methods.FITS,
     "loops": benchmark_methods.LOOPS,
+    "gpu": benchmark_gpu.ROWS,
 }
 IN_THE_RELEASE = ("targets", "limits", "scaling", "reading", "wide", "starts", "demo")
 IN_ONE_PROCESS = ("fits", "loops")

@@ -97,6 +97,10 @@ def serve(case: Case, seeds: int, platforms: str, parent: Connection) -> None:
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{0.8 / SIDE_BY_SIDE}"
     warnings.simplefilter("ignore")
     try:
+        if platforms != "cpu" and case.gpu_seeds > 1:  # A lone fit is left to find its own device.
+            import jax
+
+            jax.config.update("jax_default_device", "gpu")
         job = job_of(case, seeds)
         job()
     except Exception as error:

@@ -1,13 +1,12 @@
 import gc
 import os
-from types import SimpleNamespace
 
 import jax
 import pytest
+from gpu_waits import in_a_gpus_form
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
-from pp_bandits.core import runtime
 from pp_bandits.internals.options import OLDER_GENERATOR
 
 os.environ["MPLBACKEND"] = "agg"
@@ -34,11 +33,8 @@ def own_compilation_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    gpu = SimpleNamespace(platform="gpu", device_kind="a GPU's programs on the CPU")
-    monkeypatch.setattr(runtime, "active_device", lambda: gpu)
-    # JAX keys its traces on the default device, so none made for the CPU is reused.
-    with jax.default_device(jax.devices("cpu")[0]):
+def as_on_a_gpu():
+    with in_a_gpus_form():
         yield
 
 

@@ -25,6 +25,18 @@ LOGISTIC = pb.models.Logistic(3, 6)
     ids=["conjugate", "laplace", "nuts"],
 )
 def test_reference_regret_on_a_gpu(env, policy, steps, seeds, regret):
-    runs = pb.simulate(env, {"ts": policy}, steps=steps, seeds=seeds, record_every=steps)
+    with jax.default_device("gpu"):
+        runs = pb.simulate(env, {"ts": policy}, steps=steps, seeds=seeds, record_every=steps)
     assert runs.attrs["device"] == jax.devices("gpu")[0].device_kind
     assert_mean(runs["regret"], *regret)
+
+
+def test_small_work_runs_on_the_cpu_unless_the_gpu_is_chosen():
+    policy, env = thompson(pb.models.Logistic(2, 0)), pb.envs.Bernoulli([0.2, 0.8])
+    log = pb.simulate(env, {"ts": policy}, steps=100, seeds=1)
+    agent = pb.Agent(policy, n_arms=2, history=log)
+    assert agent.choose().probs[1] > 0.9
+    assert log.attrs["device"] == agent.posterior().attrs["device"] == "cpu"
+    with jax.default_device("gpu"):
+        assert pb.Agent(policy, n_arms=2, history=log).choose().probs[1] > 0.9
+        assert pb.fit(policy.model, pb.Laplace(), log).attrs["device"] != "cpu"

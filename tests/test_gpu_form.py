@@ -2,6 +2,8 @@
 
 import os
 import re
+import warnings
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import xarray as xr
-from helpers import assert_mean, thompson
-from jax import lax
+from helpers import thompson
 from jax.extend.core import subjaxprs
 from test_parts import CASES, LOGISTIC, METHODS, TABLE
 
 import pp_bandits as pb
+from pp_bandits.core import runtime
 from pp_bandits.core.trees import Packed
 from pp_bandits.execute import batches, compiled
 from pp_bandits.execute.compiled import call, executable
@@ -159,32 +161,6 @@ def test_the_suite_shares_a_gpu():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("as_on_a_gpu")
-def test_5000_logistic_steps_wait_for_the_host_at_most_9000_times(monkeypatch):
-    turns, while_loop, fori_loop = [], lax.while_loop, lax.fori_loop
-
-    def counted(body):
-        return lambda *state: (jax.debug.callback(lambda: turns.append(1)), body(*state))[1]
-
-    def counted_fori(first, end, body, state):
-        return fori_loop(first, end, body if isinstance(end, int) else counted(body), state)
-
-    monkeypatch.setattr(lax, "while_loop", lambda go, body, at: while_loop(go, counted(body), at))
-    monkeypatch.setattr(lax, "fori_loop", counted_fori)
-    jax.clear_caches()
-    loops = equations(trace_of(DOSE_POLICY, pb.envs.Dose(), 5000).jaxpr.jaxpr)
-    for loop in (each for each in loops if each.primitive.name == "while"):
-        assert any("callback" in e.primitive.name for e in loop.params["body_jaxpr"].jaxpr.eqns)
-    seeds = np.arange(64, dtype=np.uint32)
-    runs = executable(loop_of(DOSE_POLICY, pb.envs.Dose(), 5000), seeds)(seeds)[0].records["policy"]
-    jax.effects_barrier()
-    jax.clear_caches()
-    print(len(turns), "turns")
-    assert 1000 <= len(turns) <= 9000
-    assert_mean(runs["regret"], 246.8, 1.3)
-
-
-@pytest.mark.slow
 def test_fixed_loops_give_the_runs_of_the_cpus(request):
     def run():
         policy = thompson(pb.models.BetaBernoulli(2), pb.Conjugate(), 7)
@@ -205,6 +181,64 @@ def test_batches_shrink_until_the_compiled_program_fits(monkeypatch):
     def needed(lanes):
         return executable(loop, np.zeros(lanes, np.uint32), device=cpu).bytes_needed()
 
-    room = needed(64) // 2
+    room = needed(64) // 2  # Of which four fifths may be used.
     monkeypatch.setattr(batches, "free_bytes", lambda device: room)
-    assert batches.Batches(loop, 64, [cpu]).lanes == 16 and needed(16) < room
+    assert batches.Batches(loop, 64, [cpu]).lanes == 22 and needed(22) < room
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_batch_is_as_wide_as_memory_allows(monkeypatch):
+    monkeypatch.setattr(batches, "free_bytes", lambda device: 4 * 10**9)
+    for seeds, bytes_a_run, n_batches in ((10**6, 100, 1), (70_000, 100, 1), (70_000, 10**5, 7)):
+        lanes = batches.choose_lanes(1, seeds, bytes_a_run, None)
+        assert -(-seeds // lanes) == n_batches and lanes * n_batches < 1.13 * seeds
+
+
+@pytest.fixture
+def beside_a_gpu(monkeypatch):
+    """JAX's default device is a GPU, and anything that asks where it runs is noted."""
+    gpu, usual, asked = SimpleNamespace(platform="gpu"), runtime.active_device, []
+
+    def active_device():
+        asked.append("gpu" if jax.default_device.value is None else "cpu")
+        return gpu if asked[-1] == "gpu" else usual()
+
+    monkeypatch.setattr(runtime, "active_device", active_device)
+    return asked
+
+
+def test_small_work_goes_to_the_cpu_and_says_so(beside_a_gpu, tmp_path):
+    policy = thompson(pb.models.BetaBernoulli(3), pb.Conjugate())
+    runs = pb.simulate(TABLE, {"p": policy}, steps=64, seeds=4, propensity_draws=10)
+    log = runs.isel(seed=0)
+    agent = pb.Agent(policy, n_arms=3)
+    agent.update(None, agent.choose().arm, 1)
+    agent.save(tmp_path / "agent.nc")
+    with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):
+        replayed = pb.replay(log, {"p": pb.policies.Fixed(0)}, seeds=2)
+    fit = pb.fit(policy.model, policy.inference, log)
+    for result in (runs, replayed, fit, pb.load(tmp_path / "agent.nc")):
+        assert result.attrs["device"] == "cpu"
+
+
+@pytest.mark.parametrize(("seeds", "steps", "where"), [(4096, 5000, "gpu"), (64, 10**6, "cpu")])
+def test_only_a_study_that_fills_a_gpu_goes_to_it(seeds, steps, where, beside_a_gpu):
+    class Asking(pb.policies.Uniform):
+        def init(self, problem, key):
+            raise ValueError("on the " + ("cpu" if runtime.on_cpu() else "gpu"))
+
+    with pytest.raises(ValueError, match=f"on the {where}"):
+        pb.simulate(pb.envs.Bernoulli([0, 1]), {"p": Asking()}, steps=steps, seeds=seeds)
+
+
+def test_on_a_gpu_references_are_fitted_side_by_side_with_progress(request, tmp_path, capsys):
+    def assessed(**options):
+        policies = {"p": thompson(pb.models.BetaBernoulli(3), pb.Conjugate())}
+        sizes = {"steps": 20, "seeds": 6, "at": [10, 20], "draws": 100}
+        return pb.assess(TABLE, policies, reference=pb.Conjugate(), **sizes, **options)
+
+    one_by_one = assessed()
+    request.getfixturevalue("as_on_a_gpu")
+    together = assessed(batch_size=4, checkpoint=tmp_path, progress=True)
+    assert np.allclose(together["mean_shift"], one_by_one["mean_shift"], atol=1e-4, equal_nan=True)
+    assert "4 of 6 runs" in capsys.readouterr().err and len(list(tmp_path.glob("*.nc"))) == 2

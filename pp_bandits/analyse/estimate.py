@@ -81,7 +81,8 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
     found["pulls"] = "arm", np.bincount(rows.arm, minlength=len(names))
     found["open_rows"] = "arm", open_rows
     found |= {f"open_{name}": each for name, each in _variables(while_open, low, high).items()}
-    attrs = provenance() | {"rows": len(rows.arm), "assumes": _assumptions(low, high, is_weighted)}
+    attrs = {"rows": len(rows.arm), "assumes": _assumptions(low, high, is_weighted)}
+    attrs = provenance() | {"device": "cpu"} | attrs
     return xr.Dataset(found, {"arm": names, "versus": names}, attrs)
 
 

@@ -13,6 +13,7 @@ from pp_bandits.core import health, validate
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.digits import precisely
 from pp_bandits.core.errors import HealthWarning
+from pp_bandits.core.runtime import small_work
 from pp_bandits.inference.auto import Auto
 from pp_bandits.inference.base import Inference
 from pp_bandits.io.logs import checked_log
@@ -78,9 +79,12 @@ def fit(
 
 
 def fit_as_asked(request: Request) -> xr.DataTree:
-    inference, checkpoints = request.inference, request.checkpoints
-    tree, counts = precisely(lambda: fitted(request))
-    if isinstance(inference, Auto) and "acceptance_rate" in tree.children.get("sample_stats", ()):
+    checkpoints = request.checkpoints
+    with small_work():
+        tree, counts = precisely(lambda: fitted(request))
+    if isinstance(request.inference, Auto) and "acceptance_rate" in tree.children.get(
+        "sample_stats", ()
+    ):
         tree.attrs["caveat"] = _unmixed(tree, checkpoints)
     if tree.attrs["caveat"]:
         warnings.warn(tree.attrs["caveat"], HealthWarning, stacklevel=3)
@@ -88,10 +92,14 @@ def fit_as_asked(request: Request) -> xr.DataTree:
     return tree
 
 
+def as_checkpoints(at: Iterable[int] | int | None, *, default: int) -> list[int]:
+    if at is None:
+        return [default]
+    return validate.listed("at", at) if isinstance(at, Iterable) else [at]
+
+
 def checked_checkpoints(at: Iterable[int] | None, n_rows: int) -> list[int]:
-    wanted = (
-        [n_rows] if at is None else validate.listed("at", at) if isinstance(at, Iterable) else [at]
-    )
+    wanted = as_checkpoints(at, default=n_rows)
     checkpoints = sorted({validate.whole("a checkpoint", count, low=0) for count in wanted})
     if not checkpoints:
         raise ValueError("at must name a checkpoint, or be None for the whole log")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -16,7 +17,13 @@ from pp_bandits.analyse import groups
 from pp_bandits.analyse.draws import effective_draws, mixing
 from pp_bandits.analyse.pareto import estimated_shift, pareto_k
 from pp_bandits.analyse.pointwise import pointwise
-from pp_bandits.analyse.sampling import Sampler, Summariser, contexts_from
+from pp_bandits.analyse.sampling import (
+    Sampler,
+    SampleShape,
+    Summariser,
+    contexts_from,
+    sampling_program,
+)
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.describe import describe
@@ -88,20 +95,21 @@ def fitted(request: Request) -> tuple[xr.DataTree, dict[str, Any]]:
 
     sampled = _sample(request, target, rows)
     theta = np.asarray(sampled.sample.theta)
+    every_draw = theta.reshape(-1, target.size).astype(precision())
     formula = _formula(sampled.sample)
     is_convex = standard_target(target).structure.convex
     require_resolved(sampled.sample.health)
     require_fine_draws(theta, sampled.sample.health, is_convex=is_convex, has_formula=bool(formula))
-    audit(target, used, fitted=np.vstack([*np.vstack(theta), theta[-1].mean((0, 1))]))
+    audit(target, used, fitted=np.vstack([every_draw, theta[-1].mean((0, 1))]))
 
-    thetas = theta.reshape(len(theta), -1, target.size).astype(precision())
+    thetas = every_draw.reshape(len(theta), -1, target.size)
     summary = _summarise(request, target, rows, thetas)
     counts = sampled.sample.health | summary.counts
     is_unsuited = counts.pop("unsuited_fits", None) is not None
     parts = _groups(request, target, sampled, summary)
     parts["diagnostics"] = _diagnostics(request, target, sampled, summary, counts)
     if any(request.extras.values()) and request.checkpoints[-1]:
-        each_row = pointwise(target, np.vstack(thetas), used, request.seed, **request.extras)
+        each_row = pointwise(target, every_draw, used, request.seed, **request.extras)
         each_row = jax.tree.map(lambda own: own.reshape(*theta.shape[:3], *own.shape[1:]), each_row)
         parts |= groups.by_row(each_row, request.checkpoints[-1], request.checkpoints)
 
@@ -153,22 +161,26 @@ def _sample(request: Request, target: Target, rows: Observation) -> _Sampled:
     compile_seconds = 0.0
     reasons = []
     for method in methods:
-        shape = request.chains, request.draws
-        sampler = Sampler(method, target, rows, shape, request.n_arm_features)
-        compile_seconds += sampler.compile_seconds
+        started = time.perf_counter()
+        shape = SampleShape(request.chains, request.draws)
+        sampler = Sampler(
+            sampling_program(method, target, rows, shape, request.n_arm_features), rows
+        )
+        compile_seconds += time.perf_counter() - started
         path = method.path(standard)
         samples = []
         for at, count in enumerate(request.checkpoints):
-            sample, taken = sampler(rows, count, request.seed)
-            seconds[at] += taken
+            started = time.perf_counter()
+            (sample,) = sampler([rows], count, [request.seed])
+            seconds[at] += time.perf_counter() - started
             samples.append(sample)
             if method is not methods[-1] and (trouble := _trouble(sample)):
                 reasons.append(f"{path} was turned down at {count:,} rows: {trouble}")
                 break
         else:
             break
-    if isinstance(sample, CheckedSample):
-        worst = max((each.errors for each in samples), key=lambda errors: errors.size.max())
+    if checks := [each.errors for each in samples if isinstance(each, CheckedSample)]:
+        worst = max(checks, key=lambda errors: errors.size.max())
         reasons.append(f"{path} passed: {worst.in_words()}")
     elif isinstance(request.inference, Auto):
         reasons.append(f"that leaves {path}" if reasons else f"{path} is the cheapest that suits")
@@ -201,7 +213,8 @@ def _summarise(
     request: Request, target: Target, rows: Observation, thetas: NDArray[Any]
 ) -> _Summary:
     shown = _shown_rows(request)
-    contexts = contexts_from(target, rows.x[shown], request.n_arm_features, DECISION_ROWS)
+    x = np.asarray(rows.x)[shown]
+    contexts = contexts_from(target, x, request.n_arm_features, DECISION_ROWS)
     summarise_one = executable(Summariser(target), thetas[0], contexts)
     each = map_in_parallel(lambda draws: summarise_one(draws, contexts), thetas)
     sites, p_best, counts = jax.tree.map(lambda *parts: np.stack(parts), *each)

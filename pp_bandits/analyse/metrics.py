@@ -225,6 +225,7 @@ def _rates(runs: xr.Dataset, total: str, edges: Sequence[int] | None) -> xr.Data
 def _rises(total: xr.DataArray, edges: Sequence[int] | None) -> xr.DataArray:
     if edges is None:
         return total.isel(step=-1, drop=True).astype(np.float64)
+    edges = validate.listed("edges", edges)
     if len(edges) < 2 or (np.diff(edges) <= 0).any():
         raise ValueError(f"edges must be two or more increasing steps, not {list(edges)}")
     if missing := sorted(set(edges) - {0} - set(total["step"].values.tolist())):

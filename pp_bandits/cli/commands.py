@@ -96,7 +96,9 @@ def _configure(args: argparse.Namespace) -> None:
         jax.config.update("jax_enable_x64", True)
     if args.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    elif args.device == "gpu" and jax.default_backend() != "gpu":
+    elif args.device == "gpu" and jax.default_backend() == "gpu":
+        jax.config.update("jax_default_device", "gpu")
+    elif args.device == "gpu":
         raise ValueError(
             "--device gpu, but JAX finds no GPU; on a machine that has one, install the cuda extra "
             "for its driver: cuda12 or cuda13"

@@ -1,7 +1,7 @@
 """Where and in what precision JAX computes, and the attributes that record it."""
 
 import functools
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from typing import Any, TypeAlias
 
@@ -26,6 +26,24 @@ def active_device() -> Device:
 def on_cpu() -> bool:
     """Loops take one form for a CPU, and another for an accelerator."""
     return active_device().platform == "cpu"
+
+
+@functools.cache
+def host() -> Device:
+    """The CPU; or the default device, if JAX was told to use no other."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
+
+
+def on_the_host() -> AbstractContextManager[object]:
+    return nullcontext() if active_device().platform == "cpu" else jax.default_device(host())
+
+
+def small_work() -> AbstractContextManager[object]:
+    """Where work runs that cannot fill a GPU: on the CPU, unless the user has chosen a device."""
+    return on_the_host() if jax.default_device.value is None else nullcontext()
 
 
 def full_precision() -> AbstractContextManager[object]:

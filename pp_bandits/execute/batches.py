@@ -16,7 +16,8 @@ from pp_bandits.execute.resources import free_bytes
 CPU_BATCH_BYTES = 2**26
 STEADY_LANES = 16
 """On a CPU, this many lanes are kept even for fewer seeds."""
-GPU_LANES = 16384
+WIDTHS_AN_OCTAVE = 8
+"""A GPU's batches come in a few widths, so that similar studies share compiled code."""
 WORKING_COPIES = 4
 USABLE_SHARE = 0.8
 
@@ -34,13 +35,23 @@ def choose_lanes(lanes: int, seeds_a_worker: int, bytes_a_run: int, batch_size: 
     On a CPU, a policy with `STEADY_LANES` or fewer gets the same width whatever seeds are asked
     for, and so the same machine code and the same rounding.
     """
-    wanted = _power_of_two_above(min(seeds_a_worker, batch_size or seeds_a_worker))
-    if on_cpu():
-        most = min(lanes, CPU_BATCH_BYTES // bytes_a_run, max(STEADY_LANES, wanted))
-    else:
-        room = free_bytes(active_device()) // (2 * WORKING_COPIES * bytes_a_run)
-        most = min(wanted, batch_size or GPU_LANES, room)
-    return _power_of_two_below(most)
+    seeds = min(seeds_a_worker, batch_size or seeds_a_worker)
+    if not on_cpu():
+        # Only a start: the compiler's account of the memory has the last word.
+        return _even_width(
+            seeds, most=free_bytes(active_device()) // (WORKING_COPIES * bytes_a_run)
+        )
+    wanted = max(STEADY_LANES, _power_of_two_above(seeds))
+    return _power_of_two_below(min(lanes, CPU_BATCH_BYTES // bytes_a_run, wanted))
+
+
+def _even_width(seeds: int, most: int) -> int:
+    """That of the fewest batches that hold the seeds. A step costs a GPU the same at any width."""
+    most = max(1, most)
+    n_batches = -(-seeds // most)
+    width = -(-seeds // n_batches)
+    step = max(1, _power_of_two_below(width) // WIDTHS_AN_OCTAVE)
+    return min(most, -(-width // step) * step)
 
 
 def _power_of_two_above(number: int) -> int:
@@ -51,19 +62,28 @@ def _power_of_two_below(number: int) -> int:
     return 1 << (max(1, number).bit_length() - 1)
 
 
-def _lanes_that_fit(function: Callable[[Array], object], lanes: int, device: Device) -> int:
+def lanes_that_fit(bytes_needed: Callable[[int], int], lanes: int, device: Device) -> int:
     """Temporaries can outweigh a run's state many times, and only the compiler knows them."""
     room = USABLE_SHARE * free_bytes(device)
-    while True:
-        needed = executable(function, np.zeros(lanes, np.uint32), device=device).bytes_needed()
-        if needed <= room:
-            return lanes
+    wanted = lanes
+    while (needed := _or_too_many(bytes_needed, lanes, room)) > room:
         if lanes == 1:
             raise ValueError(
                 f"one run needs {needed / 1e9:,.2f} GB on the device, which is not free; use fewer "
                 "steps, a larger record_every or the CPU"
             )
-        lanes = _power_of_two_below(int(lanes * room / needed))
+        lanes = _even_width(wanted, most=int(lanes * room / needed))
+    return lanes
+
+
+def _or_too_many(bytes_needed: Callable[[int], int], lanes: int, room: float) -> float:
+    """The compiler tunes kernels on the device, and so may itself run out of memory."""
+    try:
+        return bytes_needed(lanes)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return 4 * room
 
 
 class Batches(Generic[OfEach, OfFirst]):
@@ -75,7 +95,12 @@ class Batches(Generic[OfEach, OfFirst]):
         lanes: int,
         devices: Sequence[Device],
     ) -> None:
-        self.lanes = lanes if on_cpu() else _lanes_that_fit(function, lanes, devices[0])
+        def bytes_needed(width: int) -> int:
+            return executable(
+                function, np.zeros(width, np.uint32), device=devices[0]
+            ).bytes_needed()
+
+        self.lanes = lanes if on_cpu() else lanes_that_fit(bytes_needed, lanes, devices[0])
         seeds = np.zeros(self.lanes, np.uint32)
         self._on = {each: executable(function, seeds, device=each) for each in set(devices)}
         self.results: OfEach = self._on[devices[0]].results[0]

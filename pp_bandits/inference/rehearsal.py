@@ -15,8 +15,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from pp_bandits.core.errors import explained
-from pp_bandits.core.memo import place_for
-from pp_bandits.core.runtime import full_precision
+from pp_bandits.core.runtime import full_precision, on_the_host
 from pp_bandits.core.trees import numbers_digest
 from pp_bandits.inference.foreign import WHAT_KERNELS_ARE_LIKE, Kernel, run_chain
 from pp_bandits.internals.programs import Program, trace_epoch, traced
@@ -29,6 +28,8 @@ SHIFT, SKEW, COUPLING = 0.3, 0.2, 0.3
 TOLERANCE, STANDARD_ERRORS, ENOUGH_PRECISION = 0.02, 5.0, 0.015
 """In sds of a statistic. The tolerance leaves room for what a warm-up's adaptation disturbs."""
 STATISTICS = "mean", "width", "shape", "correlation"
+_RELAXATION_TIMES: dict[tuple[str, str], float] = {}
+"""Of the kernels that have passed, by their traces."""
 
 
 class Known(NamedTuple):
@@ -111,19 +112,19 @@ def rehearse(kernel: Kernel, size: int) -> float | None:
         raise ValueError(f"MCMC's {error}. {WHAT_KERNELS_ARE_LIKE}") from error
     if any(isinstance(each, jax.core.Tracer) for each in program.arrays):
         return None  # Its settings are not known until the caller's own program runs.
-    place: list[float] = place_for(rehearse, program.code.digest, numbers_digest(program))
-    if not place:
+    trace = program.code.digest, numbers_digest(program)
+    if trace not in _RELAXATION_TIMES:
         correlations = _checked(program, WIDE)
         _checked(program, NARROW)
-        place.append(_relaxation_time(correlations))
-    return place[0]
+        _RELAXATION_TIMES[trace] = _relaxation_time(correlations)
+    return _RELAXATION_TIMES[trace]
 
 
 def _checked(program: Program, scale: float) -> NDArray[np.float64]:
     """The correlations. Chains are added until a drift that matters would have shown."""
     batches: list[_Batch] = []
     for number in range(MOST_BATCHES):
-        with jax.core.eval_context(), trace_epoch(None), full_precision():
+        with jax.core.eval_context(), trace_epoch(None), full_precision(), on_the_host():
             batches.append(jax.device_get(_run(program, jnp.full((), scale, float), number)))
         drifts = np.concatenate([each.drifts for each in batches], dtype=np.float64)
         pooled = drifts.mean(-1, keepdims=True)

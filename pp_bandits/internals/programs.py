@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from pp_bandits.core.runtime import full_precision
+from pp_bandits.core.runtime import full_precision, on_the_host
 from pp_bandits.core.trees import pytree, snapshot
 from pp_bandits.internals.fingerprint import fingerprint
 from pp_bandits.internals.options import quick_options
@@ -170,7 +170,7 @@ def run_now(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
-        with jax.core.eval_context(), trace_epoch(None), full_precision():
+        with jax.core.eval_context(), trace_epoch(None), full_precision(), on_the_host():
             return jax.device_get(jitted()(*arguments))
 
     return run

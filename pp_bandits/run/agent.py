@@ -26,6 +26,7 @@ from pp_bandits.core.records import (
     blank_rows,
     padded_rows,
 )
+from pp_bandits.core.runtime import small_work
 from pp_bandits.core.trees import identity
 from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.inference.posterior import DRAWS_FOR_CHANCES
@@ -321,7 +322,8 @@ class Agent:
 
     def _record(self) -> dict[str, Any]:
         problem = replace(self._problem, capacity=FIRST_CAPACITY)
-        return policy_record(self._policy, prepare(self._policy, problem).learner)
+        with small_work():
+            return policy_record(self._policy, prepare(self._policy, problem).learner)
 
     def _probabilities_on(self, x: NDArray[Any], draws: int) -> NDArray[Any]:
         """Each arm's chance in each context, which leaves the agent as it is."""
@@ -334,7 +336,7 @@ class Agent:
         if self._steps is None:
             rows = self._rows()
             self._precision = self._precision.for_rows(rows["x"], rows["reward"])
-        with self._precision.scope():
+        with self._precision.scope(), small_work():
             if self._steps and masked <= self._masked and self._prepared.is_current(self._policy):
                 return self._steps
             history = self._rows(0, self._n_history) if self._n_history else None

@@ -97,7 +97,7 @@ def compare_records(path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, 
     # A built-in's description is complete. A user's code is known only by its program.
     if program and program == now["policy_program"]:
         return
-    same_libraries = all(saved.get(name) == value for name, value in provenance().items())
+    same_libraries = all(saved.get(name) == now[name] for name in provenance())
     if _plain(saved["agent_policy"]) != _plain(now["agent_policy"]):
         doubt = f"was saved under {saved['agent_policy']}, and goes on as {now['agent_policy']}"
     elif program and same_libraries:

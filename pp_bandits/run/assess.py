@@ -1,7 +1,7 @@
 """Simulate, and judge the posterior that each run acted on."""
 
 import functools
-import operator
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,23 +11,30 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax import Array
+from numpy.typing import NDArray
 
-from pp_bandits.analyse.judging import Judge, Seen
+from pp_bandits.analyse.fit import as_checkpoints
+from pp_bandits.analyse.judging import ERRORS, Case, Judge, Seen
+from pp_bandits.analyse.sampling import SampleShape
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Environment, Policy, State
 from pp_bandits.core.describe import describe
-from pp_bandits.core.records import COLUMNS, Problem
+from pp_bandits.core.records import COLUMNS, Columns, Observation, Problem, row_at
+from pp_bandits.core.runtime import on_cpu
 from pp_bandits.decide.bayes import Bayes, bayes_states
 from pp_bandits.decide.wrapper import bayes_within
 from pp_bandits.inference.base import Inference
 from pp_bandits.inference.nuts import NUTS
 from pp_bandits.io.files import PathLike
 from pp_bandits.io.runs import Batch, Layout
+from pp_bandits.run.jobs import Seeds
 from pp_bandits.run.learner import Prepared, prepare
 from pp_bandits.run.recording import Run
 from pp_bandits.run.study import Study
 
 SEEDS_A_BATCH = 16
+SEEDS_A_GPU_BATCH = 256
+"""References take so long that a larger batch would show no progress, and save none."""
 
 
 def assess(
@@ -95,30 +102,32 @@ def assess(
     return study.run(lambda: study.add(env, policies), checkpoint, progress)
 
 
-def _inspect(bayes: Bayes, n_draws: int, state: State, key: Array) -> Seen:
+def _inspect(bayes: Bayes, n_draws: int, state: State, key: Array) -> tuple[Array, Array]:
+    """The fields of `Seen`."""
     posterior = bayes.posterior(bayes_states(state)[0])
     worth = jnp.asarray(posterior.effective_draws, float)
-    return Seen(posterior.draws(key, n_draws), worth)
+    return posterior.draws(key, n_draws), worth
 
 
 class _Assessment(Study):
-    def ask(self, at: Any, reference: Inference | None, chains: int, draws: int) -> None:
+    def ask(
+        self, at: Iterable[int] | None, reference: Inference | None, chains: int, draws: int
+    ) -> None:
         if reference is not None:
             validate.instance("reference", reference, Inference)
-        wanted = (
-            [self.steps]
-            if at is None
-            else validate.listed("at", at)
-            if isinstance(at, Iterable)
-            else [at]
-        )
+        wanted = as_checkpoints(at, default=self.steps)
         self.at = sorted({validate.whole("a checkpoint", n, 0, self.steps) for n in wanted})
         validate.whole("the number of checkpoints", len(self.at), high=1000)
         self.stops = tuple(sorted({*self.at, self.steps}))
-        self.shape = validate.whole("chains", chains, low=2), validate.whole("draws", draws, low=25)
+        self.shape = SampleShape(
+            chains=validate.whole("chains", chains, low=2),
+            draws=validate.whole("draws", draws, low=25),
+        )
         self.reference = reference
 
     def add(self, env: Environment, policies: Mapping[str, Policy], where: str = "") -> None:
+        if not on_cpu() and self.reference is not None:
+            self.batch_size = self.batch_size or SEEDS_A_GPU_BATCH
         self.judges: list[Judge | None] = []
         super().add(env, policies, where)
         if not any(self.judges):
@@ -132,47 +141,69 @@ class _Assessment(Study):
 
     def _prepare(self, policy: Policy, problem: Problem, **options: Any) -> Prepared:
         validate.instance("a policy", policy, Policy)
-        self.earlier = options["history"]
+        self.earlier: Columns | None = options["history"]
         if not (bayes := bayes_within(policy)):
             self.judges.append(None)
             return prepare(policy, problem, **options)
-        inspect = functools.partial(_inspect, bayes, self.shape[0] * self.shape[1])
+        inspect = functools.partial(_inspect, bayes, math.prod(self.shape))
         prepared = prepare(policy, problem, inspect=inspect, **options)
-        self.judges.append(Judge(bayes.target(problem), problem, self.reference, self.shape))
+        # A CPU's cores each take a batch, and a GPU fits a batch's references at once.
+        lanes = 1 if on_cpu() else min(len(self.seeds), self.batch_size or 1)
+        self.judges.append(Judge(bayes.target(problem), problem, self.reference, self.shape, lanes))
         return prepared
 
-    def _completed(self, cell: int, seeds: Any, finished: Run) -> Batch:
+    def _completed(self, cell: int, seeds: Seeds, finished: Run) -> Batch:
         batch = finished.records
-        inspected = finished.inspected
-        if not (judge := self.judges[cell]):
+        judge = self.judges[cell]
+        is_to_be_refused = finished.first_fault.min() < self.steps
+        if judge is None or is_to_be_refused:
             return batch
-        if finished.first_fault.min() < self.steps:  # It is about to be refused.
-            return batch
-        runs = [self._judged(judge, batch, inspected, *each) for each in enumerate(seeds)]
-        found = jax.tree.map(lambda *each: np.stack(each), *runs)
-        if "judged" in found:
-            batch["health"]["unhealthy_references"] = (~found["judged"]).sum(1, np.int32)
+        findings = self._findings(judge, seeds, finished)
+        if "judged" in findings:
+            batch["health"]["unhealthy_references"] = (~findings["judged"]).sum(1, np.int32)
+        for name in findings.keys() & {*ERRORS, "rank"}:
+            findings[name] = self._among_all_parameters(findings[name], cell)
         # A trial that has stopped goes on in lockstep with the others, but acts on nothing.
         size = batch["outcome"].get("size", np.full(len(seeds), self.steps))
-        is_played = np.array(self.at) <= size[:, None]
-        for name, values in found.items():
-            if values.ndim == 3 and not name.endswith("p_best"):
-                found[name] = np.full((*values.shape[:2], len(self.parameters)), np.nan)
-                found[name][..., self.places[cell]] = values
-            found[name][~is_played] = False if values.dtype == bool else np.nan
-        kept = {n: v if v.dtype == bool else v.astype(np.float32) for n, v in found.items()}
-        return batch | {"judged": kept}
+        has_stopped = np.array(self.at) > size[:, None]
+        for name, values in findings.items():
+            is_flag = values.dtype == bool
+            values[has_stopped] = False if is_flag else np.nan
+            findings[name] = values if is_flag else values.astype(np.float32)
+        return batch | {"judged": findings}
 
-    def _judged(self, judge: Judge, batch: Batch, inspected: Any, run: int, seed: int) -> Any:
-        (seen, rows), truth = jax.tree.map(lambda each: each[run], (inspected, batch["truth"]))
+    def _findings(self, judge: Judge, seeds: Seeds, finished: Run) -> dict[str, NDArray[Any]]:
+        """Each is `[seed, checkpoint, ...]`."""
+        (thetas, worth), rows = jax.device_get(finished.inspected)
+        logs = [self._columns(row_at(rows, run)) for run in range(len(seeds))]
+        n_earlier = len(logs[0]["arm"]) - self.steps
+        by_checkpoint = []
+        for place, count in enumerate(self.at):
+            cases = [
+                Case(
+                    seed=int(seed),
+                    seen=Seen(thetas[run, place], worth[run, place]),
+                    columns=logs[run],
+                    truth={name: each[run] for name, each in finished.records["truth"].items()},
+                )
+                for run, seed in enumerate(seeds)
+            ]
+            by_run = judge(cases, n_earlier + count)
+            by_checkpoint.append(jax.tree.map(lambda *each: np.stack(each), *by_run))
+        return jax.tree.map(lambda *each: np.stack(each, 1), *by_checkpoint)
+
+    def _columns(self, rows: Observation) -> Columns:
+        """One run's rows, after any history."""
         columns = {name: getattr(rows, name)[: self.steps] for name in COLUMNS}
-        if self.earlier:
-            columns = {n: np.concatenate([self.earlier[n], own]) for n, own in columns.items()}
-        first, found = len(columns["arm"]) - self.steps, []
-        for at, count in enumerate(self.at):
-            then = jax.tree.map(operator.itemgetter(at), seen)
-            found.append(judge(then, columns, first + count, truth, seed))
-        return jax.tree.map(lambda *each: np.stack(each), *found)
+        if not self.earlier:
+            return columns
+        return {name: np.concatenate([self.earlier[name], own]) for name, own in columns.items()}
+
+    def _among_all_parameters(self, values: NDArray[Any], cell: int) -> NDArray[np.float64]:
+        """With NaN for the parameters of other policies' models."""
+        spread = np.full((*values.shape[:2], len(self.parameters)), np.nan)
+        spread[..., self.places[cell]] = values
+        return spread
 
     def _layout(self) -> Layout:
         layout = replace(super()._layout(), checkpoints=self.at, parameters=self.parameters)

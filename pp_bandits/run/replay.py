@@ -19,7 +19,7 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.digits import precisely, require_digits
 from pp_bandits.core.errors import HealthWarning
 from pp_bandits.core.records import Problem
-from pp_bandits.core.runtime import provenance
+from pp_bandits.core.runtime import provenance, small_work
 from pp_bandits.execute.resources import free_bytes
 from pp_bandits.io.logs import bucket, checked_log, require_fixed_arms
 from pp_bandits.run.agent import Agent
@@ -76,7 +76,8 @@ def replay(
     # Each replay keeps the positions of the rows that it accepts.
     if 8 * len(seed_list) * log.sizes["step"] * log["prob"].values.min() > free_bytes():
         raise ValueError(f"{len(seed_list):,} replays would not fit in memory; use fewer seeds")
-    found = precisely(lambda: _valued(log, dict(policies), seed_list, shuffle))
+    with small_work():
+        found = precisely(lambda: _valued(log, dict(policies), seed_list, shuffle))
     if found.attrs["warning"]:
         warnings.warn(found.attrs["warning"], HealthWarning, stacklevel=2)
     return found

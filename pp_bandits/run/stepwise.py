@@ -68,9 +68,10 @@ class Stepwise:
             raise ValueError("an oracle needs the true means, so it runs only in pb.simulate")
         self.problem = learner.problem
         self.precision = precision()
+        self._device = active_device()
         self._health_kinds = sorted(learner.policy.health.results)
         self._compiled: dict[Hashable, Compiled] = {}
-        self._fixed = jax.device_put(Packed.of((learner, np.uint32(seed))))
+        self._fixed = jax.device_put(Packed.of((learner, np.uint32(seed))), self._device)
         self._state = Packed.of(None)
         self._state = self._run(_start)
 
@@ -120,9 +121,9 @@ class Stepwise:
         with working_in(self.precision):
             if key not in self._compiled:
                 jitted = _changing if changes else _reading
-                with full_precision():
+                with full_precision(), jax.default_device(self._device):
                     trace = jitted.trace(step, self._fixed, self._state, *arguments)
-                self._compiled[key] = machine_for(trace, active_device()).compiled()
+                    self._compiled[key] = machine_for(trace, self._device).compiled()
             return self._compiled[key](self._fixed, self._state, *arguments)
 
     def _chunk(self, contexts: Context, first: int) -> Context:

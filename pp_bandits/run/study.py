@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from pp_bandits.core.describe import describe
 from pp_bandits.core.digits import precisely, require_digits
 from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.records import Columns, Problem
-from pp_bandits.core.runtime import on_cpu, precision, provenance
+from pp_bandits.core.runtime import on_cpu, precision, provenance, small_work
 from pp_bandits.core.trees import Packed, numbers_digest
 from pp_bandits.execute import cluster
 from pp_bandits.execute.batches import Batches
@@ -34,6 +35,11 @@ from pp_bandits.run.loop import Loop
 from pp_bandits.run.recording import Recorder, Run
 from pp_bandits.run.sizing import Sizing
 from pp_bandits.run.tracing import FittedRows, TracedEnvironment, prepare_environment
+
+SEEDS_FOR_A_GPU = 2048
+"""A step's launches cost the same at any width, and a CPU's cores take fewer runs in less time."""
+STEPS_FOR_A_GPU = 10_000_000
+"""Over all the seeds. A CPU finishes fewer while a GPU is still compiling."""
 
 
 class Study:
@@ -155,7 +161,10 @@ class Study:
             add_points()
             return self._run(checkpoint, progress)
 
-        return precisely(attempt)
+        n_seeds = len(self.seeds)
+        fills_a_gpu = n_seeds >= SEEDS_FOR_A_GPU and n_seeds * self.steps >= STEPS_FOR_A_GPU
+        with nullcontext() if fills_a_gpu else small_work():
+            return precisely(attempt)
 
     def _run(self, checkpoint: PathLike | None, progress: bool) -> xr.Dataset:
         if any(cell.loop.learner.policy.is_trial for cell in self.cells):
