@@ -70,7 +70,7 @@ def waits_a_refit(name: str, steps: int = 1000, seeds: int = 16) -> float:
 
 
 def compiled(name: str, steps: int = 5000, seeds: int = 2048) -> dict:
-    """`memory`; and the kernels and bytes of a refit with its steps, `always` and with `one turn`."""
+    """`memory`; and a refit's kernels and bytes, `always` and with `one turn` of each loop."""
     script = Path(__file__).with_name("gpu_compile.py")
     command = [sys.executable, script, name, str(steps), str(seeds)]
     done = subprocess.run(command, capture_output=True, text=True)

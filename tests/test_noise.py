@@ -188,3 +188,16 @@ def test_a_summary_is_weighted_least_squares(seed):
         assert found.misfit[each] == pytest.approx(misfit, rel=0.05)
         assert 0.8 < (root**2).sum() - found.freedom[each] <= 5
         assert found.mean[each] == pytest.approx(np.average(seen / root, weights=root**2))
+
+
+@pytest.mark.parametrize(("origin", "unit"), [(0, 1e-4), (2020, 3), (0, 1e4)])
+def test_a_features_unit_and_origin_do_not_matter(origin, unit):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=200)
+    reward = rng.normal(140 + 10 * z, 15)
+    x = np.column_stack([np.ones(200), origin + unit * z])
+    log = pb.as_log(x=x, arm=[0] * 200, reward=reward, n_arms=1)
+    slope = unit * pb.fit(pb.models.Linear(1, 2), pb.Conjugate(), log)["posterior"]["w"][..., 1]
+    line = stats.linregress(z, reward)
+    assert slope.mean() == pytest.approx(line.slope, abs=0.1 * line.stderr)
+    assert slope.std() == pytest.approx(line.stderr, rel=0.06)

@@ -155,8 +155,8 @@ class Linear(_OwnWeights):
         n_features: The length of a row, counting any intercept and any arm features. With 0, `w`
             is one intercept for each arm, `[n_arms]`.
         prior_scale: The sd of a normal prior round 0: a number, or an array that broadcasts to `w`.
-            By default it is 2.5 times the rewards' spread, and an intercept is centred on their
-            mean.
+            By default it is 2.5 times the rewards' spread over the feature's, and an intercept is
+            centred on their mean.
         noise: The sd of a reward: a number, or `[n_arms]`. By default each arm's is learned, as the
             site `noise`, `[n_arms]`. None does the same, and also makes the model, when called by
             itself, draw one `noise ~ LogNormal(0, 1)`.

@@ -16,7 +16,9 @@ from pp_bandits.units.regression import Regression
 from pp_bandits.units.summary import Arms, Summary
 
 PRIOR_SPREADS = 2.5
-"""The prior sd of a weight, in spreads of the rewards. That is also rstanarm's default."""
+"""The prior sd of an input's effect, in spreads of the rewards. rstanarm's default is the same."""
+SDS_IN_A_RANGE = 4
+"""An input's size is taken from its range, which unlike its sd is not weighted by pulls."""
 PRIOR_NOISE = 0.75
 """The prior's guess at a noise, as a share of the largest surprise."""
 TELLING_RESIDUALS = 12
@@ -204,12 +206,21 @@ def _surprises(arms: Arms) -> Array:
 def _unknown_prior(
     regression: Regression, summary: Summary, level: Array, spread: Array
 ) -> tuple[Array, Array]:
-    """The weights' centre and sds. The first constant input is the intercept."""
-    least = summary.least[:-1]
+    """The weights' centre and sds, in whatever unit and origin each input has."""
+    has_rows = summary.most[:-1] >= summary.least[:-1]
+    least = jnp.where(has_rows, summary.least[:-1], 0)
+    most = jnp.where(has_rows, summary.most[:-1], 0)
+    middle = (least + most) / 2
+    width = (most - least) / SDS_IN_A_RANGE
+
     place = jnp.arange(regression.width, dtype=jnp.int32)
-    is_constant = (least == summary.most[:-1]) & (least != 0) & (place < regression.n_shared)
+    is_constant = (width == 0) & (middle != 0) & (place < regression.n_shared)
     is_intercept = is_constant & (place == is_constant.argmax().astype(jnp.int32))
-    # Without an intercept, the other weights must reach the rewards' level too.
-    reach = jnp.hypot(spread, jnp.where(is_constant.any(), 0, level))
-    scale = jnp.full((regression.n_blocks, regression.width), PRIOR_SPREADS * reach)
-    return jnp.where(is_intercept, level / least, 0), scale
+    has_intercept = is_constant.any()
+    size = jnp.where(has_intercept & (width > 0), width, jnp.hypot(width, middle))
+    size = jnp.where(size > 0, size, 1)
+    # An intercept must undo the other inputs' levels. Without one, they must reach the rewards'.
+    undoing = jnp.where(is_intercept, jnp.linalg.norm(middle / size), 1)
+    reach = jnp.hypot(spread, jnp.where(has_intercept, 0, level)) * undoing
+    scale = jnp.tile(PRIOR_SPREADS * reach / size, (regression.n_blocks, 1))
+    return jnp.where(is_intercept, level / middle, 0), scale
