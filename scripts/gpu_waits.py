@@ -9,7 +9,6 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -24,10 +23,9 @@ PLUMBING = ("lockstep.py", "programs.py")
 @contextlib.contextmanager
 def in_a_gpus_form() -> Iterator[None]:
     """Programs take the form that they have for a GPU, and run on the CPU."""
-    gpu = SimpleNamespace(platform="gpu", device_kind="a GPU's programs on the CPU")
     # JAX keys its traces on the default device, so none made for the CPU is reused.
     with (
-        mock.patch.object(runtime, "active_device", lambda: gpu),
+        mock.patch.object(runtime, "active_platform", lambda: "gpu"),
         jax.default_device(jax.devices("cpu")[0]),
     ):
         yield

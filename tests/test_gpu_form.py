@@ -196,15 +196,13 @@ def test_a_batch_is_as_wide_as_memory_allows(monkeypatch):
 
 @pytest.fixture
 def beside_a_gpu(monkeypatch):
-    """JAX's default device is a GPU, and anything that asks where it runs is noted."""
-    gpu, usual, asked = SimpleNamespace(platform="gpu"), runtime.active_device, []
-
-    def active_device():
-        asked.append("gpu" if jax.default_device.value is None else "cpu")
-        return gpu if asked[-1] == "gpu" else usual()
-
-    monkeypatch.setattr(runtime, "active_device", active_device)
-    return asked
+    """JAX's default device is a GPU, which has no `device_kind` to record."""
+    # Imported first, so that no module keeps the stand-in.
+    assert all(getattr(pb, name) for name in pb.__all__)
+    gpu, usual = SimpleNamespace(platform="gpu"), runtime.active_device
+    monkeypatch.setattr(
+        runtime, "active_device", lambda: usual() if jax.default_device.value else gpu
+    )
 
 
 def test_small_work_goes_to_the_cpu_and_says_so(beside_a_gpu, tmp_path):

@@ -23,9 +23,13 @@ def active_device() -> Device:
     return chosen
 
 
+def active_platform() -> str:
+    return str(active_device().platform)
+
+
 def on_cpu() -> bool:
     """Loops take one form for a CPU, and another for an accelerator."""
-    return active_device().platform == "cpu"
+    return active_platform() == "cpu"
 
 
 @functools.cache
@@ -38,7 +42,7 @@ def host() -> Device:
 
 
 def on_the_host() -> AbstractContextManager[object]:
-    return nullcontext() if active_device().platform == "cpu" else jax.default_device(host())
+    return nullcontext() if on_cpu() else jax.default_device(host())
 
 
 def small_work() -> AbstractContextManager[object]:
