@@ -1,6 +1,6 @@
 """Checks, made while tracing, of what an extension's methods return."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,15 @@ from pp_bandits.core.overrides import depth
 from pp_bandits.core.records import Choice, Context
 
 
-def has_shape(what: str, value: Any, shape: tuple[int, ...]) -> None:
+def has_shape(what: str, value: object, shape: tuple[int, ...]) -> None:
     if not (isinstance(value, int | float) or hasattr(value, "shape")):
         raise ValueError(f"{what} must be an array of shape {shape}, not {type(value).__name__}")
-    if jnp.shape(value) != shape:
-        raise ValueError(f"{what} must have shape {shape}, not {jnp.shape(value)}")
+    actual = jnp.shape(cast(jax.Array, value))
+    if actual != shape:
+        raise ValueError(f"{what} must have shape {shape}, not {actual}")
 
 
-def is_choice(method: str, choice: Any, n_arms: int) -> None:
+def is_choice(method: str, choice: object, n_arms: int) -> None:
     if not isinstance(choice, Choice):
         raise ValueError(f"{method} must return pb.Choice(arm=...)")
     has_shape(f"the arm from {method}", choice.arm, ())
@@ -29,13 +30,14 @@ def is_choice(method: str, choice: Any, n_arms: int) -> None:
 
 def same_structure(method: str, before: State, after: State) -> None:
     """A compiled loop needs a state whose structure, shapes and types never change."""
-    layout: Any = jax.tree.structure(after)
+    layout: object = jax.tree.structure(after)
     if layout != jax.tree.structure(before):
-        found = "None; is a return missing?" if after is None else layout
-        raise ValueError(f"{method} must return a state like the one it was given, not {found}")
+        given = "None; is a return missing?" if after is None else layout
+        raise ValueError(f"{method} must return a state like the one it was given, not {given}")
     pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
     for (path, old), new in pairs:
-        old, new = jax.typeof(old), jax.typeof(new)
+        old = jax.typeof(old)
+        new = jax.typeof(new)
         if old.shape != new.shape or (old.dtype != new.dtype and not old.weak_type):
             raise ValueError(
                 f"{method} changes state{jax.tree_util.keystr(path)} from {old.dtype}"
@@ -46,11 +48,13 @@ def same_structure(method: str, before: State, after: State) -> None:
 
 def choice_of(policy: Policy, state: State, context: Context, key: jax.Array) -> Choice:
     """A policy whose own `choose` would be passed over is refused, since it sees only `x`."""
-    sees_all, sees_x = (depth(type(policy), name) for name in ("choose_in", "choose"))
+    # The lower depth is that of the method which was written later.
+    choose_depth = depth(type(policy), "choose")
+    choose_in_depth = depth(type(policy), "choose_in")
     if context.available is None and context.arm_x is None:
-        if sees_x <= sees_all or "choose" in vars(policy):
+        if choose_depth <= choose_in_depth or "choose" in vars(policy):
             return policy.choose(state, context.x, key)
-    elif sees_x < sees_all:
+    elif choose_depth < choose_in_depth:
         raise ValueError(
             f"{type(policy).__name__} cannot honour `available` or `arm_x`, since its choose sees "
             "only x; give it choose_in(state, context, key)"

@@ -14,7 +14,8 @@ from jax import Array
 from pp_bandits.core.records import Choice, Context, Observation, Problem, Round
 
 State = Any
-Model = Callable[..., Any]
+"""A pytree of arrays, whose layout only the part that made it knows."""
+Model = Callable[..., object]
 """A NumPyro function `model(x, arm, reward=None)` whose rows are observed at the site `reward`."""
 
 

@@ -6,18 +6,19 @@ import hashlib
 import types
 from collections.abc import Mapping
 from numbers import Number
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+T = TypeVar("T")
 _DATA = (Number, str, np.ndarray, jax.Array, list, tuple, dict)
 
 
-def describe(value: Any, depth: int = 6) -> str:
+def describe(value: object, depth: int = 6) -> str:
     """Text that is the same in every process. It misses much that a user's code may read."""
 
-    def fields(items: Mapping[Any, Any]) -> str:
+    def fields(items: Mapping[str, object]) -> str:
         return ", ".join(f"{name}={describe(item, depth - 1)}" for name, item in items.items())
 
     if value is None or isinstance(value, Number | str):
@@ -39,24 +40,26 @@ def describe(value: Any, depth: int = 6) -> str:
         return describe((value.func, value.args, value.keywords), depth - 1)
     if isinstance(value, types.FunctionType):
         return f"{value.__name__}({fields(_captured(value))})"
-    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if _is_setting(value, k)}
-    return f"{type(value).__name__}({fields(public)})"
+    attributes = getattr(value, "__dict__", {})
+    settings = {name: item for name, item in attributes.items() if _is_setting(value, name)}
+    return f"{type(value).__name__}({fields(settings)})"
 
 
-def _captured(function: types.FunctionType) -> dict[str, Any]:
+def _captured(function: types.FunctionType) -> dict[str, object]:
     """What a function reads from outside its body, such as a prior scale in a notebook's global."""
-    code, scope = function.__code__, function.__globals__
+    code = function.__code__
+    scope = function.__globals__
     cells = (cell.cell_contents for cell in function.__closure__ or ())
     used = {name: scope[name] for name in code.co_names if isinstance(scope.get(name), _DATA)}
     return used | dict(zip(code.co_freevars, cells, strict=True))
 
 
-def option(default: Any) -> Any:
+def option(default: T) -> T:
     """A field that is described only when set, so that records made before it existed match."""
     return dataclasses.field(default=default, metadata={"option": True})
 
 
-def _is_setting(value: Any, name: str) -> bool:
+def _is_setting(value: object, name: str) -> bool:
     field = getattr(value, "__dataclass_fields__", {}).get(name)
     is_unused = field and field.metadata.get("option") and getattr(value, name) is field.default
     is_derived = isinstance(getattr(type(value), name, None), functools.cached_property)

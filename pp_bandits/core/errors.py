@@ -6,14 +6,13 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpyro
 from jax import errors
 
 _NEEDS_A_NUMBER = errors.ConcretizationTypeError, errors.TracerIntegerConversionError
-_ADVICE: dict[Any, str] = {
+_ADVICE: dict[type[Exception] | tuple[type[Exception], ...], str] = {
     errors.TracerBoolConversionError: "branches in Python on an array whose value is unknown while "
     "compiling; use jnp.where",
     errors.TracerArrayConversionError: "passes a JAX array to NumPy, or indexes a NumPy array with "
@@ -24,8 +23,13 @@ _ADVICE: dict[Any, str] = {
     "list index); keep it as a jax.numpy array",
 }
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
-_FOUNDATIONS = (_OURS, *(f"{Path(str(each.__file__)).parent}{os.sep}" for each in (jax, numpyro)))
-_INSTALLED = (*map(sysconfig.get_path, ("purelib", "stdlib")), "<f")
+_FOUNDATIONS = (
+    _OURS,
+    f"{Path(str(jax.__file__)).parent}{os.sep}",
+    f"{Path(str(numpyro.__file__)).parent}{os.sep}",
+)
+# Python names the file of a built-in module like "<frozen runpy>".
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<f")
 
 
 class HealthWarning(UserWarning):

@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pp_bandits.core.errors import HealthWarning
 
@@ -40,14 +40,17 @@ _ADVICE = {
 
 
 def warn(subject: str, troubles: Iterable[str], kinds: Iterable[str]) -> None:
-    if found := list(troubles):
+    if symptoms := list(troubles):
         advice = [_ADVICE[kind] for kind in dict.fromkeys(kinds) if kind in _ADVICE]
-        warnings.warn(f"{subject}: {'; '.join(found + advice)}", HealthWarning, stacklevel=4)
+        warnings.warn(f"{subject}: {'; '.join(symptoms + advice)}", HealthWarning, stacklevel=4)
 
 
-def warn_of_health(name: str, health: Mapping[str, Any]) -> None:
+def warn_of_health(name: str, health: Mapping[str, ArrayLike]) -> None:
     """`health` has each kind's count in each run."""
-    found = {kind: counts for kind, counts in health.items() if np.any(counts)}
-    runs = (f"in {np.count_nonzero(n):,} of {np.size(n):,} runs" for n in found.values())
-    totals = (f"{int(np.sum(n)):,} {kind.replace('_', ' ')}" for kind, n in found.items())
-    warn(name, map(" ".join, zip(totals, runs, strict=True)), found)
+    troubles = {}
+    for kind, given in health.items():
+        counts = np.asarray(given)
+        if counts.any():
+            total = f"{int(counts.sum()):,} {kind.replace('_', ' ')}"
+            troubles[kind] = f"{total} in {np.count_nonzero(counts):,} of {counts.size:,} runs"
+    warn(name, troubles.values(), troubles.keys())

@@ -5,23 +5,27 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from numbers import Integral, Real
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pp_bandits.core.arrays import Floats
+
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 MOST_LISTED = 10**6
 MOST_SEEDS = 10**8
+LARGEST_INT32 = 2**31 - 1
+T = TypeVar("T")
 
 
-def whole(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
+def whole(name: str, value: object, low: int = 1, high: int = LARGEST_INT32) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
     return int(value)
 
 
-def listed(name: str, given: Iterable[Any], most: int = MOST_LISTED) -> list[Any]:
+def listed(name: str, given: Iterable[T], most: int = MOST_LISTED) -> list[T]:
     """The entries of a user's iterable, which may be huge or endless."""
     _require_at_most(name, given, most)
     entries = list(itertools.islice(given, most + 1))
@@ -29,27 +33,31 @@ def listed(name: str, given: Iterable[Any], most: int = MOST_LISTED) -> list[Any
     return entries
 
 
-def _require_at_most(name: str, given: Iterable[Any], most: int) -> None:
+def _require_at_most(name: str, given: Iterable[object], most: int) -> None:
     # A range can be too long for `len`.
     is_long = given[most:] if isinstance(given, range) else operator.length_hint(given) > most
     if is_long:
         raise ValueError(f"{name} may have at most {most:,} entries")
 
 
-def between(name: str, value: Any, low: float, high: float = math.inf) -> None:
+def between(name: str, value: object, low: float, high: float = math.inf) -> float:
+    """The number as it came, since a description tells 1 from 1.0."""
     if not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
         span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise ValueError(f"{name} must be a number {span}, not {value!r}")
+    return cast(float, value)
 
 
-def broadcasts(name: str, value: Any, shape: tuple[int, ...], *, above_zero: bool = True) -> Any:
+def broadcasts(
+    name: str, value: object, shape: tuple[int, ...], *, above_zero: bool = True
+) -> float | NDArray[np.float64]:
     """A prior's setting: the number, or a read-only copy of an array that broadcasts to `shape`."""
     if isinstance(value, Real | str | None):
         if not above_zero:
-            between(name, value, -20, 20)
-        elif not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            return between(name, value, -20, 20)
+        if not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise ValueError(f"{name} must be a number above 0, not {value!r}")
-        return value
+        return cast(float, value)
     if isinstance(value, range):
         _require_at_most(name, value, MOST_LISTED)
     try:
@@ -58,16 +66,17 @@ def broadcasts(name: str, value: Any, shape: tuple[int, ...], *, above_zero: boo
     except (TypeError, ValueError):
         wanted = f"a number, or an array of numbers that broadcasts to {shape}"
         raise ValueError(f"{name} must be {wanted}") from None
-    for extreme in (array.min(), array.max()) if array.size else ():
-        broadcasts(f"each entry of {name}", float(extreme), shape, above_zero=above_zero)
+    if array.size:
+        for extreme in (array.min(), array.max()):
+            broadcasts(f"each entry of {name}", float(extreme), shape, above_zero=above_zero)
     array.flags.writeable = False
     return array
 
 
-def instance(name: str, value: Any, kind: type) -> None:
+def instance(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        found = f"the class {value.__name__}; call it" if isinstance(value, type) else repr(value)
-        raise ValueError(f"{name} must be an instance of pb.{kind.__name__}, not {found}")
+        given = f"the class {value.__name__}; call it" if isinstance(value, type) else repr(value)
+        raise ValueError(f"{name} must be an instance of pb.{kind.__name__}, not {given}")
 
 
 def numbers(name: str, values: ArrayLike, ndim: int) -> NDArray[np.float64]:
@@ -94,16 +103,18 @@ def arms(name: str, values: ArrayLike, n_arms: int) -> NDArray[np.int32]:
     array = numbers(name, values, 1)
     bad = (array != np.rint(array)) | (array < 0) | (array >= n_arms)
     if np.count_nonzero(bad):
-        row, allowed = bad.argmax(), f"the {n_arms} arms are numbered 0 to {n_arms - 1}"
+        row = bad.argmax()
+        allowed = f"the {n_arms} arms are numbered 0 to {n_arms - 1}"
         raise ValueError(f"{name} is {array[row]:g} at row {row}, but {allowed}")
     return array.astype(np.int32)
 
 
-def arm_positions(given: Any, arm_names: Sequence[str]) -> Any:
+def arm_positions(given: ArrayLike, arm_names: Sequence[str]) -> ArrayLike:
     """Arms as positions. Text is always a name, even if it looks like a number."""
     if np.asarray(given).dtype.kind not in "OUS":
         return given
-    cells, position = np.array(given, object), {name: at for at, name in enumerate(arm_names)}
+    cells = np.array(given, object)
+    position = {name: at for at, name in enumerate(arm_names)}
     for row, cell in enumerate(cells.flat):
         if isinstance(cell, str | bytes):
             if cell not in position:
@@ -112,13 +123,13 @@ def arm_positions(given: Any, arm_names: Sequence[str]) -> Any:
     return cells
 
 
-def supported(reward: NDArray[Any], accepted: Any) -> None:
+def supported(reward: Floats, accepted: ArrayLike) -> None:
     if not np.all(accepted):
         row = np.argmin(accepted)
         raise ValueError(f"reward is {reward[row]:g} at row {row}, outside the model's support")
 
 
-def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> list[str]:
+def names(name: str, given: Iterable[object] | None, count: int, prefix: str) -> list[str]:
     """The given names as text, or numbered ones."""
     whole("the number of arms or features", count, low=0, high=MOST_LISTED)
     if given is None:
@@ -129,12 +140,15 @@ def names(name: str, given: Iterable[Any] | None, count: int, prefix: str) -> li
     return texts
 
 
-def row_names(name: str, given: Iterable[Any] | None, n_features: int, of_arms: int) -> list[str]:
+def row_names(
+    name: str, given: Iterable[object] | None, n_features: int, of_arms: int
+) -> list[str]:
     """Names for a whole row, from those of the whole row or of its context alone."""
     numbered = names(name, None, n_features + of_arms, "x")
-    given = numbered if given is None else listed(name, given)
-    given += numbered[n_features:] * (len(given) == n_features)
-    return names(name, given, len(numbered), "")
+    chosen: list[object] = [*numbered] if given is None else listed(name, given)
+    if len(chosen) == n_features:
+        chosen += numbered[n_features:]
+    return names(name, chosen, len(numbered), "")
 
 
 def are_positions(given: list[str]) -> bool:
@@ -144,10 +158,12 @@ def are_positions(given: list[str]) -> bool:
 
 def same_features(own: list[str], given: list[str]) -> None:
     """Features go by position, so where both sides have chosen a name, it must be the same."""
-    numbered = (enumerate(each) for each in (own, given))
-    chosen = ([None if name in (f"{at}", f"x{at}") else name for at, name in e] for e in numbered)
-    if any(a and b and a.casefold() != b.casefold() for a, b in zip(*chosen, strict=False)):
-        raise ValueError(f"the features are {listing(own)}, not {listing(given)}")
+    for position, (ours, theirs) in enumerate(zip(own, given, strict=False)):
+        unchosen = (f"{position}", f"x{position}")
+        if not ours or not theirs or ours in unchosen or theirs in unchosen:
+            continue
+        if ours.casefold() != theirs.casefold():
+            raise ValueError(f"the features are {listing(own)}, not {listing(given)}")
 
 
 def seed_list(seeds: int | Iterable[int], most: int = MOST_SEEDS) -> NDArray[np.uint32]:
@@ -176,20 +192,20 @@ def _seed_range(seeds: range) -> NDArray[np.uint32]:
     return array
 
 
-def _checked_seeds(seeds: Iterable[Any]) -> NDArray[np.uint32]:
+def _checked_seeds(seeds: Iterable[object]) -> NDArray[np.uint32]:
     array = np.array(list(seeds))
     if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**32:
         raise ValueError("seeds must be a count, or whole numbers from 0 to 2**32 - 1")
     return array.astype(np.uint32)
 
 
-def named_policies(policies: Any) -> dict[str, Any]:
+def named_policies(policies: Mapping[str, T]) -> dict[str, T]:
     keys = list(policies) if isinstance(policies, Mapping) else []
     if not (keys and all(isinstance(name, str) for name in keys)):
         raise ValueError("policies must be a dict from names to policies, such as {'ts': policy}")
     return dict(policies)
 
 
-def listing(items: Sequence[Any], most: int = 12) -> str:
+def listing(items: Sequence[object], most: int = 12) -> str:
     shown = ", ".join(repr(item) for item in items[:most])
     return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")

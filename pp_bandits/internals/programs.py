@@ -12,13 +12,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.tree_util import PyTreeDef
 
+from pp_bandits.core.arrays import Floats
 from pp_bandits.core.runtime import full_precision
 from pp_bandits.core.trees import pytree, snapshot
 from pp_bandits.internals.fingerprint import fingerprint
@@ -43,14 +46,30 @@ def afresh() -> Iterator[None]:
         yield
 
 
+KeyPath = tuple[str | int, ...]
+"""The keys that lead to one entry of a function's results."""
+Pytree = Any
+"""Arrays, or facts about them, nested as the traced function nests its arguments or results."""
+
+
+class Part(NamedTuple):
+    """What computes one entry of the results."""
+
+    jaxpr: core.Jaxpr
+    reads_input: list[bool]
+    structure: PyTreeDef
+
+
 class Code:
     """A jaxpr whose inputs are lifted scalars, then other constants, then the arguments."""
 
-    def __init__(self, jaxpr: Any, arguments: Any, results: Any) -> None:
-        self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
+    def __init__(self, jaxpr: core.Jaxpr, arguments: PyTreeDef, results: Pytree) -> None:
+        self.jaxpr = jaxpr
+        self.arguments = arguments
+        self.results = results
         text = f"{fingerprint(jaxpr)}{jax.tree.structure(results)}"
         self.digest = hashlib.sha256(text.encode()).hexdigest()
-        self._parts: dict[tuple[Any, ...], Any] = {}
+        self._parts: dict[KeyPath, Part] = {}
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -61,14 +80,14 @@ class Code:
     def __repr__(self) -> str:
         return f"Code({self.digest})"
 
-    def part(self, path: tuple[Any, ...]) -> tuple[Any, list[bool], Any]:
-        """The jaxpr of one entry of the results, the inputs that it reads, and its structure."""
+    def part(self, path: KeyPath) -> Part:
         if path not in self._parts:
             n_results = len(self.jaxpr.outvars)
             numbered = jax.tree.unflatten(jax.tree.structure(self.results), range(n_results))
             wanted, structure = jax.tree.flatten(functools.reduce(operator.getitem, path, numbered))
             kept = [at in wanted for at in range(n_results)]
-            self._parts[path] = (*dce_jaxpr(self.jaxpr, kept), structure)
+            jaxpr, reads_input = dce_jaxpr(self.jaxpr, kept)
+            self._parts[path] = Part(jaxpr=jaxpr, reads_input=reads_input, structure=structure)
         return self._parts[path]
 
 
@@ -77,46 +96,48 @@ class Code:
 class Program:
     """Call it like the function. `program["a"]` computes only that entry of a dict of results."""
 
-    scalars: Any
-    arrays: list[Any]
+    scalars: Floats | Array
+    arrays: list[Array]
     code: Code
-    path: tuple[Any, ...] = ()
+    path: KeyPath = ()
 
-    def __getitem__(self, key: Any) -> "Program":
-        return Program(self.scalars, self.arrays, self.code, (*self.path, key))
+    def __getitem__(self, key: str | int) -> "Program":
+        return Program(self.scalars, self.arrays, self.code, path=(*self.path, key))
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Pytree:
         with trace_epoch(None):
             return _evaluate_once(self, jax.tree.leaves(arguments))
 
-    def spelt_out(self, *arguments: Any) -> Any:
+    def spelt_out(self, *arguments: object) -> Pytree:
         """The same call, with each of its equations in the caller's own trace."""
         return _evaluate(self, jax.tree.leaves(arguments))
 
     @property
-    def results(self) -> Any:
+    def results(self) -> Pytree:
         """The shape and type of each result."""
         return functools.reduce(operator.getitem, self.path, self.code.results)
 
     @property
-    def reads(self) -> Any:
+    def reads(self) -> Pytree:
         """The arguments' structure, with True for each that the results depend on."""
-        used, arguments = self.code.part(self.path)[1], self.code.arguments
-        return arguments.unflatten(used[len(used) - arguments.num_leaves :])
+        reads_input = self.code.part(self.path).reads_input
+        n_constants = len(reads_input) - self.code.arguments.num_leaves
+        return self.code.arguments.unflatten(reads_input[n_constants:])
 
 
-def _evaluate(program: Program, arguments: list[Any]) -> Any:
-    jaxpr, used, structure = program.code.part(program.path)
+def _evaluate(program: Program, arguments: list[Array]) -> Pytree:
+    part = program.code.part(program.path)
     n_scalars = len(program.scalars)
-    scalars = [program.scalars[at] for at in range(n_scalars) if used[at]]
-    others = itertools.compress([*program.arrays, *arguments], used[n_scalars:])
-    return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, [], *scalars, *others))
+    scalars = [program.scalars[at] for at in range(n_scalars) if part.reads_input[at]]
+    others = itertools.compress([*program.arrays, *arguments], part.reads_input[n_scalars:])
+    results = jax.core.eval_jaxpr(part.jaxpr, [], *scalars, *others)
+    return jax.tree.unflatten(part.structure, results)
 
 
 _evaluate_once = jax.jit(_evaluate, inline=True)
 
 
-def traced(function: Callable[..., Any], *arguments: Any) -> Program:
+def traced(function: Callable[..., object], *arguments: object) -> Program:
     """What `function` computes at this moment, on arguments of these shapes and types."""
     # A new lambda, or JAX would return the trace that it has cached.
     with one_tracer, full_precision(), afresh():
@@ -124,32 +145,38 @@ def traced(function: Callable[..., Any], *arguments: Any) -> Program:
         closed, results = trace(*arguments)
 
     working = jax.dtypes.canonicalize_dtype(float)
-    scalars: dict[Any, Any] = {}
+    scalars: dict[core.Var, float] = {}
 
-    def lifted(atom: Any) -> Any:
-        is_number = type(atom) is core.Literal and getattr(atom.aval, "dtype", None) == working
+    def lifted(atom: core.Var | core.Literal) -> core.Var | core.Literal:
+        """A new input in place of a float that is written into the program."""
+        if not isinstance(atom, core.Literal) or getattr(atom.aval, "dtype", None) != working:
+            return atom
         # An infinity is never a setting, and XLA does more with one that it can see.
-        if not (is_number and not atom.aval.shape and np.isfinite(atom.val)):
+        if np.ndim(atom.val) or not np.isfinite(atom.val):
             return atom
         variable = core.Var(atom.aval)
         scalars[variable] = atom.val
         return variable
 
     jaxpr = closed.jaxpr
-    equations = [each.replace(invars=list(map(lifted, each.invars))) for each in jaxpr.eqns]
+    equations = [old.replace(invars=list(map(lifted, old.invars))) for old in jaxpr.eqns]
     outputs = list(map(lifted, jaxpr.outvars))
     inputs = [*scalars, *jaxpr.constvars, *jaxpr.invars]
     about = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     with_inputs = core.Jaxpr([], inputs, outputs, equations, jaxpr.effects, about)
     code = Code(with_inputs, jax.tree.structure(arguments), results)
-    return Program(np.array(list(scalars.values()), working), snapshot(list(closed.consts)), code)
+    return Program(
+        scalars=np.array(list(scalars.values()), working),
+        arrays=snapshot(list(closed.consts)),
+        code=code,
+    )
 
 
 def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Trace a heavy function once for every part that calls it. Its constants stay constants."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        jitted: Any = jax.jit(function, static_argnames=static)
+        jitted = jax.jit(function, static_argnames=static)
 
         @functools.wraps(function)
         def call(*arguments: P.args, **options: P.kwargs) -> T:
@@ -161,15 +188,15 @@ def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-def run_now(function: Callable[..., Any]) -> Callable[..., Any]:
+def run_now(function: Callable[..., object]) -> Callable[..., Pytree]:
     """For small checks: compiled quickly, once for each structure, and run even within a trace."""
 
     @functools.cache
-    def jitted() -> Any:
+    def jitted() -> Callable[..., object]:
         return jax.jit(function, compiler_options=quick_options())
 
     @functools.wraps(function)
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: object) -> Pytree:
         with jax.core.eval_context(), trace_epoch(None), full_precision():
             return jax.device_get(jitted()(*arguments))
 
