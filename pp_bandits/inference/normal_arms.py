@@ -25,9 +25,11 @@ class Shapes(NamedTuple):
     rate: Array
 
     def after(self, rows: Rows, first: Array | int) -> "Shapes":
+        """The conjugate update by the rows from `first` on."""
+
         def by_arm(term: Array | float, chunk: Rows, weight: Array) -> Array:
-            is_own = jax.nn.one_hot(chunk.arm, len(self.centre), axis=0, dtype=float)
-            return (is_own * (weight * term)[None]).sum(1)
+            is_of_arm = jax.nn.one_hot(chunk.arm, len(self.centre), axis=0, dtype=float)
+            return (is_of_arm * (weight * term)[None]).sum(1)
 
         def sums(chunk: Rows, weight: Array) -> tuple[Array, Array]:
             return by_arm(1.0, chunk, weight), by_arm(chunk.reward, chunk, weight)
@@ -40,12 +42,18 @@ class Shapes(NamedTuple):
 
         misfit = sum_chunks(squares, rows, first, FEW_ROWS)
         misfit += self.worth * (centre - self.centre) ** 2
-        return Shapes(centre, self.worth + n, self.shape + n / 2, self.rate + misfit / 2)
+        return Shapes(
+            centre=centre,
+            worth=self.worth + n,
+            shape=self.shape + n / 2,
+            rate=self.rate + misfit / 2,
+        )
 
 
 class NormalInverseGamma(Inference):
     def init(self, target: Target, key: Array) -> Shapes:
-        return Shapes(*jnp.asarray(cast(NormalArms, target.structure).shapes))
+        centre, worth, shape, rate = jnp.asarray(cast(NormalArms, target.structure).shapes)
+        return Shapes(centre=centre, worth=worth, shape=shape, rate=rate)
 
     def refit(self, target: Target, state: Shapes, rows: Rows, key: Array) -> Shapes:
         return self.init(target, key).after(normalised(rows), 0)
@@ -64,18 +72,23 @@ class NormalInverseGamma(Inference):
 
 @dataclass
 class _Students(Posterior):
+    """With its variance integrated out, each arm's mean has a Student's t distribution."""
+
     shapes: Shapes
 
     def draw(self, key: Array) -> Array:
-        centre, worth, shape, rate = self.shapes
-        of_sds, of_means = random.normals(key, 2 * len(centre)).reshape(2, -1)
-        variance = rate / gamma_quantile(shape, of_sds)
-        return jnp.append(jnp.log(variance) / 2, centre + jnp.sqrt(variance / worth) * of_means)
+        arms = self.shapes
+        of_sds, of_means = random.normals(key, 2 * len(arms.centre)).reshape(2, -1)
+        variance = arms.rate / gamma_quantile(arms.shape, of_sds)
+        log_sd = jnp.log(variance) / 2
+        mean = arms.centre + jnp.sqrt(variance / arms.worth) * of_means
+        return jnp.append(log_sd, mean)
 
     def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
-        centre, worth, shape, rate = self.shapes
-        return centre, jnp.sqrt(rate / (shape - 1) / worth)
+        arms = self.shapes
+        return arms.centre, jnp.sqrt(arms.rate / (arms.shape - 1) / arms.worth)
 
     def marginals(self, target: Target, x: Array) -> best.Marginals:
-        centre, worth, shape, rate = self.shapes
-        return best.student_arms(centre, jnp.sqrt(rate / shape / worth), 2 * shape)
+        arms = self.shapes
+        scale = jnp.sqrt(arms.rate / arms.shape / arms.worth)
+        return best.student_arms(arms.centre, scale, 2 * arms.shape)

@@ -12,11 +12,12 @@ from pp_bandits.kernels.select import is_best
 
 def wins(values: Array, weights: Array, among: Array) -> Array:
     """`[n, n_arms]`: each draw's weight, at the arms that are best in it."""
-    best = jax.vmap(lambda each: is_best(each, among=among))(values).astype(float)
+    best = jax.vmap(lambda draw: is_best(draw, among=among))(values).astype(float)
     return best * (weights / best.sum(1))[:, None]
 
 
 def quantiles(values: Array, weights: Array, level: Array) -> Array:
+    """For each arm, the least of its values at which the weights add up to `level`."""
     order = jnp.argsort(values, axis=0, stable=False)
     rank = (jnp.cumsum(weights[order], 0) < level).sum(0, jnp.int32).clip(max=len(weights) - 1)
     return jnp.take_along_axis(values, jnp.take_along_axis(order, rank[None], 0), 0)[0]
@@ -30,7 +31,7 @@ class Joint(NamedTuple):
     weights: Array
 
     def means_if_best(self, among: Array) -> Array:
-        """As `best.means_if_best`."""
+        """Row k is arm k's chance of being best, then that times each arm's reward if it is."""
         terms = jnp.pad(self.rewards, ((0, 0), (1, 0)), constant_values=1)
         return matmul(wins(self.values, self.weights, among).T, terms)
 
@@ -41,5 +42,10 @@ class Joint(NamedTuple):
         return jnp.where(side * gap > margin, self.weights[:, None, None], 0).sum(0)
 
     def within(self, margin: Array, among: Array) -> Array:
-        top, bottom = (jnp.where(among[None], s * self.rewards, -jnp.inf).max(1) for s in (1, -1))
-        return jnp.where(top + bottom < margin, self.weights, 0).sum()
+        """The chance that the rewards of these arms all lie within the margin of each other."""
+
+        def highest(sign: int) -> Array:
+            return jnp.where(among[None], sign * self.rewards, -jnp.inf).max(1)
+
+        spread = highest(1) + highest(-1)
+        return jnp.where(spread < margin, self.weights, 0).sum()

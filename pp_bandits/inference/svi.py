@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,14 @@ from pp_bandits.model.rows import Rows
 from pp_bandits.model.sites import as_numpyro_expects
 from pp_bandits.model.target import Target
 
-FEWEST_DRAWS, PARTICLES = 128, 4
+FEWEST_DRAWS = 128
+PARTICLES = 4
+"""The draws in each step's estimate of the ELBO."""
 UNFINISHED_NATS = 1.0
 
 
 class SVIState(NamedTuple):
-    params: dict[str, Any]
+    params: dict[str, Array]
     pool: Array
     """Draws to act on. Some guides need all the rows to draw, so each refit leaves these."""
     failed_fits: Array
@@ -37,7 +39,7 @@ class SVIState(NamedTuple):
 
 
 class _Fitted(NamedTuple):
-    params: dict[str, Any]
+    params: dict[str, Array]
     pool: Array
     losses: Array
 
@@ -57,7 +59,7 @@ class SVI(Inference):
         learning_rate: The first step size, which falls to 0 over those steps.
     """
 
-    guide: Callable[..., Any]
+    guide: Callable[..., AutoGuide]
     _: KW_ONLY
     steps: int = 3000
     steps_per_refit: int = 100
@@ -86,8 +88,8 @@ class SVI(Inference):
             params = svi.get_params(svi.init(key))
         draws = max(FEWEST_DRAWS, target.draws_needed)
         pool = jnp.tile(target.structure.start(key).centre, (draws, 1))
-        params = jax.tree.map(lambda each: jnp.asarray(each, jnp.result_type(each)), params)
-        return SVIState(params, pool, jnp.zeros((), jnp.int32))
+        params = jax.tree.map(_strongly_typed, params)
+        return SVIState(params=params, pool=pool, failed_fits=jnp.zeros((), jnp.int32))
 
     def refit(self, target: Target, state: SVIState, rows: Rows, key: Array) -> SVIState:
         fitted = self._fit(target, state, rows, key, self.steps, len(state.pool))
@@ -109,8 +111,9 @@ class SVI(Inference):
     def sample(
         self, target: Target, state: SVIState, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
-        _, theta, losses = self._fit(target, state, rows, key, self.steps, chains * draws)
-        failed = ~(_has_levelled(losses) & jnp.isfinite(theta).all())
+        fitted = self._fit(target, state, rows, key, self.steps, chains * draws)
+        theta = fitted.pool
+        failed = ~(_has_levelled(fitted.losses) & jnp.isfinite(theta).all())
         health = {"failed_fits": failed.astype(jnp.int32), "point_fits": _is_point(theta)}
         return Sample(theta=theta.reshape(chains, draws, -1), health=health)
 
@@ -123,24 +126,34 @@ class SVI(Inference):
             start = svi.init(fork(key, 0), init_params=state.params)
             end, losses = lax.scan(lambda now, _: svi.stable_update(now), start, length=steps)
             params = svi.get_params(end)
-            found = svi.guide.sample_posterior(fork(key, 1), params, sample_shape=(draws,))
-        theta = jnp.hstack([found[site.name].reshape(draws, -1) for site in target.sites])
+            by_site = svi.guide.sample_posterior(fork(key, 1), params, sample_shape=(draws,))
+        theta = jnp.hstack([by_site[site.name].reshape(draws, -1) for site in target.sites])
         # `stable_update` skips a step whose loss is not finite. All of them is no fit.
-        return _Fitted(params, jnp.where(jnp.isfinite(losses).any(), theta, jnp.nan), losses)
+        pool = jnp.where(jnp.isfinite(losses).any(), theta, jnp.nan)
+        return _Fitted(params=params, pool=pool, losses=losses)
 
-    def _svi(self, target: Target, rows: Rows | None, steps: int) -> Any:
+    def _svi(self, target: Target, rows: Rows | None, steps: int) -> infer.SVI:
         model = functools.partial(_unconstrained, target, rows)
         guide = self.guide(model)
         if not isinstance(guide, AutoGuide):
             raise ValueError(f"guide must make a NumPyro autoguide, not {type(guide).__name__}")
-        half = self.learning_rate / 2
-        adam = optim.Adam(lambda step: half * (1 + jnp.cos(jnp.pi * step / steps)), b2=0.99)
+
+        def step_size(step: Array) -> Array:
+            return self.learning_rate / 2 * (1 + jnp.cos(jnp.pi * step / steps))
+
+        adam = optim.Adam(step_size, b2=0.99)
         return infer.SVI(model, guide, adam, infer.Trace_ELBO(PARTICLES))
+
+
+def _strongly_typed(value: Array) -> Array:
+    """A weak type would change at the first step, and a loop's state must keep its types."""
+    return jnp.asarray(value, jnp.result_type(value))
 
 
 def _has_levelled(losses: Array) -> Array:
     """Whether the loss is level over the second half of the steps, but for its noise."""
-    earlier, later = losses[-(len(losses) // 4) * 2 :].reshape(2, -1)
+    quarter = len(losses) // 4
+    earlier, later = losses[-2 * quarter :].reshape(2, -1)
     noise = 4 * later.std() * (2 / len(later)) ** 0.5
     return jnp.median(earlier) - jnp.median(later) < UNFINISHED_NATS + noise
 
@@ -149,13 +162,18 @@ def _after(state: SVIState, fitted: _Fitted, is_finished: Array) -> SVIState:
     is_finite = jnp.isfinite(fitted.pool).all()
     params, pool = where(is_finite, (fitted.params, fitted.pool), (state.params, state.pool))
     failed = ~(is_finite & is_finished)
-    return SVIState(params, pool, state.failed_fits + failed.astype(jnp.int32))
+    failed_fits = state.failed_fits + failed.astype(jnp.int32)
+    return SVIState(params=params, pool=pool, failed_fits=failed_fits)
 
 
 def _unconstrained(target: Target, rows: Rows | None) -> None:
     """The target as a NumPyro model. The masked priors only tell a guide where to start."""
-    prior, parts = jax.tree.map(jnp.asarray, target.structure.prior), []
-    centres, sds = map(target.density.outline.split, (prior.centre, prior.sd))
+    prior = jax.tree.map(jnp.asarray, target.structure.prior)
+    parts = []
+    flat_centre = prior.centre
+    flat_sd = prior.sd
+    centres = target.density.outline.split(flat_centre)
+    sds = target.density.outline.split(flat_sd)
     for name, centre in centres.items():
         rough = dist.Normal(centre, jnp.minimum(sds[name], 1)).mask(False).to_event(centre.ndim)
         parts.append(jnp.ravel(numpyro.sample(name, rough)))

@@ -7,7 +7,7 @@ NumPyro's own density, so it declares that it needs no audit in a run.
 """
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax.numpy as jnp
 import numpyro
@@ -20,18 +20,21 @@ from pp_bandits.core.describe import option
 from pp_bandits.gaussian.blocks import or_intercept
 from pp_bandits.model.request import NOISE, WEIGHTS, Request, is_being_fitted
 
+PriorSetting: TypeAlias = float | Array
+"""A number or an array. A list may be given too, which `_check_prior` makes an array."""
+
 
 @dataclass(frozen=True)
 class Estimated:
     """Stands for a noise that was not given."""
 
 
-def _check_prior(model: Any, name: str, *shape: int, above_zero: bool = True) -> None:
+def _check_prior(model: object, name: str, *shape: int, above_zero: bool = True) -> None:
     checked = validate.broadcasts(name, getattr(model, name), shape, above_zero=above_zero)
     object.__setattr__(model, name, checked)
 
 
-def _weights(name: str, scale: Any, **sizes: int) -> Array:
+def _weights(name: str, scale: ArrayLike, **sizes: int) -> Array:
     prior = dist.Normal(0.0, 1.0 * scale).expand(tuple(sizes.values())).to_event()
     about = {"event_dims": list(sizes), "role": WEIGHTS}
     return jnp.asarray(numpyro.sample(name, prior, infer=about))
@@ -56,8 +59,8 @@ class BetaBernoulli:
 
     n_arms: int
     _: KW_ONLY
-    alpha: Any = 1.0
-    beta: Any = 1.0
+    alpha: PriorSetting = 1.0
+    beta: PriorSetting = 1.0
     needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -93,7 +96,9 @@ class _Regression:
         return {"feature": self.n_features} if self.n_features else {}
 
     def _times(self, w: Array, x: Array) -> Array:
-        return (w * x).sum(-1) if self._axes() else w * or_intercept(x)[:, 0]
+        if self.n_features:
+            return (w * x).sum(-1)
+        return w * or_intercept(x)[:, 0]
 
 
 class _OwnWeights(_Regression):
@@ -102,7 +107,9 @@ class _OwnWeights(_Regression):
     def _shape(self) -> dict[str, int]:
         if self.pooled and not self.n_features:
             raise ValueError("a pooled model needs features, or all its arms are the same")
-        return self._axes() if self.pooled else {"arm": self.n_arms} | self._axes()
+        if self.pooled:
+            return self._axes()
+        return {"arm": self.n_arms} | self._axes()
 
     def _predictor(self, x: Array, arm: Array) -> Array:
         w = _weights("w", 1.0 if self.prior_scale is None else self.prior_scale, **self._shape())
@@ -249,7 +256,7 @@ class Hierarchical(_Regression):
             the site `scale ~ HalfNormal(1)`, which needs `pb.NestedLaplace` or `pb.NUTS`.
     """
 
-    scale: Any = 0.5
+    scale: PriorSetting | None = 0.5
     needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -283,8 +290,8 @@ class Ordinal(_Regression):
     """
 
     prior_scale: Any = 2.0
-    log_h_loc: Any = 0.7
-    log_h_scale: Any = 0.5
+    log_h_loc: PriorSetting = 0.7
+    log_h_scale: PriorSetting = 0.5
     needs_audit: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -301,11 +308,14 @@ class Ordinal(_Regression):
             h = jnp.asarray(numpyro.sample("h", prior.to_event()))
         # With the rows last, derivatives vectorise over them.
         past = arm[None] - jnp.arange(1, self.n_arms - 1)[:, None]
-        centre, is_inside = h @ jnp.sign(past) - w.ravel() @ or_intercept(x).T, past == 0
+        # How far the middle of the arm's interval, or an outer arm's one cut, is above `x @ w`.
+        centre = h @ jnp.sign(past) - w.ravel() @ or_intercept(x).T
+        is_inside = past == 0
         # The log odds of landing between the cuts. Going through probabilities would lose the
         # gradient near a logit of 18, and `abs` has none at 0.
         distance = jnp.where(centre > 0, centre, -centre)
-        fall, width = jnp.exp(-distance), (h + jnp.log(-jnp.expm1(-2 * h))) @ is_inside
+        fall = jnp.exp(-distance)
+        width = (h + jnp.log(-jnp.expm1(-2 * h))) @ is_inside
         between = width - distance - jnp.log(1 + fall * (fall + 2 * jnp.exp(-h) @ is_inside))
         logit = jnp.where(arm == 0, centre, jnp.where(arm == self.n_arms - 1, -centre, between))
         numpyro.sample("reward", dist.Bernoulli(logits=logit), obs=reward)

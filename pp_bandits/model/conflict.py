@@ -25,14 +25,17 @@ def conflicts(target: Target, thetas: Array) -> Array:
     structure = target.structure
     if isinstance(structure, BetaArms):
         # A Beta prior is a count of earlier successes, and is judged as such a count would be.
-        chance, shapes = nn.sigmoid(thetas), jnp.asarray(structure.shapes)
+        chance = nn.sigmoid(thetas)
+        shapes = jnp.asarray(structure.shapes)
         trials = shapes.sum(0, keepdims=True)
         surprise = jnp.abs(shapes[:1] - trials * chance)
         far = surprise > FAR_SDS * jnp.sqrt(trials * chance * (1 - chance) + 1)
         return (far.sum(0) > len(thetas) // 2).any().astype(jnp.int32)
-    centre, reach = structure.prior.centre[None], FAR_SDS * structure.prior.sd[None]
+    centre = structure.prior.centre[None]
+    reach = FAR_SDS * structure.prior.sd[None]
     offset = thetas - centre
     if structure.starts is not None:
+        # A heavy-tailed prior reaches farther than its rough sd says, as its own draws show.
         bank = jnp.asarray(structure.starts) - centre
         extreme = jnp.where(offset > 0, bank.max(0, keepdims=True), -bank.min(0, keepdims=True))
         reach = jnp.maximum(reach, FAR_BEYOND_DRAWS * extreme)

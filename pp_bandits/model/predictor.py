@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 
     def log_likelihood(self, density: Density, predictor: Array, *row: Array) -> Array:
         # The tail makes no use of `theta`, though a call within it may still be handed one.
-        any_theta = density.probe[0]
+        any_theta = density.probe.theta
         return self.halves.tail(predictor.reshape(self.halves.shape), any_theta, density, row)
 
 
@@ -37,10 +37,9 @@ def one_predictor(density: Density) -> Cut | None:
 
 @functools.lru_cache(maxsize=64)
 def _cut(structure: PyTreeDef, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Cut | None:
-    density = jax.tree.unflatten(structure, [np.zeros(each.shape, each.dtype) for each in shapes])
-    theta, *columns = density.probe
-    row = [column[0] for column in columns]
-    halves = cut_at_linear_scalar(_row_likelihood, theta, density, row)
+    density = jax.tree.unflatten(structure, [np.zeros(leaf.shape, leaf.dtype) for leaf in shapes])
+    probe = density.probe
+    halves = cut_at_linear_scalar(_row_likelihood, probe.theta, density, list(probe.first_row))
     return None if halves is None else Cut(halves)
 
 

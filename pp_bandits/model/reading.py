@@ -8,7 +8,7 @@ from pp_bandits.core.contracts import Model
 from pp_bandits.core.trees import identity
 from pp_bandits.internals.programs import afresh, one_tracer
 from pp_bandits.model.audit import audit
-from pp_bandits.model.density import density_of, forward_of
+from pp_bandits.model.density import Density, density_of, forward_of
 from pp_bandits.model.hierarchy import learned_scales
 from pp_bandits.model.proof import find_structure
 from pp_bandits.model.request import as_fitted
@@ -28,19 +28,27 @@ def target_for(model: Model, n_arms: int, n_features: int, *, to_fit: bool = Fal
     model = as_fitted(call) if to_fit else call
     with one_tracer, afresh():
         density = density_of(model, n_arms, n_features)
-        found = _found_for(identity(density), needs_audit)
-        if not found:
-            forward = forward_of(model, density)
-            structure = find_structure(model, density, forward)
-            target = Target(
-                structure, forward, learned_scales(model, structure), needs_audit, model
-            )
-            audit(target, density.probe[1:], real=False)  # A sound model may be NaN on these rows.
-            found.append(target)
-    return replace(found[0], model=model)
+        slot = _slot_for(identity(density), needs_audit)
+        if not slot:
+            slot.append(_new_target(model, density, needs_audit))
+    return replace(slot[0], model=model)
+
+
+def _new_target(model: Model, density: Density, needs_audit: bool) -> Target:
+    forward = forward_of(model, density)
+    structure = find_structure(model, density, forward)
+    target = Target(
+        structure=structure,
+        forward=forward,
+        scales=learned_scales(model, structure),
+        needs_audit=needs_audit,
+        model=model,
+    )
+    audit(target, density.probe.columns, real=False)  # A sound model may be NaN on these rows.
+    return target
 
 
 @functools.lru_cache(maxsize=96)
-def _found_for(*trace: Hashable) -> list[Target]:
+def _slot_for(*trace: Hashable) -> list[Target]:
     """Where the target of this trace is kept, until others crowd it out."""
     return []

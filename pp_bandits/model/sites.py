@@ -1,27 +1,32 @@
-"""Run a NumPyro model, and refuse one that breaks the model contract, in its author's terms."""
+"""Run a NumPyro model and read its trace. What cannot run is refused in its author's terms."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro import handlers
+from numpyro.distributions import Distribution
+from numpyro.distributions.constraints import Constraint
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.core.errors import explained
-from pp_bandits.internals.programs import one_tracer, trace_epoch
+from pp_bandits.internals.programs import one_tracer
 from pp_bandits.internals.sigmoid import logits_behind
 from pp_bandits.model.logits import logistic_loss, ordered_log_chances
 
-Trace = dict[str, dict[str, Any]]
+Message = dict[str, Any]
+"""NumPyro's record of one site, with entries of many types: "name", "type", "fn", "value"..."""
+Trace = dict[str, Message]
+Data = Sequence[ArrayLike]
+"""The model's arguments: the columns `x, arm, reward`."""
 _CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
 
 
@@ -84,27 +89,40 @@ def positional(model: Model) -> Model:
         signature = inspect.signature(model)
         named = signature.parameters.get("reward")
         by_name = named is not None and named.kind is not named.POSITIONAL_ONLY
-        signature.bind(1, 2, reward=3) if by_name else signature.bind(1, 2, 3)
+        if by_name:
+            signature.bind("x", "arm", reward="reward")
+        else:
+            signature.bind("x", "arm", "reward")
         if isinstance(model, type):
             raise TypeError
     except TypeError:
-        found = "the class; call it with its sizes" if isinstance(model, type) else repr(model)
-        message = f"a model must be a function model(x, arm, reward=None), not {found}"
+        given = "the class; call it with its sizes" if isinstance(model, type) else repr(model)
+        message = f"a model must be a function model(x, arm, reward=None), not {given}"
         raise ValueError(message) from None
     if by_name:
         return lambda x, arm, reward: model(x, arm, reward=reward)
-    given = list(signature.parameters.values())
-    if len(given) > 3 and not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in given):
-        third, *later = given[2:]
-        if third.default not in (None, third.empty) and any(p.default is None for p in later):
-            raise ValueError("name the model's argument for the observed rewards `reward`")
+    if _takes_rewards_later(signature):
+        raise ValueError("name the model's argument for the observed rewards `reward`")
     return model
 
 
-def run(model: Model, data: Any, value_of: Callable[[Any], Any], key: Any = None) -> Trace:
+def _takes_rewards_later(signature: inspect.Signature) -> bool:
+    """As in `model(x, arm, scale=1.0, y=None)`, whose `scale` would be handed the rewards."""
+    arguments = list(signature.parameters.values())
+    open_ended = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    if len(arguments) <= 3 or any(argument.kind in open_ended for argument in arguments):
+        return False
+    third, *later = arguments[2:]
+    is_setting = third.default not in (None, third.empty)
+    return is_setting and any(argument.default is None for argument in later)
+
+
+def run(
+    model: Model, data: Data, value_of: Callable[[Message], Array | None], key: Array | None = None
+) -> Trace:
     """The trace on `x, arm, reward`, with `value_of(site)`, unless None, at each latent site."""
 
-    def latent(site: dict[str, Any]) -> Any:
+    def latent(site: Message) -> Array | None:
         if site["type"] == "param":
             raise ValueError(
                 f"the model's site {site['name']!r} is a numpyro.param; give it a prior, or a "
@@ -117,25 +135,30 @@ def run(model: Model, data: Any, value_of: Callable[[Any], Any], key: Any = None
     return handlers.trace(filled if key is None else handlers.seed(filled, key)).get_trace(*data)
 
 
-def run_at(model: Model, free: dict[str, Array], data: Any) -> tuple[Trace, Any]:
+def run_at(model: Model, free: dict[str, Array], data: Data) -> tuple[Trace, Array | int]:
     """The trace at these unconstrained values, and the log Jacobian of their constraints."""
     trace, log_jacobian = _run_at(model, free, data)
     family = base(trace["reward"]["fn"])
     if type(family) in (dist.BernoulliProbs, dist.BinomialProbs):
+        # Chances that come from a sigmoid lose their digits near 1, and its logits do not.
         logits = logits_behind(lambda: base(_run_at(model, free, data)[0]["reward"]["fn"]).probs)
         if logits is not None:
-            trials = [family.total_count] if hasattr(family, "total_count") else []
-            kind = dist.BinomialLogits if trials else dist.BernoulliLogits
-            trace["reward"]["fn"] = kind(logits, *trials).expand(trace["reward"]["fn"].batch_shape)
+            by_logits: Distribution
+            if type(family) is dist.BinomialProbs:
+                by_logits = dist.BinomialLogits(logits, family.total_count)
+            else:
+                by_logits = dist.BernoulliLogits(logits)
+            trace["reward"]["fn"] = by_logits.expand(trace["reward"]["fn"].batch_shape)
     return trace, log_jacobian
 
 
-def _run_at(model: Model, free: dict[str, Array], data: Any) -> tuple[Trace, Any]:
+def _run_at(model: Model, free: dict[str, Array], data: Data) -> tuple[Trace, Array | int]:
     log_jacobians = []
 
-    def constrained(site: dict[str, Any]) -> Array:
-        transform, point = dist.biject_to(site["fn"].support), free.get(site["name"])
-        if point is None or transform.inverse_shape(_shape(site)) != point.shape:
+    def constrained(site: Message) -> Array:
+        transform = dist.biject_to(site["fn"].support)
+        point = free.get(site["name"])
+        if point is None or transform.inverse_shape(shape_of(site)) != point.shape:
             raise ValueError(
                 f"the model's site {site['name']!r} has a value for each row; latent sites must "
                 "keep their shape as the data grows, so integrate it out"
@@ -147,7 +170,7 @@ def _run_at(model: Model, free: dict[str, Array], data: Any) -> tuple[Trace, Any
     return run(model, data, constrained), sum(log_jacobians)
 
 
-def _shape(site: dict[str, Any]) -> tuple[int, ...]:
+def shape_of(site: Message) -> tuple[int, ...]:
     return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
 
 
@@ -156,42 +179,49 @@ def stored_name(name: str) -> str:
     return name.replace("/", ".")
 
 
-def base(distribution: Any) -> Any:
+def base(distribution: Distribution) -> Any:
     """A distribution without the wrappers that only reshape it."""
     while isinstance(distribution, dist.ExpandedDistribution | dist.Independent):
         distribution = distribution.base_dist
     return distribution
 
 
-def _kinds(distribution: Any) -> set[type]:
+def _kinds(distribution: Distribution) -> set[type]:
     """Its classes, and those of all that it wraps."""
+    kinds = set(type(distribution).__mro__)
     inner = getattr(distribution, "base_dist", None)
-    return {*type(distribution).__mro__, *(() if inner is None else _kinds(inner))}
+    return kinds if inner is None else kinds | _kinds(inner)
 
 
-def is_improper(distribution: Any) -> bool:
+def is_given_by_chances(distribution: Distribution) -> bool:
+    """Rather than by logits, as `BernoulliProbs` is."""
+    return any(kind.__name__.endswith("Probs") for kind in _kinds(distribution))
+
+
+def is_improper(distribution: Distribution) -> bool:
     """Whether it has no draws that match its density."""
     return bool(_kinds(distribution) & {dist.ImproperUniform, dist.MaskedDistribution})
 
 
-def counts_categories(distribution: Any) -> bool:
+def counts_categories(distribution: Distribution) -> bool:
     """Rewards are stored as floats, which these distributions cannot take."""
     return bool(_kinds(distribution) & set(_CATEGORICAL))
 
 
-def log_prob(site: dict[str, Any]) -> Array:
+def log_prob(site: Message) -> Array:
     value = jnp.asarray(site["value"], int) if counts_categories(site["fn"]) else site["value"]
     family = site["fn"]
     if type(family) is dist.OrderedLogistic:
         family = dist.CategoricalLogits(ordered_log_chances(family.predictor, family.cutpoints))
     if type(family) is dist.BernoulliLogits and site["name"] == "reward":
-        density = -logistic_loss(jnp.asarray(family.logits, float), value)[0]
+        loss, _, _ = logistic_loss(jnp.asarray(family.logits, float), value)
+        density = -loss
     else:
         density = jnp.asarray(family.log_prob(value), float)
     return density if site["scale"] is None else site["scale"] * density
 
 
-def mean(distribution: Any) -> Array:
+def mean(distribution: Distribution) -> Array:
     """NumPyro gives categories no mean, but as rewards they are the numbers 0, 1, and so on."""
     family = base(distribution)
     if isinstance(family, _CATEGORICAL):
@@ -199,9 +229,14 @@ def mean(distribution: Any) -> Array:
     return jnp.asarray(distribution.mean)
 
 
+def states_value(trace: Trace) -> bool:
+    """Whether the model says what arms are compared on, in place of their mean rewards."""
+    return "value" in trace and trace["value"]["type"] == "deterministic"
+
+
 def value(trace: Trace) -> Array:
     """What rules compare arms on, for each row."""
-    if "value" in trace and trace["value"]["type"] == "deterministic":
+    if states_value(trace):
         return jnp.asarray(trace["value"]["value"], float)
     try:
         return mean(trace["reward"]["fn"]).astype(float)
@@ -210,7 +245,7 @@ def value(trace: Trace) -> Array:
         raise ValueError(f"the model's reward has no mean; {advice}") from None
 
 
-def static_support(distribution: Any) -> Any:
+def static_support(distribution: Distribution) -> Constraint:
     """The support, widened where its bounds are computed and so cannot leave the trace."""
     support = distribution.support
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
@@ -220,65 +255,5 @@ def static_support(distribution: Any) -> Any:
 
 def require_sizes(model: Model, n_arms: int, n_features: int) -> None:
     for size, expected in (("n_arms", n_arms), ("n_features", n_features)):
-        if (own := getattr(model, size, expected)) != expected:
-            raise ValueError(f"the model has {size}={own}, but the data has {size}={expected}")
-
-
-def read_outline(model: Model, n_arms: int, n_features: int) -> Outline:
-    # A row count unlike any other size shows which shapes follow the rows.
-    n_rows = 2 * (n_arms + n_features) + 1009
-    latents: list[Site] = []
-    per_row, supports, undrawable, by_chances = [], [], [], []
-
-    def placeholder(site: dict[str, Any]) -> Array:
-        name, shape = site["name"], _shape(site)
-        if site["fn"].support.is_discrete:
-            raise ValueError(f"the model's site {name!r} is discrete; sum it out of the model")
-        free_shape = dist.biject_to(site["fn"].support).inverse_shape(shape)
-        plates = [frame.name for frame in sorted(site["cond_indep_stack"], key=lambda f: f.dim)]
-        dims = [*plates, *site["infer"].get("event_dims", ())]
-        if len(dims) != len(shape):
-            dims = [f"{name}_dim_{axis}" for axis in range(len(shape))]
-        offset = latents[-1].span.stop if latents else 0
-        latents.append(Site(name, offset, free_shape, tuple(dims), site["infer"].get("role", "")))
-        return jnp.ones(shape)
-
-    def probe() -> None:
-        data = jnp.ones((n_rows, n_features)), jnp.zeros(n_rows, jnp.int32), jnp.ones(n_rows)
-        trace = run(model, data, placeholder, jax.random.key(0))
-        if not trace.get("reward", {}).get("is_observed"):
-            raise ValueError("the model needs numpyro.sample('reward', ..., obs=reward)")
-        shapes = {"reward": log_prob(trace["reward"]).shape}
-        if trace.get("value", {}).get("type") == "deterministic":
-            shapes["value"] = value(trace).shape
-        for name, shape in shapes.items():
-            if shape != (n_rows,):
-                raise ValueError(
-                    f"the model's site {name!r} must have one entry a row, but has shape {shape} "
-                    f"for {n_rows} rows"
-                )
-        supports.append(static_support(trace["reward"]["fn"]))
-        by_chances.append(any(k.__name__.endswith("Probs") for k in _kinds(trace["reward"]["fn"])))
-        for name, site in trace.items():
-            if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-                raise ValueError(f"the model's plate {name!r} subsamples; drop subsample_size")
-            if site["type"] == "deterministic" and n_rows in jnp.shape(site["value"]):
-                per_row.append(name)
-            if site["type"] != "sample" or name == "reward":
-                continue
-            if site["is_observed"]:
-                undrawable.append(f"the term {name!r} changes it")
-                per_row.extend([name] * (n_rows in log_prob(site).shape))
-            elif is_improper(site["fn"]) or site["scale"] is not None:
-                undrawable.append(f"that of {name!r} is improper, masked or scaled")
-
-    with explained(f"the model, given x with {n_features} features,"), as_numpyro_expects():
-        jax.eval_shape(probe)
-    if not latents or not latents[-1].span.stop:
-        raise ValueError("the model has no latent site, so it has nothing to learn")
-    with jax.core.eval_context(), trace_epoch(None), as_numpyro_expects():
-        support = supports[0]
-        rewards = [each for each in (1.0, 0.0, 0.5, 2.0) if support(np.float32(each))]
-        rewards = rewards or [float(support.feasible_like(np.ones(())))]
-    why = next(iter(undrawable), None)
-    return Outline(tuple(latents), tuple(per_row), tuple(rewards), why, by_chances[0])
+        if (stated := getattr(model, size, expected)) != expected:
+            raise ValueError(f"the model has {size}={stated}, but the data has {size}={expected}")
