@@ -18,6 +18,8 @@ from pp_bandits.kernels.sums import Sum
 
 
 class Tally(NamedTuple):
+    """The number of observations, and each arm's pulls and total reward."""
+
     t: Array
     pulls: Array
     rewards: Sum
@@ -29,12 +31,12 @@ class _OnSampleMeans(Policy):
 
     def init(self, problem: Problem, key: Array) -> Tally:
         pulls = jnp.zeros(problem.n_arms, jnp.int32)
-        return Tally(jnp.zeros((), jnp.int32), pulls, Sum.zeros(pulls.shape))
+        return Tally(t=jnp.zeros((), jnp.int32), pulls=pulls, rewards=Sum.zeros(pulls.shape))
 
     def update(self, state: Tally, observation: Observation) -> Tally:
         pulled = jnp.arange(len(state.pulls), dtype=jnp.int32) == observation.arm
         rewards = state.rewards.add(jnp.where(pulled, observation.reward, 0))
-        return Tally(state.t + 1, state.pulls + pulled.astype(jnp.int32), rewards)
+        return Tally(t=state.t + 1, pulls=state.pulls + pulled.astype(jnp.int32), rewards=rewards)
 
     def _scores(self, state: Tally) -> Array:
         return state.rewards.value / state.pulls.astype(float)
@@ -44,6 +46,7 @@ class _OnSampleMeans(Policy):
         offered = context.offered(len(scores))
         best = select.is_best(scores, among=offered)
         if self.random_ties or context.pending is not None:
+            # The untried arms are numbered from 1, and take turns while their rewards are pending.
             place = jnp.cumsum((state.pulls == 0) & offered, dtype=jnp.int32)
             turn = 0 if context.pending is None else context.pending % place[-1].clip(1)
             best &= (place == turn + 1) | (place[-1] == 0)
@@ -109,7 +112,8 @@ class UCB1(_OnSampleMeans):
 
 @kernel()
 def _upper_bounds(state: Tally, c: float) -> Array:
-    pulls, t = state.pulls.astype(float), state.t.astype(float)
+    pulls = state.pulls.astype(float)
+    t = state.t.astype(float)
     return state.rewards.value / pulls + c * jnp.sqrt(jnp.log(t + 1) / 2 / pulls)
 
 
@@ -140,10 +144,10 @@ class Fixed(_Stateless):
     def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
         # As a mask, so that all arms share one compiled loop.
         arm = select.first_of(jnp.asarray(np.arange(len(state)) == self.arm))
-        own = select.certain(arm, len(state))
+        fixed = select.certain(arm, len(state))
         if context.available is None:
-            return own
-        return where(context.available[arm], own, select.among(context.available, key))
+            return fixed
+        return where(context.available[arm], fixed, select.among(context.available, key))
 
 
 @dataclass(frozen=True)

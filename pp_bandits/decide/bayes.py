@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pp_bandits.core import validate
@@ -27,7 +28,8 @@ from pp_bandits.units.regression import standard_target
 
 ENOUGH_OF_THE_DRAWS = 0.25
 DRAWS_FOR_A_TYPICAL_POINT = 16
-PROBE_STREAM = 2**31 - 1
+PROBE_STREAM = int(np.iinfo(np.int32).max)
+"""A method numbers the streams under a refit's key from 0, so the probe takes the last."""
 
 
 class Probe(NamedTuple):
@@ -40,6 +42,8 @@ class Probe(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class BayesState:
+    """`posterior` is the inference method's own state, as of the first `rows_fitted` rows."""
+
     target: Target
     rows: Rows
     posterior: State
@@ -101,9 +105,10 @@ class Bayes(Policy):
         with explained(f"{name}.init"):
             posterior = jax.tree.map(jnp.asarray, method.init(target, key))
         rows = target.empty_rows(problem.capacity if method.needs_rows(target) else 0)
-        state = BayesState(target, rows, posterior, rows_fitted=rows.count)
+        state = BayesState(target=target, rows=rows, posterior=posterior, rows_fitted=rows.count)
         if target.needs_audit or isinstance(self.posterior(state), Drawn):
-            state = replace(state, probe=Probe(jnp.zeros(target.size), nan_values=jnp.int32(0)))
+            probe = Probe(theta=jnp.zeros(target.size), nan_values=jnp.int32(0))
+            state = replace(state, probe=probe)
         return state
 
     def posterior(self, state: BayesState) -> Posterior:
@@ -132,7 +137,8 @@ class Bayes(Policy):
         )
 
     def choose_in(self, state: BayesState, context: Context, key: Array) -> Choice:
-        return checked_choice(self.rule, self.belief(state, context, fork(key, 0)), fork(key, 1))
+        belief = self.belief(state, context, fork(key, 0))
+        return checked_choice(self.rule, belief, fork(key, 1))
 
     def update(self, state: BayesState, observation: Observation) -> BayesState:
         target = state.target
@@ -161,7 +167,9 @@ class Bayes(Policy):
 
     def health(self, state: BayesState) -> dict[str, Array]:
         counts = dict(self._method(state).health(state.posterior))
-        return counts | ({"nan_values": state.probe.nan_values} if state.probe else {})
+        if state.probe:
+            counts["nan_values"] = state.probe.nan_values
+        return counts
 
     def final_health(self, state: BayesState, key: Array) -> dict[str, Array]:
         target = state.target
@@ -172,7 +180,7 @@ class Bayes(Policy):
         if can_conflict(target):
             counts["prior_conflicts"] = conflicts(target, thetas)
         if not state.probe:
-            mean, sd = posterior.moments(target, target.density.probe[1][0], key)
+            mean, sd = posterior.moments(target, target.density.probe.x[0], key)
             is_spoilt = jnp.isnan(thetas).any() | jnp.isnan(mean + sd).any()
             counts["nan_values"] = is_spoilt.astype(jnp.int32)
         worth = posterior.effective_draws

@@ -8,84 +8,139 @@ from jax import Array, lax
 from pp_bandits.core.records import EQUIVALENCE, FUTILITY, OPEN, SUPERIORITY
 from pp_bandits.inference.belief import Belief
 
+OUT_OF_REACH = 2.0
+"""Added to a threshold, it puts that beyond any probability."""
+ROUNDING = 1e-5
+
 
 class Margin(NamedTuple):
+    """A difference in mean reward, and the probability with which a rule about it must hold."""
+
     size: Array
     probability: Array
 
+    def raised_by(self, amount: Array) -> "Margin":
+        return self._replace(probability=self.probability + amount)
+
 
 class Thresholds(NamedTuple):
+    """What one look holds the probabilities against. docs/trials.md gives the rules."""
+
     superiority: Array
     inferiority: Array
     futility: Margin | None
     equivalence: Margin | None
 
     def unreachable_if(self, condition: Array) -> "Thresholds":
-        never = jnp.where(condition, 2.0, 0.0)
-        margins = (each and Margin(each.size, each.probability + never) for each in self[2:])
-        return Thresholds(self.superiority + never, self.inferiority - never, *margins)
+        shift = jnp.where(condition, OUT_OF_REACH, 0.0)
+        return Thresholds(
+            superiority=self.superiority + shift,
+            inferiority=self.inferiority - shift,
+            futility=self.futility.raised_by(shift) if self.futility else None,
+            equivalence=self.equivalence.raised_by(shift) if self.equivalence else None,
+        )
 
 
 class Verdict(NamedTuple):
-    """`reasons` is 0 for an arm that the look did not drop. `leader` is any control."""
+    """What one look decides."""
 
     reasons: Array
+    """Why each arm was dropped, as a position in `REASONS`; 0 if this look did not drop it."""
     leader: Array
+    """The control if there is one, and otherwise the arm likeliest to be best."""
     ending: Array
 
 
+class _Race(NamedTuple):
+    """The arms still in, and each one's chance of being the best of them."""
+
+    active: Array
+    p_best: Array
+
+
+class _Contest(NamedTuple):
+    """The arms still in, and which of them is now the control."""
+
+    active: Array
+    control: Array
+
+
 def without_control(belief: Belief, limits: Thresholds) -> Verdict:
-    def losers(active: Array, p_best: Array) -> Array:
-        low = active & (p_best < jnp.minimum(limits.inferiority, p_best.max()))
-        leaves_rivals = (active & ~low).sum() > 1
-        return low & (leaves_rivals | (p_best < 1 - limits.superiority))
+    """Drop unlikely arms until none is left to drop, and then ask whether one has won."""
 
-    def drop(found: tuple[Array, Array]) -> tuple[Array, Array]:
-        rest = found[0] & ~losers(*found)
-        return rest, belief.among(rest).p_best
+    def losers(race: _Race) -> Array:
+        is_low = race.active & (race.p_best < jnp.minimum(limits.inferiority, race.p_best.max()))
+        # Dropping the last rivals makes a winner, so it takes the evidence that a winner needs.
+        leaves_rivals = (race.active & ~is_low).sum() > 1
+        return is_low & (leaves_rivals | (race.p_best < 1 - limits.superiority))
 
-    start = belief.available, belief.p_best
-    active, p_best = lax.while_loop(lambda found: losers(*found).any(), drop, start)
-    leader, has_won = p_best.argmax().astype(jnp.int32), p_best.max() > limits.superiority
+    def drop_losers(race: _Race) -> _Race:
+        rest = race.active & ~losers(race)
+        return _Race(active=rest, p_best=belief.among(rest).p_best)
+
+    start = _Race(active=belief.available, p_best=belief.p_best)
+    race = lax.while_loop(lambda race: losers(race).any(), drop_losers, start)
+    leader = race.p_best.argmax().astype(jnp.int32)
+    has_won = race.p_best.max() > limits.superiority
+
     ending = jnp.full((), OPEN, jnp.int32)
     if margin := limits.equivalence:
-        are_alike = belief.among(active).p_within(margin.size) > margin.probability
-        ending = jnp.where(are_alike & (active.sum() > 1), EQUIVALENCE, ending)
-    active = jnp.where(has_won, _only(leader, belief.n_arms), active)
-    reasons = SUPERIORITY * (belief.available & ~active).astype(jnp.int32)
-    return Verdict(reasons, leader, jnp.where(has_won, SUPERIORITY, ending))
+        are_alike = belief.among(race.active).p_within(margin.size) > margin.probability
+        ending = jnp.where(are_alike & (race.active.sum() > 1), EQUIVALENCE, ending)
+
+    active = jnp.where(has_won, _only(leader, belief.n_arms), race.active)
+    return Verdict(
+        reasons=_dropped_as_inferior(belief, active),
+        leader=leader,
+        ending=jnp.where(has_won, SUPERIORITY, ending),
+    )
 
 
 def against_control(belief: Belief, limits: Thresholds, control: Array) -> Verdict:
-    active, control = _promoted(belief, limits, control)
-    reasons = SUPERIORITY * (belief.available & ~active).astype(jnp.int32)
-    rivals, ending = active & ~_only(control, belief.n_arms), jnp.full((), SUPERIORITY, jnp.int32)
-    rules = (EQUIVALENCE, limits.equivalence, _p_equivalent), (FUTILITY, limits.futility, _p_futile)
-    for reason, margin, rule in rules:
+    """Settle who is the control, and then drop its rivals for equivalence and for futility."""
+    contest = _promoted(belief, limits, control)
+    control = contest.control
+    reasons = _dropped_as_inferior(belief, contest.active)
+    rivals = contest.active & ~_only(control, belief.n_arms)
+
+    # If no rival is left, the trial ends for the reason that the last of them was dropped.
+    ending = jnp.full((), SUPERIORITY, jnp.int32)
+    for reason, margin, probability_of in (
+        (EQUIVALENCE, limits.equivalence, _p_equivalent),
+        (FUTILITY, limits.futility, _p_futile),
+    ):
         if margin:
-            dropped = rivals & (rule(belief.p_ahead(margin.size), control) > margin.probability)
-            reasons, rivals = jnp.where(dropped, reason, reasons), rivals & ~dropped
+            probability = probability_of(belief.p_ahead(margin.size), control)
+            dropped = rivals & (probability > margin.probability)
+            reasons = jnp.where(dropped, reason, reasons)
+            rivals &= ~dropped
             ending = jnp.where(dropped.any(), reason, ending)
-    return Verdict(reasons, control, jnp.where(rivals.any(), OPEN, ending))
+    return Verdict(reasons=reasons, leader=control, ending=jnp.where(rivals.any(), OPEN, ending))
 
 
-def _promoted(belief: Belief, limits: Thresholds, control: Array) -> tuple[Array, Array]:
+def _promoted(belief: Belief, limits: Thresholds, control: Array) -> _Contest:
     """Drop the arms that the control beats, and let any that beats it take its place."""
     ahead = belief.p_ahead()
 
-    def turn(_: Array, standing: tuple[Array, Array]) -> tuple[Array, Array]:
-        active, control = standing
-        is_control, better = _only(control, len(active)), _column(ahead, control)
-        active &= is_control | ~(better < limits.inferiority)
-        better = jnp.where(active & ~is_control, better, 0)
-        is_beaten = better.max() > limits.superiority
+    def challenge(_: Array, contest: _Contest) -> _Contest:
+        is_control = _only(contest.control, len(contest.active))
+        p_better = _column(ahead, contest.control)
+        active = contest.active & (is_control | ~(p_better < limits.inferiority))
+        p_better = jnp.where(active & ~is_control, p_better, 0)
+        is_beaten = p_better.max() > limits.superiority
         # Several may be sure to beat it, to within rounding. They are then held against each other.
-        are_surest = (better > limits.superiority) & (better > better.max() - 1e-5)
+        are_surest = (p_better > limits.superiority) & (p_better > p_better.max() - ROUNDING)
         highest = jnp.where(are_surest, ahead.sum(1), -1).argmax().astype(jnp.int32)
-        successor = jnp.where(is_beaten, highest, control)
-        return active & ~(is_control & is_beaten), successor
+        successor = jnp.where(is_beaten, highest, contest.control)
+        return _Contest(active=active & ~(is_control & is_beaten), control=successor)
 
-    return lax.fori_loop(0, belief.n_arms, turn, (belief.available, control))
+    start = _Contest(active=belief.available, control=control)
+    return lax.fori_loop(0, belief.n_arms, challenge, start)
+
+
+def _dropped_as_inferior(belief: Belief, active: Array) -> Array:
+    """Inferiority has the same position among the reasons as superiority among the endings."""
+    return SUPERIORITY * (belief.available & ~active).astype(jnp.int32)
 
 
 def _p_equivalent(ahead: Array, control: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +9,11 @@ from numpy.typing import NDArray
 from pp_bandits.core import validate
 from pp_bandits.core.records import Problem
 
+ByLook = float | list[float]
+"""One number for every look, or a list with one for each."""
 
-def checked_looks(looks: Any) -> NDArray[np.int32]:
+
+def checked_looks(looks: object) -> NDArray[np.int32]:
     listed = validate.listed("looks", looks) if isinstance(looks, Iterable) else []
     counts = [validate.whole("a look", look) for look in listed]
     if not counts or (np.diff(counts) <= 0).any():
@@ -20,21 +22,20 @@ def checked_looks(looks: Any) -> NDArray[np.int32]:
     return np.array(counts, np.int32)
 
 
-def by_look(name: str, given: Any, n_looks: int, low: float, high: float = np.inf) -> Any:
-    """One number, or a list with one for each look."""
+def by_look(name: str, given: object, n_looks: int, low: float, high: float = np.inf) -> ByLook:
     if isinstance(given, str) or not isinstance(given, Iterable):
-        validate.between(name, given, low, high)
-        return given
+        return validate.between(name, given, low, high)
     listed = validate.numbers(name, validate.listed(name, given), 1).tolist()
     if len(listed) != n_looks:
         raise ValueError(
             f"{name} has {len(listed)} entries, but there are {n_looks} looks; give one number, or "
             "one for each look"
         )
-    return [by_look(name, each, n_looks, low, high) for each in listed]
+    return [validate.between(name, number, low, high) for number in listed]
 
 
-def checked_margin(name: str, given: Any, n_looks: int) -> tuple[Any, Any]:
+def checked_margin(name: str, given: object, n_looks: int) -> tuple[ByLook, ByLook]:
+    """The margin's size and its probability."""
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise ValueError(
             f"{name} must be (margin, probability), such as (0.05, 0.9), not {given!r}"
@@ -48,8 +49,6 @@ def checked_margin(name: str, given: Any, n_looks: int) -> tuple[Any, Any]:
 def control_position(control: int | str, problem: Problem) -> int:
     """Text is always a name, even if it looks like a number."""
     names = validate.names("", problem.arm_names or None, problem.n_arms, "")
-    if problem.n_arms < 2:
-        raise ValueError("a trial with a control needs another arm to compare with it")
     if isinstance(control, Integral):
         return validate.whole("control", control, low=0, high=problem.n_arms - 1)
     if control not in names:

@@ -1,7 +1,7 @@
 """The contract of a decision rule."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +37,12 @@ class Rule(ABC):
     draws_needed: ClassVar[int] = DRAWS_FOR_CHANCES
     needs_spread: ClassVar[bool] = True
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        follow_choose = dict.fromkeys(("probs", "draws_needed", "needs_spread"), ("choose",))
-        reset_shortcuts(cls, Rule, **follow_choose)
+        # What a parent class says of its own `choose` may be untrue of a new one.
+        reset_shortcuts(
+            cls, Rule, probs=("choose",), draws_needed=("choose",), needs_spread=("choose",)
+        )
 
     @abstractmethod
     def choose(self, belief: Belief, key: Array) -> Choice:
@@ -61,7 +63,7 @@ class Rule(ABC):
         if (stated := checked_choice(self, belief, key).probs) is not None:
             return jnp.asarray(stated, float)
         repeats = jnp.arange(DRAWS_FOR_CHANCES)
-        arms = jax.vmap(lambda i: self.choose(belief, fork(key, i)).arm)(repeats)
+        arms = jax.vmap(lambda repeat: self.choose(belief, fork(key, repeat)).arm)(repeats)
         return jax.nn.one_hot(arms, belief.n_arms, axis=0, dtype=float).mean(1)
 
 

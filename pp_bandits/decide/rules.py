@@ -1,8 +1,8 @@
 """Rules: from a posterior to an arm. All break ties at random."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,8 +28,10 @@ def _best_score(
     mean: Array, sd: Array, offered: Array, key: Array, sds: float, epsilon: float
 ) -> Choice:
     # Arms with the same posterior differ by the fit's rounding error, and must still tie.
-    best = select.is_best(mean + sds * sd, 1e-4 * jnp.nan_to_num(sd, posinf=0).min(), offered)
-    return select.explore(select.among(best, fork(key, 0)), epsilon, fork(key, 1), offered)
+    scores = mean + sds * sd
+    tolerance = 1e-4 * jnp.nan_to_num(sd, posinf=0).min()
+    greedy = select.among(select.is_best(scores, tolerance, offered), fork(key, 0))
+    return select.explore(greedy, epsilon, fork(key, 1), offered)
 
 
 @dataclass(frozen=True)
@@ -108,11 +110,14 @@ class TopTwo(Rule):
         validate.between("beta", self.beta, 0, 1)
 
     def choose(self, belief: Belief, key: Array) -> Choice:
-        log_p, offered = belief.log_p_best, belief.available
+        log_p = belief.log_p_best
+        offered = belief.available
+        # Row i is about the arms that may challenge arm i. A lone arm challenges itself.
         others = offered[None] & ~jnp.eye(belief.n_arms, dtype=bool)
         rivals = others | (offered[None] & ~others.any(1, keepdims=True))
         challenger = nn.softmax(jnp.where(rivals, log_p.clip(-1e30)[None], -jnp.inf), 1)
-        leader, beta = nn.softmax(log_p), float(self.beta)
+        leader = nn.softmax(log_p)
+        beta = float(self.beta)
         second = (leader[:, None] * challenger).sum(0)
         return select.by_chances(beta * leader + (1 - beta) * second, key)
 
@@ -147,12 +152,19 @@ class IDS(Rule):
 def _least_ratio(regret: Array, information: Array, offered: Array) -> Array:
     """Each arm's chance. A pair `[i, j]` gives arm i its `share`, and arm j the rest."""
     unit = jnp.maximum(regret.max(), jnp.sqrt(information.max())).clip(1e-30)
-    regret, information = regret / unit, (jnp.sqrt(information) / unit) ** 2 + 1e-20
-    dearer, richer = (each[:, None] - each[None] for each in (regret, information))
-    share = jnp.nan_to_num(regret[None] / dearer - 2 * information[None] / richer).clip(0, 1)
-    cost, gain = (
-        share * each[:, None] + (1 - share) * each[None] for each in (regret, information)
-    )
+    regret = regret / unit
+    information = (jnp.sqrt(information) / unit) ** 2 + 1e-20
+    more_regret = regret[:, None] - regret[None]
+    more_information = information[:, None] - information[None]
+    # Where the ratio's derivative in the share is 0.
+    stationary = regret[None] / more_regret - 2 * information[None] / more_information
+    share = jnp.nan_to_num(stationary).clip(0, 1)
+
+    def mixed(by_arm: Array) -> Array:
+        return share * by_arm[:, None] + (1 - share) * by_arm[None]
+
+    cost = mixed(regret)
+    gain = mixed(information)
     ratio = jnp.where(offered[:, None] & offered[None], jnp.nan_to_num(cost**2 / gain), jnp.inf)
     # The ratio is convex, so an even mixture of the pairs that tie does as well.
     is_least = (ratio <= ratio.min() * (1 + 1e-3)).astype(float)
@@ -200,7 +212,7 @@ class Floored(Rule):
     """
 
     rule: Rule
-    floor: Any
+    floor: float | Sequence[float]
 
     @property
     def needs_spread(self) -> bool:  # type: ignore[override]
@@ -211,10 +223,13 @@ class Floored(Rule):
         if isinstance(self.floor, Mapping):
             raise ValueError("a rule does not know the arms' names, so give floor as a list")
         if np.ndim(self.floor):
-            object.__setattr__(self, "floor", (*validate.numbers("floor", self.floor, 1).tolist(),))
-        for each in self.floor if np.ndim(self.floor) else [self.floor]:
-            validate.between("floor", each, 0, 1)
-        if (total := np.sum(self.floor)) > 1 + 1e-6:
+            floors = validate.numbers("floor", self.floor, 1).tolist()
+            object.__setattr__(self, "floor", tuple(floors))
+        else:
+            floors = [self.floor]
+        for floor in floors:
+            validate.between("floor", floor, 0, 1)
+        if (total := np.sum(floors)) > 1 + 1e-6:
             raise ValueError(f"the floors in floor= add up to {total:g}, which is more than 1")
 
     def choose(self, belief: Belief, key: Array) -> Choice:
@@ -226,8 +241,9 @@ def floored(rule: Rule, chances: Array, offered: Array) -> Array:
     """These chances, raised to the rule's floors if it has any."""
     if not isinstance(rule, Floored):
         return chances
-    if np.size(rule.floor) != (n_arms := len(chances)) and np.ndim(rule.floor):
-        raise ValueError(f"floor= has {len(rule.floor)} entries, but there are {n_arms} arms")
+    n_arms = len(chances)
+    if np.ndim(rule.floor) and np.size(rule.floor) != n_arms:
+        raise ValueError(f"floor= has {np.size(rule.floor)} entries, but there are {n_arms} arms")
     floors = np.broadcast_to(rule.floor, n_arms)
     if floors.sum() > 1 + 1e-6:
         raise ValueError(
@@ -239,7 +255,8 @@ def floored(rule: Rule, chances: Array, offered: Array) -> Array:
 @kernel()
 def _raised(chances: Array, offered: Array, floors: Array) -> Array:
     """`maximum(floors, factor * chances)`, with the factor that makes them add up to 1."""
-    chances, floors = jnp.where(offered, chances, 0), jnp.where(offered, floors, 0)
+    chances = jnp.where(offered, chances, 0)
+    floors = jnp.where(offered, floors, 0)
     # Row k supposes that the arms nearer to their floor than arm k are the ones raised.
     is_raised = chances[None] * floors[:, None] < chances[:, None] * floors[None]
     rest = jnp.where(is_raised, 0, chances[None]).sum(1)

@@ -40,7 +40,7 @@ class Wrapper(Policy):
     passes_rows_on: ClassVar[bool] = False
     """True if an `update` of its own still gives `policy` every row as it came."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         reset_shortcuts(cls, Wrapper, passes_rows_on=("update",))
 
