@@ -1,7 +1,5 @@
 """Numbers with intervals over seeds, from the result of `pb.assess`."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -13,7 +11,7 @@ from pp_bandits.core import validate
 SHARED = "shared"
 
 
-def require(runs: Any, name: str) -> None:
+def require(runs: object, name: str) -> None:
     if not isinstance(runs, xr.Dataset) or name not in runs or "seed" not in runs.coords:
         source = "an environment with true parameters" if name == "rank" else "a reference"
         raise ValueError(f"this needs runs from pb.assess, with {source}")
@@ -22,8 +20,11 @@ def require(runs: Any, name: str) -> None:
 def _worst(runs: xr.Dataset) -> xr.Dataset:
     """Of these parameters. Too narrow by a factor is as bad as too wide by it."""
     ratio = runs["sd_ratio"]
-    sizes: Any = {"worst shift": abs(runs["mean_shift"]), "worst tail": abs(runs["tail_error"])}
-    sizes["worst sd excess"] = np.maximum(ratio, 1 / ratio) - 1
+    sizes = {
+        "worst shift": abs(runs["mean_shift"]),
+        "worst tail": abs(runs["tail_error"]),
+        "worst sd excess": np.maximum(ratio, 1 / ratio) - 1,
+    }
     return xr.Dataset(sizes).max("parameter")
 
 
@@ -44,13 +45,13 @@ def errors(runs: xr.Dataset, *, by_arm: bool = False) -> xr.Dataset:
     runs = runs.assign({name: with_dims(runs[name], "parameter") for name in ERRORS})
     if by_arm:
         arms = np.atleast_1d(runs["parameter_arm"])
-        each = [_worst(runs.isel(parameter=arms == arm)) for arm in dict.fromkeys(arms)]
+        of_arms = [_worst(runs.isel(parameter=arms == arm)) for arm in dict.fromkeys(arms)]
         names = [arm or SHARED for arm in dict.fromkeys(arms)]
-        found = xr.concat(each, pd.Index(names, name="parameter_arm"))
+        by_run = xr.concat(of_arms, pd.Index(names, name="parameter_arm"))
     else:
-        found = _worst(runs).assign({"choices changed": runs["disagreement"]})
-        found["trusted"] = runs["trusted"].where(runs["judged"] == 1)
-    summary = over_seeds(found.to_dataarray("quantity"))
+        by_run = _worst(runs).assign({"choices changed": runs["disagreement"]})
+        by_run["trusted"] = runs["trusted"].where(runs["judged"] == 1)
+    summary = over_seeds(by_run.to_dataarray("quantity"))
     return summary.transpose(..., "checkpoint", "quantity", missing_dims="ignore")
 
 
@@ -85,20 +86,21 @@ def table(runs: xr.Dataset, *, baseline: str | None = None) -> pd.DataFrame:
     """
     runs = with_dims(runs, "policy")
     final = {"regret": regret(runs)}
-    final |= {"extra regret": paired_regret(runs, baseline=baseline)} if baseline else {}
-    parts = {
-        name: each.expand_dims(checkpoint=runs["step"].values[-1:]) for name, each in final.items()
-    }
+    if baseline:
+        final["extra regret"] = paired_regret(runs, baseline=baseline)
+    last_step = runs["step"].values[-1:]
+    parts = {name: metric.expand_dims(checkpoint=last_step) for name, metric in final.items()}
     if "mean_shift" in runs:
-        found = errors(runs)
-        parts |= {name: found.sel(quantity=name, drop=True) for name in found["quantity"].values}
+        summary = errors(runs)
+        for name in summary["quantity"].values:
+            parts[name] = summary.sel(quantity=name, drop=True)
         parts["judged"] = over_seeds(runs["judged"].where(runs["p_best"].notnull().any("arm_name")))
     if "rank" in runs:
         parts["90% coverage"] = coverage(runs)
     keys = [*(str(dim) for dim in final["regret"]["mean"].dims), "checkpoint"]
     frames = {
-        str(name): with_dims(each, "checkpoint")[["mean", "se"]].to_dataframe(keys)[["mean", "se"]]
-        for name, each in parts.items()
+        str(name): with_dims(part, "checkpoint")[["mean", "se"]].to_dataframe(keys)[["mean", "se"]]
+        for name, part in parts.items()
     }
     tidy = pd.concat(frames, names=["quantity"]).dropna(subset="mean").reset_index()
     return tidy[[*keys, "quantity", "mean", "se"]]

@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
-Floats = NDArray[np.float64]
+from pp_bandits.core.arrays import Floats
+
 LOG_WEALTH_TO_REJECT = np.log(40)
 STAKES = 3.6 / 2.0 ** np.arange(17)
 BACKING = special.softmax(0.4 * np.log(STAKES) - 1.5 * np.log1p(STAKES))

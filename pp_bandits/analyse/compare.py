@@ -1,14 +1,15 @@
 """Where an approximation departs from a reference posterior, and whether that changes decisions."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from pp_bandits.analyse.draws import TAIL, Draws, Summary, latent_sites, summarise
 from pp_bandits.analyse.verdict import Verdict, judge
+from pp_bandits.core.arrays import Floats
 from pp_bandits.model.target import same_signature
 
 CLEAR = 3.0
@@ -52,7 +53,7 @@ def compare(
         return _report(summarise(approx, sites), summarise(reference, sites), by)
     if not approx or not all(isinstance(name, str) for name in approx):
         raise ValueError("compare takes a result of pb.fit, or a dict of them with names as keys")
-    fits: Mapping[str, Any] = approx
+    fits = cast(Mapping[str, xr.DataTree], approx)
     for name, fit in fits.items():
         try:
             _require_same_problem(fit, reference)
@@ -65,7 +66,8 @@ def compare(
 
 
 def _report(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Dataset:
-    approx, reference = ours.fit, theirs.fit
+    approx = ours.fit
+    reference = theirs.fit
     errors = parameter_errors(ours, theirs)
     data = {name: (("checkpoint", "parameter"), values) for name, values in errors.items()}
     coords = ours.draws.isel(chain=0, draw=0, drop=True).coords
@@ -92,17 +94,19 @@ def _by_method(reports: dict[str, xr.Dataset]) -> xr.Dataset:
     """One report, in which `method` names the fits and the reference's own variables say so."""
     first = next(iter(reports.values()))
     paired = [name for name, values in first.data_vars.items() if "method" in values.dims]
-    own = [each.drop_vars(SHARED).sel({"method": "approx"}, drop=True) for each in reports.values()]
-    report = xr.concat(own, "method", data_vars="all", coords="minimal", compat="override")
+    of_fits = [
+        one.drop_vars(SHARED).sel({"method": "approx"}, drop=True) for one in reports.values()
+    ]
+    report = xr.concat(of_fits, "method", data_vars="all", coords="minimal", compat="override")
     theirs = first.sel({"method": "reference"}, drop=True)
     report = report.assign({name: theirs[name] for name in SHARED})
     report = report.assign({f"reference_{name}": theirs[name] for name in paired})
     report.attrs = {name: value for name, value in first.attrs.items() if name != "approx"}
-    paths = [each.attrs["approx"] for each in reports.values()]
+    paths = [one.attrs["approx"] for one in reports.values()]
     return report.assign_coords(method=list(reports), path=("method", paths))
 
 
-def _require_same_problem(approx: Any, reference: Any) -> None:
+def _require_same_problem(approx: xr.DataTree, reference: xr.DataTree) -> None:
     for fit in (approx, reference):
         if not isinstance(fit, xr.DataTree) or "model_signature" not in fit.attrs:
             raise ValueError("compare takes two results of pb.fit")
@@ -119,15 +123,19 @@ def _require_same_problem(approx: Any, reference: Any) -> None:
         raise ValueError("the reference needs at least 2 chains, or its health cannot be judged")
 
 
-def parameter_errors(approx: Draws, reference: Draws) -> dict[str, NDArray[Any]]:
-    ours, theirs, over = approx.values, reference.values, (-2, -1)
+def parameter_errors(approx: Draws, reference: Draws) -> dict[str, Floats]:
+    ours = approx.values
+    theirs = reference.values
+    over = (-2, -1)
     # A constant entry, such as a Cholesky factor's corner, has no error to measure: NaN.
     with np.errstate(all="ignore"):
         sd = theirs.std(over, ddof=1)
         ratio = ours.std(over, ddof=1) / sd
         low, high = np.quantile(theirs, [TAIL, 1 - TAIL], axis=over, keepdims=True)
-        below, above = (ours < low).mean(over) - TAIL, (ours > high).mean(over) - TAIL
-        tail = np.where(ratio >= 0, np.where(abs(below) > abs(above), below, above), np.nan)
+        below = (ours < low).mean(over) - TAIL
+        above = (ours > high).mean(over) - TAIL
+        worse_tail = np.where(abs(below) > abs(above), below, above)
+        tail = np.where(ratio >= 0, worse_tail, np.nan)
         mass = np.clip(TAIL + tail, TAIL, 1 - TAIL)
         draws_share = 1 / approx.tail_ess + 1 / reference.tail_ess
         return {
@@ -143,12 +151,13 @@ def parameter_errors(approx: Draws, reference: Draws) -> dict[str, NDArray[Any]]
 
 
 def _decisions(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Dataset:
-    both = [each.fit["decisions"].to_dataset()["p_best"] for each in (ours, theirs)]
-    p_best = xr.concat(both, "method", join="override")
+    our_p_best = ours.fit["decisions"].to_dataset()["p_best"]
+    their_p_best = theirs.fit["decisions"].to_dataset()["p_best"]
+    p_best = xr.concat([our_p_best, their_p_best], "method", join="override")
     p_best = p_best.assign_coords(method=["approx", "reference"])
     n_rows = ours.fit.attrs["log_rows"]
     if by is None:
-        favourite = both[1].isel(checkpoint=-1).values.argmax(-1)
+        favourite = their_p_best.isel(checkpoint=-1).values.argmax(-1)
         groups = np.array([f"favours {arm}" for arm in p_best["arm"].values])[favourite]
     elif np.shape(by) == (n_rows,):
         groups = np.asarray(by).astype(str)[p_best["row"].values]
@@ -160,15 +169,20 @@ def _decisions(ours: Summary, theirs: Summary, by: ArrayLike | None) -> xr.Datas
     shares = np.column_stack([np.ones(len(groups)) / len(groups), member.values.T / sizes])
     ess = np.stack([ours.choice_ess, theirs.choice_ess])
     value, se = disagreement(p_best.values.astype(np.float64), ess, shares)
-    found: dict[str, Any] = {"p_best": p_best.mean("row")}
-    found["p_best_by_group"] = xr.dot(p_best, member, dim="row") / rows
-    for suffix, values in (("", value), ("_se", se)):
-        found[f"disagreement{suffix}"] = "checkpoint", values[:, 0]
-        found[f"disagreement_by_group{suffix}"] = ("checkpoint", "group"), values[:, 1:]
-    return xr.Dataset(found | {"group_rows": rows})
+    return xr.Dataset(
+        {
+            "p_best": p_best.mean("row"),
+            "p_best_by_group": xr.dot(p_best, member, dim="row") / rows,
+            "disagreement": ("checkpoint", value[:, 0]),
+            "disagreement_by_group": (("checkpoint", "group"), value[:, 1:]),
+            "disagreement_se": ("checkpoint", se[:, 0]),
+            "disagreement_by_group_se": (("checkpoint", "group"), se[:, 1:]),
+            "group_rows": rows,
+        }
+    )
 
 
-def disagreement(p_best: NDArray[Any], ess: NDArray[Any], rows: NDArray[Any]) -> tuple[Any, Any]:
+def disagreement(p_best: Floats, ess: Floats, rows: Floats) -> tuple[Floats, Floats]:
     """The total variation less what noise adds, and its error, each `[checkpoint, group]`.
 
     Total variation is the least often that two samplers sharing their luck must differ.
@@ -182,7 +196,7 @@ def disagreement(p_best: NDArray[Any], ess: NDArray[Any], rows: NDArray[Any]) ->
     gap = abs(gain)
     noise = np.sqrt(((p_best * (1 - p_best)).clip(0) / ess[..., None, None]).sum(0))
 
-    def total(by_arm: NDArray[Any]) -> Any:
+    def total(by_arm: Floats) -> Floats:
         return by_arm.sum(-1) @ rows / 2
 
     # Noise adds nothing on average to a gap far above it. To the others it adds in quadrature,

@@ -1,19 +1,17 @@
 """What a log without propensities shows of a drift that could fake a difference between arms."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special
 
 from pp_bandits.analyse import order
+from pp_bandits.core.arrays import Floats, Integers
 
 FALSE_DRIFTS = 0.0002
 FALSE_CHANGES_OF_ALLOCATION = 0.01
 STANDARD_ERRORS = 2.5
 
 
-def could_confound(arm: NDArray[Any], reward: NDArray[Any]) -> bool:
+def could_confound(arm: Integers, reward: Floats) -> bool:
     """Whether the arms' shares change over rows that may be in the order of time."""
     arms = np.unique(arm)
     if len(arms) < 2 or order.is_sorted_by_reward(arm, reward):
@@ -22,7 +20,7 @@ def could_confound(arm: NDArray[Any], reward: NDArray[Any]) -> bool:
     return chance < FALSE_CHANGES_OF_ALLOCATION
 
 
-def is_plain(arm: NDArray[Any], reward: NDArray[Any]) -> bool:
+def is_plain(arm: Integers, reward: Floats) -> bool:
     """Whether the rewards plainly drift."""
     arms, codes, pulls = np.unique(arm, return_inverse=True, return_counts=True)
     residual = reward - (np.bincount(codes, reward) / pulls)[codes]
@@ -32,7 +30,7 @@ def is_plain(arm: NDArray[Any], reward: NDArray[Any]) -> bool:
     return 2 * min(in_common, alone) < FALSE_DRIFTS
 
 
-def least_concurrent_leads(arm: NDArray[Any], reward: NDArray[Any], n_arms: int) -> NDArray[Any]:
+def least_concurrent_leads(arm: Integers, reward: Floats, n_arms: int) -> Floats:
     """A normal lower limit on each arm's lead over each other, within short stretches of rows.
 
     A drift too slight to prove can still fake a lead overall, but hardly within a stretch. The
@@ -50,7 +48,7 @@ def least_concurrent_leads(arm: NDArray[Any], reward: NDArray[Any], n_arms: int)
     variances = [reward[arm == each].var() if pulls[each].any() else 0 for each in range(n_arms)]
     noise = np.array(variances)[:, None] / pulls.clip(1)
 
-    def over_others(one: int) -> NDArray[Any]:
+    def over_others(one: int) -> Floats:
         weights = pulls[one] * pulls / (pulls[one] + pulls).clip(1)
         lead = (weights * (means[one] - means)).sum(1)
         se = np.sqrt((weights**2 * (noise[one] + noise)).sum(1))
@@ -60,7 +58,7 @@ def least_concurrent_leads(arm: NDArray[Any], reward: NDArray[Any], n_arms: int)
     return np.array([over_others(one) for one in range(n_arms)]).clip(-1)
 
 
-def _chance_if_steady(series: NDArray[Any]) -> float:
+def _chance_if_steady(series: Floats) -> float:
     """A p-value for a mean that changes: by a trend, or between stretches of any length."""
     if np.ptp(series) < 1e-9:
         return 1.0

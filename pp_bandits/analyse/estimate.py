@@ -1,15 +1,16 @@
 """Each arm's value from a log, with intervals that hold however the arms were allocated."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pp_bandits.analyse import drift, order, propensities
-from pp_bandits.analyse.averaged import Averaged, Floats, least_mean, summed
+from pp_bandits.analyse.averaged import Averaged, least_mean, summed
 from pp_bandits.analyse.steady import Gambler
 from pp_bandits.core import validate
+from pp_bandits.core.arrays import Floats, Variable
 from pp_bandits.core.runtime import provenance
 from pp_bandits.io.logs import checked_log, propensities_matter, require_fixed_arms
 
@@ -25,7 +26,9 @@ class _Rows(NamedTuple):
     """From 0 to 1."""
 
 
-class _Found(NamedTuple):
+class _Intervals(NamedTuple):
+    """For rewards from 0 to 1: three numbers for each arm, then two for each pair of arms."""
+
     value: Floats
     lower: Floats
     upper: Floats
@@ -64,7 +67,11 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
     log = checked_log(log)
     require_fixed_arms(log, "estimate", available_too=False)
     low, high = _checked_bounds(bounds, log["reward"].values)
-    rows = _Rows(log["arm"].values, log["prob"].values, (log["reward"].values - low) / (high - low))
+    rows = _Rows(
+        arm=log["arm"].values,
+        prob=log["prob"].values,
+        reward=(log["reward"].values - low) / (high - low),
+    )
     names = log["arm_name"].values.tolist()
     all_rows = np.full(len(names), len(rows.arm))
     is_weighted = bool(len(rows.arm)) and not np.isnan(rows.prob).any()
@@ -77,15 +84,16 @@ def estimate(log: xr.Dataset, *, bounds: tuple[float, float] = (0, 1)) -> xr.Dat
         open_rows = all_rows
         whole = while_open = _unweighted(log, rows, len(names))
 
-    found = _variables(whole, low, high)
-    found["pulls"] = "arm", np.bincount(rows.arm, minlength=len(names))
-    found["open_rows"] = "arm", open_rows
-    found |= {f"open_{name}": each for name, each in _variables(while_open, low, high).items()}
+    variables = _variables(whole, low, high)
+    variables["pulls"] = "arm", np.bincount(rows.arm, minlength=len(names))
+    variables["open_rows"] = "arm", open_rows
+    for name, variable in _variables(while_open, low, high).items():
+        variables[f"open_{name}"] = variable
     attrs = provenance() | {"rows": len(rows.arm), "assumes": _assumptions(low, high, is_weighted)}
-    return xr.Dataset(found, {"arm": names, "versus": names}, attrs)
+    return xr.Dataset(variables, {"arm": names, "versus": names}, attrs)
 
 
-def _variables(found: _Found, low: float, high: float) -> dict[str, Any]:
+def _variables(found: _Intervals, low: float, high: float) -> dict[str, Variable]:
     """In the rewards' units. An interval is widened, if need be, to hold its estimate."""
     lead = np.fmin(found.least_lead, found.difference)
     np.fill_diagonal(lead, 0)
@@ -100,15 +108,19 @@ def _variables(found: _Found, low: float, high: float) -> dict[str, Any]:
         "difference_upper": 0 - lead.T,
     }
     span = high - low
-    arms: dict[str, Any] = {name: ("arm", low + span * each) for name, each in by_arm.items()}
-    return arms | {name: (("arm", "versus"), span * each) for name, each in by_pair.items()}
+    variables: dict[str, Variable] = {}
+    for name, values in by_arm.items():
+        variables[name] = "arm", low + span * values
+    for name, values in by_pair.items():
+        variables[name] = ("arm", "versus"), span * values
+    return variables
 
 
-def _checked_bounds(bounds: Any, reward: Floats) -> tuple[float, float]:
+def _checked_bounds(bounds: ArrayLike, reward: Floats) -> tuple[float, float]:
     ends = validate.numbers("bounds", bounds, 1)
     if len(ends) != 2 or ends[0] >= ends[1]:
         raise ValueError(
-            f"bounds= must be the least and the greatest possible reward, not {bounds}"
+            f"bounds= must be the least and the greatest possible reward, not {bounds!s}"
         )
     if (outside := (reward < ends[0]) | (reward > ends[1])).any():
         raise ValueError(
@@ -129,7 +141,7 @@ def _assumptions(low: float, high: float, is_weighted: bool) -> str:
     )
 
 
-def _unweighted(log: xr.Dataset, rows: _Rows, n_arms: int) -> _Found:
+def _unweighted(log: xr.Dataset, rows: _Rows, n_arms: int) -> _Intervals:
     """Plain means compare arms only if the arms met like rows."""
     advice = "give each row's propensity (simulate a Thompson run with propensity_draws=200)"
     if len(rows.arm) and propensities_matter(log):
@@ -151,19 +163,19 @@ def _unweighted(log: xr.Dataset, rows: _Rows, n_arms: int) -> _Found:
     return found._replace(least_lead=np.fmin(found.least_lead, concurrent))
 
 
-def _steady(rows: _Rows, n_arms: int) -> _Found:
+def _steady(rows: _Rows, n_arms: int) -> _Intervals:
     """An arm's rewards are independent draws, whenever it was pulled.
 
     Bets on different arms are made at different rows, so their wealths multiply.
     """
     rewards = [rows.reward[rows.arm == arm] for arm in range(n_arms)]
-    wins = [Gambler(own) for own in rewards]
-    losses = [Gambler(1 - own) for own in rewards]
-    value = np.array([own.mean() if len(own) else np.nan for own in rewards])
-    return _Found(
+    wins = [Gambler(of_arm) for of_arm in rewards]
+    losses = [Gambler(1 - of_arm) for of_arm in rewards]
+    value = np.array([of_arm.mean() if len(of_arm) else np.nan for of_arm in rewards])
+    return _Intervals(
         value=value,
-        lower=np.array([each.least() for each in wins]),
-        upper=1 - np.array([each.least() for each in losses]),
+        lower=np.array([gambler.least() for gambler in wins]),
+        upper=1 - np.array([gambler.least() for gambler in losses]),
         difference=value[:, None] - value,
         least_lead=np.array([[one.least_sum(other) - 1 for other in losses] for one in wins]),
     )
@@ -178,7 +190,7 @@ def _ready_to_weight(rows: _Rows, names: list[str]) -> _Rows:
     # Each bet is sized by the rows before it, which in a sorted file would give the row away.
     if propensities.are_bunched(rows.arm, prob) or order.is_sorted_by_reward(rows.arm, rows.reward):
         mixed = np.random.default_rng(0).permutation(len(prob))
-        return _Rows(rows.arm[mixed], prob[mixed], rows.reward[mixed])
+        return _Rows(arm=rows.arm[mixed], prob=prob[mixed], reward=rows.reward[mixed])
     return rows
 
 
@@ -192,9 +204,9 @@ def _open_rows(rows: _Rows, n_arms: int) -> NDArray[np.int64]:
     return counts
 
 
-def _averaged(rows: _Rows, counts: NDArray[np.int64]) -> _Found:
+def _averaged(rows: _Rows, counts: NDArray[np.int64]) -> _Intervals:
     """Each arm over its count of first rows, and each pair over the smaller of their counts."""
-    log = Averaged(*rows, n_arms=len(counts))
+    log = Averaged(rows.arm, rows.prob, rows.reward, n_arms=len(counts))
     arms = range(len(counts))
     shared = np.minimum.outer(counts, counts)
     means = {count: _weighted_means(rows, count, len(arms)) for count in np.unique(counts)}
@@ -212,7 +224,13 @@ def _averaged(rows: _Rows, counts: NDArray[np.int64]) -> _Found:
             if one != other and (is_affordable or counts[one] != counts[other]):
                 both = summed(wins, log.losses(other))
                 lead[one, other] = least_mean(both, shared[one, other], most=2) - 1
-    return _Found(value.diagonal(), lower, upper, value - value.T, lead)
+    return _Intervals(
+        value=value.diagonal(),
+        lower=lower,
+        upper=upper,
+        difference=value - value.T,
+        least_lead=lead,
+    )
 
 
 def _weighted_means(rows: _Rows, count: int, n_arms: int) -> Floats:

@@ -1,9 +1,10 @@
 """Estimates of a policy's mean reward from a log, with their standard errors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+
+from pp_bandits.core.arrays import Floats, Integers
 
 FOLDS = 5
 RIDGE = 10.0
@@ -20,24 +21,29 @@ class Estimate(NamedTuple):
     """The degrees of freedom to which `se` is known."""
 
 
-def _weighted(value: float, se: float, weights: NDArray[Any]) -> Estimate:
+def _weighted(value: float, se: float, weights: Floats) -> Estimate:
     if not weights.any():
-        return Estimate(float(value), float(se), 0.0)
+        return Estimate(value=float(value), se=float(se), ess=0.0)
     shares = weights / weights.sum()
-    return Estimate(float(value), float(se), float(1 / (shares**2).sum()), float(shares.max()))
+    return Estimate(
+        value=float(value),
+        se=float(se),
+        ess=float(1 / (shares**2).sum()),
+        heaviest=float(shares.max()),
+    )
 
 
-def _mean_of(terms: NDArray[Any], weights: NDArray[Any]) -> Estimate:
+def _mean_of(terms: Floats, weights: Floats) -> Estimate:
     se = terms.std(ddof=1) / np.sqrt(len(terms)) if len(terms) > 1 else np.nan
     return _weighted(terms.mean(), se, weights)
 
 
-def ips(weights: NDArray[Any], reward: NDArray[Any], least: float = 0) -> Estimate:
+def ips(weights: Floats, reward: Floats, least: float = 0) -> Estimate:
     """Measured from the `least` reward, so that their origin adds no noise."""
     return _mean_of(least + weights * (reward - least), weights)
 
 
-def snips(weights: NDArray[Any], reward: NDArray[Any]) -> Estimate:
+def snips(weights: Floats, reward: Floats) -> Estimate:
     if not weights.any():
         return Estimate(ess=0.0)
     value = np.average(reward, weights=weights)
@@ -45,23 +51,24 @@ def snips(weights: NDArray[Any], reward: NDArray[Any]) -> Estimate:
     return _weighted(value, se, weights)
 
 
-def doubly_robust(
-    weights: NDArray[Any], reward: NDArray[Any], on_policy: NDArray[Any], on_log: NDArray[Any]
-) -> Estimate:
+def doubly_robust(weights: Floats, reward: Floats, on_policy: Floats, on_log: Floats) -> Estimate:
     """`on_policy` and `on_log` are the predicted rewards of the policy's arm and the logged one."""
     return _mean_of(on_policy + weights * (reward - on_log), weights)
 
 
-def predicted_rewards(x: NDArray[Any], arm: NDArray[Any], reward: NDArray[Any], n_arms: int) -> Any:
+def predicted_rewards(x: Floats, arm: Integers, reward: Floats, n_arms: int) -> Floats:
     """Every arm's reward in each row, by ridge regressions that never saw that row."""
     spread = x.std(0)
     design = np.column_stack([np.ones(len(x)), (x - x.mean(0)) / np.where(spread > 0, spread, 1)])
-    fold, penalty = np.arange(len(x)) % FOLDS, RIDGE * np.eye(design.shape[1])
+    fold = np.arange(len(x)) % FOLDS
+    penalty = RIDGE * np.eye(design.shape[1])
     predicted = np.zeros((len(x), n_arms))
-    for held_out in (fold == number for number in range(FOLDS)):
+    for number in range(FOLDS):
+        held_out = fold == number
         level = reward[~held_out].mean() if len(x) > 1 else 0.0
         fits = []
-        for rows in (~held_out & (arm == each) for each in range(n_arms)):
+        for chosen in range(n_arms):
+            rows = ~held_out & (arm == chosen)
             part = design[rows]
             fits.append(np.linalg.solve(part.T @ part + penalty, part.T @ (reward[rows] - level)))
         predicted[held_out] = level + design[held_out] @ np.transpose(fits)
@@ -69,7 +76,7 @@ def predicted_rewards(x: NDArray[Any], arm: NDArray[Any], reward: NDArray[Any], 
 
 
 def from_replays(
-    taken: list[NDArray[Any]], resampled: list[list[NDArray[Any]]], reward: NDArray[Any]
+    taken: list[Integers], resampled: list[list[Integers]], reward: Floats
 ) -> Estimate:
     """From the rows that each seed accepted, and that groups of replays of resampled logs did.
 
@@ -82,16 +89,17 @@ def from_replays(
     weights = np.zeros(len(reward))
     for rows in used:
         weights[rows] += 1 / len(rows)
-    found = snips(weights, reward)
+    pooled = snips(weights, reward)
     if not resampled:
-        return found
-    value = found.value
+        return pooled
+    value = pooled.value
     means = np.array([[reward[r].mean() if len(r) else value for r in log] for log in resampled])
     within = means.var(1, ddof=1).mean()
-    (n_logs, n_replays), total = means.shape, means.mean(1).var(ddof=1)
+    (n_logs, n_replays) = means.shape
+    total = means.mean(1).var(ddof=1)
     between = max(0.0, total - within / n_replays)
-    se = max(found.se, float(np.sqrt(between + within / len(used))))
+    se = max(pooled.se, float(np.sqrt(between + within / len(used))))
     # Satterthwaite's degrees of freedom, since a difference of two variances is known less well.
     doubt = total**2 / (n_logs - 1) + (within / n_replays) ** 2 / (n_logs * (n_replays - 1))
     dof = np.clip(se**4 / doubt, FEWEST_DOF, n_logs - 1) if doubt else n_logs - 1
-    return found._replace(se=se, dof=float(dof))
+    return pooled._replace(se=se, dof=float(dof))

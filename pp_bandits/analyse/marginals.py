@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 from scipy import ndimage, special
 
 from pp_bandits.analyse.draws import flat_draws
+from pp_bandits.core.arrays import Floats
 
-Floats = NDArray[Any]
-POINTS, CELLS, UNDRAWN_TAIL = 200, 128, 2e-4
+POINTS = 200
+CELLS = 128
+UNDRAWN_TAIL = 2e-4
 # With ArviZ's default, draws of one mode can seem to have two.
 BANDWIDTH = "scott"
 
@@ -105,8 +106,11 @@ class Marginals:
 
     def __init__(self, fit: xr.DataTree) -> None:
         if "checkpoint" not in fit["posterior"].dims:
-            fit = fit.map_over_datasets(lambda own: own.expand_dims("checkpoint") if own else own)
-        self._fit, self._draws = fit, flat_draws(fit)
+            fit = fit.map_over_datasets(
+                lambda group: group.expand_dims("checkpoint") if group else group
+            )
+        self._fit = fit
+        self._draws = flat_draws(fit)
         self.parameters: list[str] = self._draws["parameter"].values.tolist()
         self.arms: list[str] = self._draws["parameter_arm"].values.tolist()
         self.checkpoints: list[int] = self._draws["checkpoint"].values.tolist()
@@ -120,39 +124,51 @@ class Marginals:
     def of(self, parameter: str, checkpoint: int) -> Beta | Linked | Drawn:
         if parameter not in self._formulas.indexes["parameter"]:
             return self._drawn(parameter, checkpoint)
-        own = self._formulas.sel(parameter=parameter, checkpoint=checkpoint)
-        if (family := own["family"].item()) == "beta":
-            return Beta(own["alpha"].item(), own["beta"].item())
-        return Linked(LINKS[family], own["mean"].item(), own["sd"].item())
+        formula = self._formulas.sel(parameter=parameter, checkpoint=checkpoint)
+        family = formula["family"].item()
+        if family == "beta":
+            return Beta(alpha=formula["alpha"].item(), beta=formula["beta"].item())
+        return Linked(link=LINKS[family], mean=formula["mean"].item(), sd=formula["sd"].item())
 
     def joint(self, pair: Sequence[str], checkpoint: int) -> Joint:
         x, y = (self.of(parameter, checkpoint) for parameter in pair)
         if isinstance(x, Linked) and isinstance(y, Linked) and "covariance" in self._formulas:
-            own = self._formulas["covariance"].sel(checkpoint=checkpoint)
-            rho = own.sel(parameter=pair[0], other_parameter=pair[1]).item() / (x.sd * y.sd)
-            radius, angle = np.meshgrid(np.linspace(0, 4, CELLS), np.linspace(0, 2 * np.pi, POINTS))
-            lag = np.arccos(np.clip(rho, -1, 1))
-            values = x.at(radius * np.cos(angle)), y.at(radius * np.cos(angle + lag))
-            return Joint(*values, -np.expm1(-(radius**2) / 2), None)
+            matrix = self._formulas["covariance"].sel(checkpoint=checkpoint)
+            covariance = matrix.sel(parameter=pair[0], other_parameter=pair[1]).item()
+            return _ellipses(x, y, correlation=covariance / (x.sd * y.sd))
         drawn = [self._drawn(parameter, checkpoint) for parameter in pair]
         draws = np.stack([each.draws for each in drawn])
         if isinstance(x, Beta) and isinstance(y, Beta):
-            (xs, across), (ys, up) = x.curve(), y.curve()
+            (xs, across) = x.curve()
+            (ys, up) = y.curve()
             xs, ys = np.meshgrid(xs, ys)
-            return Joint(xs, ys, _enclosed(np.outer(up, across)), draws)
+            return Joint(x=xs, y=ys, mass=_enclosed(np.outer(up, across)), draws=draws)
         if all(each.varies for each in drawn):
             return _smoothed(draws)
         nowhere = np.zeros((2, 2))
-        return Joint(nowhere, nowhere, nowhere, draws)
+        return Joint(x=nowhere, y=nowhere, mass=nowhere, draws=draws)
 
     def _drawn(self, parameter: str, checkpoint: int) -> Drawn:
         place = self.checkpoints.index(checkpoint), self.parameters.index(parameter)
         return Drawn(self._draws.values[place].ravel())
 
 
+def _ellipses(x: Linked, y: Linked, correlation: float) -> Joint:
+    """On a polar mesh, each ring of which is a contour of the two Gaussians."""
+    radius, angle = np.meshgrid(np.linspace(0, 4, CELLS), np.linspace(0, 2 * np.pi, POINTS))
+    lag = np.arccos(np.clip(correlation, -1, 1))
+    return Joint(
+        x=x.at(radius * np.cos(angle)),
+        y=y.at(radius * np.cos(angle + lag)),
+        mass=-np.expm1(-(radius**2) / 2),
+        draws=None,
+    )
+
+
 def _smoothed(draws: Floats) -> Joint:
     """A kernel estimate on a grid. The draws are whitened, and shrunk by what the kernel adds."""
-    centre, width = draws.mean(1, keepdims=True), 1.2 * draws.shape[1] ** (-1 / 6)
+    centre = draws.mean(1, keepdims=True)
+    width = 1.2 * draws.shape[1] ** (-1 / 6)
     variances, axes = np.linalg.eigh(np.corrcoef(draws))
     root = draws.std(1, keepdims=True) * axes * np.sqrt(variances.clip(1e-12))
     white = np.linalg.solve(root, draws - centre) * np.sqrt(1 - width**2)
@@ -161,7 +177,7 @@ def _smoothed(draws: Floats) -> Joint:
     middles = (edges[1:] + edges[:-1]) / 2
     x, y = centre[..., None] + np.tensordot(root, np.meshgrid(middles, middles, indexing="ij"), 1)
     density = ndimage.gaussian_filter(counts, width / (edges[1] - edges[0]))
-    return Joint(x, y, _enclosed(density), draws)
+    return Joint(x=x, y=y, mass=_enclosed(density), draws=draws)
 
 
 def _enclosed(density: Floats) -> Floats:

@@ -29,7 +29,7 @@ def over_seeds(values: xr.DataArray) -> xr.Dataset:
     """The mean over seeds of any quantity, with its standard error and a 95% t interval.
 
     Args:
-        values: xr.DataArray array with a `seed` dimension, `(seed, ...)`. NaN entries are left out.
+        values: An array with a `seed` dimension, `(seed, ...)`. NaN entries are left out.
 
     Returns:
         `mean`, `se`, `lower` and `upper`, over the other dimensions. With one seed, all but
@@ -166,7 +166,8 @@ def trial(runs: xr.Dataset) -> xr.Dataset:
     summaries = {name: over_seeds(values) for name, values in of_runs.items()}
     if "ending" in runs:  # Runs that were stored before format 3 have none.
         ending = runs["ending"]
-        summaries |= {e: over_seeds((ending == e).where(ending != "")) for e in ENDINGS[1:]}
+        for name in ENDINGS[1:]:
+            summaries[name] = over_seeds((ending == name).where(ending != ""))
     if "control_beaten" in runs:
         summaries["control beaten"] = over_seeds(runs["control_beaten"])
     summaries |= {

@@ -1,42 +1,52 @@
 """What the order of a log's rows can be trusted for, and whether two logs share rows."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from pp_bandits.core.arrays import Floats, Integers, Numbers
+from pp_bandits.core.records import Columns
+
 TELLING_SDS = 5
 WINDOW = 64
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+"""Knuth's multiplier, which sends near numbers far apart."""
 
 
-def sorted_groups(arm: NDArray[Any], reward: NDArray[Any], prob: NDArray[Any]) -> Any:
+def sorted_groups(arm: Integers, reward: Floats, prob: Floats) -> Integers | None:
     """If the rows were sorted or dealt out, a group for each, within which time survives."""
     # Rows kept with these chances have independent, equally likely arms, whatever the logger did.
     kept = np.random.default_rng(0).random(len(arm)) * prob <= prob.min()
     by_arm = _is_patterned(arm[kept])
     by_reward = is_sorted_by_reward(arm, reward)
-    if by_reward and _is_sorted(reward, within=0 * arm):
+    if by_reward and _is_sorted(reward, within=np.zeros_like(arm)):
         # Drift alone bunches the arms among equal rewards.
         by_arm = by_arm and _is_sorted(arm, within=reward)
-    keys = [arm] * by_arm + [reward] * by_reward
-    return np.unique(np.column_stack(keys), axis=0, return_inverse=True)[1] if keys else None
+    keys: list[Numbers] = []
+    if by_arm:
+        keys.append(arm)
+    if by_reward:
+        keys.append(reward)
+    if not keys:
+        return None
+    _, groups = np.unique(np.column_stack(keys), axis=0, return_inverse=True)
+    return groups
 
 
-def is_sorted_by_reward(arm: NDArray[Any], reward: NDArray[Any]) -> bool:
+def is_sorted_by_reward(arm: Integers, reward: Floats) -> bool:
     return bool(np.ptp(reward)) and _is_sorted(reward, within=arm)
 
 
-def is_sorted_by_arm(arm: NDArray[Any]) -> bool:
-    return _is_sorted(arm, within=0 * arm)
+def is_sorted_by_arm(arm: Integers) -> bool:
+    return _is_sorted(arm, within=np.zeros_like(arm))
 
 
-def _is_sorted(values: NDArray[Any], within: NDArray[Any]) -> bool:
+def _is_sorted(values: Numbers, within: Numbers) -> bool:
     """Or nearly, as after rows are appended to a sorted file, or when each day's are sorted."""
 
-    def steps_against(each: NDArray[Any]) -> int:
+    def steps_against(series: Numbers) -> int:
         order = np.argsort(within, kind="stable")
-        steps = np.diff(each[order])[np.diff(within[order]) == 0]
+        steps = np.diff(series[order])[np.diff(within[order]) == 0]
         return int(min((steps > 0).sum(), (steps < 0).sum()))
 
     mixed = np.random.default_rng(0).permutation(len(values))
@@ -45,14 +55,15 @@ def _is_sorted(values: NDArray[Any], within: NDArray[Any]) -> bool:
     return steps_against(values) <= steps_against(shuffled) // 20
 
 
-def _is_patterned(arm: NDArray[Any]) -> bool:
+def _is_patterned(arm: Integers) -> bool:
     """Whether an arm follows itself far more often, or far less, than chance allows."""
     chance = ((np.bincount(arm) / len(arm)) ** 2).sum()
-    repeats, n = (arm[1:] == arm[:-1]).sum(), len(arm) - 1
+    repeats = (arm[1:] == arm[:-1]).sum()
+    n = len(arm) - 1
     return bool(abs(repeats - n * chance) > TELLING_SDS * np.sqrt(n * chance * (1 - chance)) + 1)
 
 
-def interleaved(rows: NDArray[Any], groups: NDArray[Any], generator: Any) -> NDArray[Any]:
+def interleaved(rows: Integers, groups: Integers, generator: np.random.Generator) -> Integers:
     """The rows in a random order that keeps each group's own."""
     places = generator.permutation(groups[rows])
     result = np.empty_like(rows)
@@ -60,26 +71,36 @@ def interleaved(rows: NDArray[Any], groups: NDArray[Any], generator: Any) -> NDA
     return result
 
 
-def share_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
+def share_rows(one: Columns, other: Columns) -> bool:
     """Whether rows, or runs of rows, recur between two logs far more than they do within one."""
-    rows = [_hashes(each) for each in (one, other)]
-    shortest = min(map(len, rows))
+    ours = _hashes(one)
+    theirs = _hashes(other)
+    shortest = min(len(ours), len(theirs))
     if shortest < WINDOW // 4:
         return False
-    if np.array_equal(np.sort(rows[0]), np.sort(rows[1])) and len(np.unique(rows[0])) > 8:
+    if np.array_equal(np.sort(ours), np.sort(theirs)) and len(np.unique(ours)) > 8:
         return True
-    recur = _recur(*rows) and _outcomes_recur(one, other, rows)
-    return recur or _recur(*(_windows(each, min(WINDOW, shortest)) for each in rows))
+    if _recur(ours, theirs) and _outcomes_recur(one, other, _pairs(ours, theirs)):
+        return True
+    length = min(WINDOW, shortest)
+    return _recur(_windows(ours, length), _windows(theirs, length))
 
 
-def _outcomes_recur(one: dict[str, Any], other: dict[str, Any], rows: list[Any]) -> bool:
+def _outcomes_recur(one: Columns, other: Columns, equal_rows: float) -> bool:
     """The same people may return, and then some meet the same arm and reward by chance."""
-    people = [_hashes(e | dict.fromkeys(("arm", "reward"), 0 * e["arm"])) for e in (one, other)]
-    chance = max(_chance(_hashes(each | {"x": each["x"][:, :0]})) for each in (one, other))
-    return _pairs(*rows) > min(2 * chance, (1 + chance) / 2) * _pairs(*people)
+
+    def people(log: Columns) -> NDArray[np.uint64]:
+        blank = np.zeros_like(log["arm"])
+        return _hashes(log | {"arm": blank, "reward": blank})
+
+    def outcomes(log: Columns) -> NDArray[np.uint64]:
+        return _hashes(log | {"x": log["x"][:, :0]})
+
+    chance = max(_chance(outcomes(one)), _chance(outcomes(other)))
+    return equal_rows > min(2 * chance, (1 + chance) / 2) * _pairs(people(one), people(other))
 
 
-def _hashes(columns: dict[str, Any]) -> NDArray[np.uint64]:
+def _hashes(columns: Columns) -> NDArray[np.uint64]:
     # Rounded, since a row that was encoded twice comes back with other last digits.
     numbers = [columns["x"].round(4) + 0.0, columns["arm"], columns["reward"].astype(np.float32)]
     frame = pd.DataFrame(np.column_stack(numbers))
@@ -87,14 +108,17 @@ def _hashes(columns: dict[str, Any]) -> NDArray[np.uint64]:
 
 
 def _windows(hashes: NDArray[np.uint64], length: int) -> NDArray[np.uint64]:
-    found = np.zeros(len(hashes) - length + 1, np.uint64)
+    """A hash of each run of so many rows."""
+    runs = np.zeros(len(hashes) - length + 1, np.uint64)
     for at in range(length):
-        found = found * np.uint64(0x9E3779B97F4A7C15) + hashes[at:][: len(found)]
-    return found
+        runs = runs * _SCATTER + hashes[at:][: len(runs)]
+    return runs
 
 
 def _pairs(one: NDArray[np.uint64], other: NDArray[np.uint64]) -> float:
-    (a, in_one), (b, in_other) = (np.unique(each, return_counts=True) for each in (one, other))
+    """The number of ways to take an equal hash from each."""
+    a, in_one = np.unique(one, return_counts=True)
+    b, in_other = np.unique(other, return_counts=True)
     _, at_a, at_b = np.intersect1d(a, b, assume_unique=True, return_indices=True)
     return float(in_one[at_a] @ in_other[at_b])
 

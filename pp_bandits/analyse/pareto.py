@@ -1,16 +1,19 @@
 """Pareto k: how heavy the tail of the importance weights is (Vehtari et al. 2024)."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-DEEPEST_TAIL, FEWEST_EFFECTIVE, EXACT_SHARE = 30, 10, 0.98
-GROSS_K, SMALL_SHIFT = 2.0, 0.1
+from pp_bandits.core.arrays import Floats
+
+DEEPEST_TAIL = 30
+FEWEST_EFFECTIVE = 10
+EXACT_SHARE = 0.98
+GROSS_K = 2.0
+SMALL_SHIFT = 0.1
 
 
-def pareto_k(log_weights: NDArray[Any]) -> float:
+def pareto_k(log_weights: Floats) -> float:
     """Below `pareto_limit`, the proposal is close enough to be corrected by weighting."""
     from arviz_stats.base import array_stats
 
@@ -21,7 +24,8 @@ def pareto_k(log_weights: NDArray[Any]) -> float:
     # A proposal that is all but exact leaves little but rounding error, which has no tail to fit.
     if np.exp(values).mean() ** 2 > EXACT_SHARE * np.exp(2 * values).mean():
         return 0.0
-    depth = -np.sort(values)[-1 - math.ceil(min(len(values) / 5, 3 * math.sqrt(len(values))))]
+    tail_length = math.ceil(min(len(values) / 5, 3 * math.sqrt(len(values))))
+    depth = -np.sort(values)[-1 - tail_length]
     if not 0 < depth < np.inf:
         return np.inf if depth else 0.0
     # A deep tail would underflow. Taking a root of the weights divides k by the same number.
@@ -30,7 +34,7 @@ def pareto_k(log_weights: NDArray[Any]) -> float:
     return float(root * array_stats.psislw(-np.maximum(values / root, -700))[1])
 
 
-def estimated_shift(log_weights: NDArray[Any], draws: NDArray[Any]) -> float:
+def estimated_shift(log_weights: Floats, draws: Floats) -> float:
     """The worst error of a mean in sds, as weighting the draws `[n, values]` reveals it.
 
     Where k is high it is too small, since few draws reach the mass that was missed.
@@ -50,7 +54,7 @@ def estimated_shift(log_weights: NDArray[Any], draws: NDArray[Any]) -> float:
         return float(np.nan_to_num(np.abs(shift) / sd, posinf=0).max())
 
 
-def is_gross(k: Any, shift: Any) -> bool:
+def is_gross(k: float, shift: float) -> bool:
     """Weights that level off give a wild k, although they move nothing."""
     return bool(k > GROSS_K and not shift < SMALL_SHIFT)
 

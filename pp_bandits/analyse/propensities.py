@@ -5,11 +5,12 @@ logger did: it may learn, read a context, shut arms or choose with certainty.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
+
+from pp_bandits.core.arrays import Floats, Integers
 
 FALSE_ALARMS = 1e-4
 STAKES = 0.99 / 2.0 ** np.arange(9)
@@ -17,16 +18,18 @@ ROUNDING = 0.03
 """The share by which a propensity that was written with two digits may be off."""
 
 
-def contradiction(arm: NDArray[Any], prob: NDArray[Any], names: list[str]) -> str:
+def contradiction(arm: Integers, prob: Floats, names: list[str]) -> str:
     """How the arms plainly contradict the propensities, if they do."""
-    found = next(_contradictions(arm, prob, names), "")
-    return found and (
-        f"the log's arms contradict its propensities: {found}. Each must be the chance that its "
+    first = next(_contradictions(arm, prob, names), None)
+    if first is None:
+        return ""
+    return (
+        f"the log's arms contradict its propensities: {first}. Each must be the chance that its "
         "row's arm had, and no rows may be left out for their arm or reward"
     )
 
 
-def _contradictions(arm: NDArray[Any], prob: NDArray[Any], names: list[str]) -> Iterator[str]:
+def _contradictions(arm: Integers, prob: Floats, names: list[str]) -> Iterator[str]:
     for each in np.unique(arm):
         weights = (arm == each) / prob
         if _is_above(weights, 1 + ROUNDING, FALSE_ALARMS / len(names)):
@@ -45,7 +48,7 @@ def _contradictions(arm: NDArray[Any], prob: NDArray[Any], names: list[str]) -> 
                 yield "the two arms were not chosen at the rates that they give"
 
 
-def _leaves_a_gap(prob: NDArray[Any]) -> bool:
+def _leaves_a_gap(prob: Floats) -> bool:
     """Whether one number serves all rows, though no count of such chances adds up to 1."""
     if np.ptp(prob) > 1e-6 or abs(round(1 / prob[0]) * prob[0] - 1) < 2 * ROUNDING:
         return False
@@ -53,7 +56,7 @@ def _leaves_a_gap(prob: NDArray[Any]) -> bool:
     return bool(covered ** len(prob) < FALSE_ALARMS)
 
 
-def require_of_chosen_arm(arm: NDArray[Any], prob: NDArray[Any], names: list[str]) -> None:
+def require_of_chosen_arm(arm: Integers, prob: Floats, names: list[str]) -> None:
     """Refuse contradicted propensities that fit as the chances of one fixed arm."""
     if np.allclose(prob, 1 / len(names), rtol=ROUNDING):
         return
@@ -69,7 +72,7 @@ def require_of_chosen_arm(arm: NDArray[Any], prob: NDArray[Any], names: list[str
         )
 
 
-def _misfit(chosen: NDArray[np.bool_], prob: NDArray[Any]) -> float:
+def _misfit(chosen: NDArray[np.bool_], prob: Floats) -> float:
     """In standard errors, of `prob` as the chance of `chosen`: in its level or in its slope."""
     variance = (prob * (1 - prob)).clip(1e-6)
     errors = [
@@ -79,7 +82,7 @@ def _misfit(chosen: NDArray[np.bool_], prob: NDArray[Any]) -> float:
     return float(max(errors))
 
 
-def adding_to_one(arm: NDArray[Any], prob: NDArray[Any]) -> NDArray[Any]:
+def adding_to_one(arm: Integers, prob: Floats) -> Floats:
     """Fixed propensities, rescaled if they were rounded or the rows of other arms were removed."""
     _, first, codes, pulls = np.unique(
         arm, return_index=True, return_inverse=True, return_counts=True
@@ -92,12 +95,12 @@ def adding_to_one(arm: NDArray[Any], prob: NDArray[Any]) -> NDArray[Any]:
     return prob / total if fits else prob
 
 
-def are_bunched(arm: NDArray[Any], prob: NDArray[Any]) -> bool:
+def are_bunched(arm: Integers, prob: Floats) -> bool:
     """Whether an arm follows itself more often than its propensities allow, as after a sort."""
     return _is_above((arm[1:] == arm[:-1]) / prob[1:], 1, 0.01)
 
 
-def _is_above(terms: NDArray[Any], mean: float, false_alarms: float) -> bool:
+def _is_above(terms: Floats, mean: float, false_alarms: float) -> bool:
     """Whether terms of at least 0 plainly have a greater mean than this."""
     if terms.sum() <= mean * len(terms):
         return False

@@ -5,13 +5,11 @@ wealth ever reaches 40 times her stake is at most 1 in 40 (Ville's inequality), 
 the rows' order, their number or the moment of stopping.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special
 
-from pp_bandits.analyse.averaged import LOG_WEALTH_TO_REJECT, Floats
+from pp_bandits.analyse.averaged import LOG_WEALTH_TO_REJECT
+from pp_bandits.core.arrays import Floats, Numbers
 
 # The shares of her wealth that she may stake, and the part of it that backs each.
 STAKES = np.geomspace(0.003, 0.9, 12)
@@ -33,15 +31,16 @@ class Gambler:
         each_stake = np.tensordot(counts, np.log1p(STAKES * (ratio - 1)), 1)
         self.log_wealth = special.logsumexp(each_stake, axis=1, b=BACKING)
 
-    def least(self, log_wealth: Any = LOG_WEALTH_TO_REJECT) -> Any:
+    def least(self, log_wealth: Floats | float = LOG_WEALTH_TO_REJECT) -> Floats | np.float64:
         """The least mean that betting has not ruled out by reaching this wealth."""
         return np.interp(-log_wealth, -self.log_wealth, self.candidates, left=0, right=np.inf)
 
-    def least_sum(self, other: "Gambler") -> Any:
+    def least_sum(self, other: "Gambler") -> np.floating:
+        """The least sum of two means that the product of their wealths has not ruled out."""
         return (self.candidates + other.least(LOG_WEALTH_TO_REJECT - self.log_wealth)).min()
 
 
-def _tally(terms: Floats) -> tuple[Floats, NDArray[Any]]:
+def _tally(terms: Floats) -> tuple[Floats, Numbers]:
     """Distinct values and their counts. Sharing a term between two levels can only lose wealth."""
     levels, counts = np.unique(terms, return_counts=True)
     if len(levels) <= MOST_LEVELS:

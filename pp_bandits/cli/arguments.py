@@ -6,7 +6,11 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+Flag = dict[str, Any]
+"""Keyword arguments for `add_argument`, each of its own type."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,8 +33,8 @@ def _whole(least: int) -> Callable[[str], int]:
     return convert
 
 
-def _list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def split(text: str) -> list[Any]:
+def _list_of(convert: Callable[[str], T]) -> Callable[[str], list[T]]:
+    def split(text: str) -> list[T]:
         try:
             if items := [convert(item.strip()) for item in text.split(",") if item.strip()]:
                 return items
@@ -50,14 +54,16 @@ def _looks(text: str) -> list[int]:
     return list(range(first, last + 1, every))
 
 
-def _flag(help: str, metavar: str | None = None, **options: Any) -> dict[str, Any]:
+def _flag(help: str, metavar: str | None = None, **options: Any) -> Flag:
     """The value's placeholder gives its type, and the help ends with any default."""
     if metavar:
         options = {"metavar": metavar, "type": _TYPES.get(metavar, str)} | options
-    return {"help": help + " (default: %(default)s)" * ("default" in options), **options}
+    if "default" in options:
+        help += " (default: %(default)s)"
+    return {"help": help, **options}
 
 
-def _numbers(help: str, **options: Any) -> dict[str, Any]:
+def _numbers(help: str, **options: Any) -> Flag:
     return _flag(help, "LIST", type=_list_of(float), **options)
 
 
@@ -178,9 +184,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for name, (purpose, flags) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         for flag in f"{flags} {_EVERYWHERE}".split():
-            required: dict[str, Any] = {"required": True} if flag.endswith("!") else {}
+            required: Flag = {"required": True} if flag.endswith("!") else {}
             command.add_argument(flag.rstrip("!"), **_FLAGS[flag.rstrip("!")], **required)
     args = parser.parse_args(argv)
+    _check_combinations(args)
+    return args
+
+
+def _check_combinations(args: argparse.Namespace) -> None:
     if args.command == "bernoulli" and len(args.means or ()) > 1:
         raise ValueError("bernoulli takes --means once")
     if args.log and (args.data or args.steps or not (args.arm and args.reward)):
@@ -199,4 +210,3 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
             "table needs either --label COL, with any --arms, or --rewards with a column for each "
             "arm (--rewards all takes every column)"
         )
-    return args

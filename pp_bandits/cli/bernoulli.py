@@ -11,7 +11,8 @@ from pp_bandits.plots.digits import counted, given, last_place, rounded
 from pp_bandits.plots.studies import beta_posteriors
 
 MEANS = (0.60, 0.20, 0.40, 0.15, 0.30, 0.50, 0.25, 0.45, 0.35, 0.90)
-STEPS, SEEDS = 2000, 20_000
+STEPS = 2000
+SEEDS = 20_000
 
 
 def policies(n_arms: int) -> dict[str, pb.Policy]:
@@ -30,7 +31,8 @@ def study(options: Options, means: Sequence[float] = MEANS) -> Report:
     known = policies(env.n_arms)
     chosen = options.chosen(known) | {"oracle": known["oracle"]}
     runs = options.simulate(env, chosen, STEPS, SEEDS)
-    steps, learners = runs.attrs["steps"], [name for name in chosen if name != "oracle"]
+    steps = runs.attrs["steps"]
+    learners = [name for name in chosen if name != "oracle"]
 
     edges = recorded(runs, [steps - 100])[-2:]
     last = edges[1] - edges[0]

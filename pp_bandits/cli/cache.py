@@ -50,7 +50,9 @@ def _own_folder() -> Path | None:
 
 def _trim(most_bytes: int) -> None:
     """Keep the entries that were used last."""
-    folder, entries, total = _own_folder(), [], 0
+    folder = _own_folder()
+    entries = []
+    total = 0
     for file in folder.iterdir() if folder else ():
         with suppress(OSError):  # Another command may be trimming too.
             found = file.stat()

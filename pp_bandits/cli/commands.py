@@ -10,7 +10,6 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import matplotlib as mpl
@@ -18,19 +17,21 @@ import matplotlib as mpl
 import pp_bandits as pb
 from pp_bandits.cli import arguments, bernoulli, cache, design, dose, estimates, own_data, trust
 from pp_bandits.cli.options import Options, announce
-from pp_bandits.cli.report import Report, plain_json
+from pp_bandits.cli.report import Json, Report, plain_json
 from pp_bandits.cli.wording import with_flags
 from pp_bandits.io.files import writable_folder
 
 
 def run(argv: list[str] | None) -> int:
-    logger, handler = logging.getLogger("pp_bandits"), logging.StreamHandler()
+    logger = logging.getLogger("pp_bandits")
+    handler = logging.StreamHandler()
     flags: list[str] = []
 
     def reworded(record: logging.LogRecord) -> bool:
         # Lines of progress are the command's own, and may list features such as `arms=True`.
         if record.levelno > logging.INFO:
-            record.msg, record.args = with_flags(record.getMessage(), flags), ()
+            record.msg = with_flags(record.getMessage(), flags)
+            record.args = ()
         return True
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
@@ -63,9 +64,11 @@ def _run(args: argparse.Namespace) -> None:
     _configure(args)
     names = ["bernoulli", "dose", "compare"] if args.command == "demo" else [args.command]
     studies = {name: _study(name, args) for name in names}
-    folder, data = writable_folder(args.out), {}
+    folder = writable_folder(args.out)
+    data = {}
     for name, study in studies.items():
-        report, written = study(), False
+        report = study()
+        written = False
         data[name] = report.data
         announce(f"writing to {folder}")
         try:
@@ -78,11 +81,15 @@ def _run(args: argparse.Namespace) -> None:
                 print(_json(args.command, data), flush=True)
 
 
-def _json(command: str, studies: dict[str, Any]) -> str:
-    policies = {study: data.get("policies", {}) for study, data in studies.items()}
-    every = {f"{study}/{name}": own[name] for study, own in policies.items() for name in own}
-    found = {"policies": every, "studies": studies} if command == "demo" else studies[command]
-    return json.dumps(plain_json(found), allow_nan=False)
+def _json(command: str, studies: dict[str, Json]) -> str:
+    if command != "demo":
+        return json.dumps(plain_json(studies[command]), allow_nan=False)
+    policies = {
+        f"{study}/{name}": facts
+        for study, data in studies.items()
+        for name, facts in data.get("policies", {}).items()
+    }
+    return json.dumps(plain_json({"policies": policies, "studies": studies}), allow_nan=False)
 
 
 def _configure(args: argparse.Namespace) -> None:

@@ -2,23 +2,27 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import jax
 import numpy as np
 import xarray as xr
+from jax import Array
 
 import pp_bandits as pb
 from pp_bandits.cli.options import Options, checkpoints, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table, reward_table
+from pp_bandits.core.arrays import Floats
 from pp_bandits.core.contracts import Model
 from pp_bandits.model import sites
 from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import words
 from pp_bandits.plots.studies import calibration
 
-MEDIUM, HIGH = 1, 2
-SEEDS, NUTS_SEEDS = 128, 16
+MEDIUM = 1
+HIGH = 2
+SEEDS = 128
+NUTS_SEEDS = 16
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,27 @@ class Patients:
     label: str
     about: str
     steps: int
-    ordinal_prior: dict[str, Any]
+    ordinal_prior: dict[str, float]
 
     def model(self, options: Options) -> Model:
         return options.named_model(3, self.env.n_features, ordinal=self.ordinal_prior)
 
 
-def patients(data: Path | None, boundary: Any = "exclusive", format: Any = None) -> Patients:
+def patients(
+    data: Path | None,
+    boundary: Literal["exclusive", "inclusive"] = "exclusive",
+    format: pb.tables.Format | None = None,
+) -> Patients:
     if data is None:
         about = "The patients are simulated, and nothing here is dosing advice."
-        return Patients(pb.envs.Dose(), "dose", "simulated patients", about, 5000, {})
+        return Patients(
+            env=pb.envs.Dose(),
+            stem="dose",
+            label="simulated patients",
+            about=about,
+            steps=5000,
+            ordinal_prior={},
+        )
     env = pb.envs.IWPC(data, boundary=boundary, format=format)
     low, medium, high = np.bincount(env.labels, minlength=3)
     about = (
@@ -46,7 +61,14 @@ def patients(data: Path | None, boundary: Any = "exclusive", format: Any = None)
         "Nothing here is dosing advice."
     )
     prior = {"prior_scale": 1.0, "log_h_loc": 0.4}
-    return Patients(env, "iwpc", "IWPC patients", about, len(env.labels), prior)
+    return Patients(
+        env=env,
+        stem="iwpc",
+        label="IWPC patients",
+        about=about,
+        steps=len(env.labels),
+        ordinal_prior=prior,
+    )
 
 
 def policies(options: Options, people: Patients) -> dict[str, pb.Policy]:
@@ -63,7 +85,9 @@ def policies(options: Options, people: Patients) -> dict[str, pb.Policy]:
 
 
 def study(options: Options, people: Patients) -> Report:
-    env, stem, known = people.env, people.stem, policies(options, people)
+    env = people.env
+    stem = people.stem
+    known = policies(options, people)
     default = [name for name in known if "ordinal" not in name or options.model is None]
     chosen = options.chosen(known, default) | {"oracle": known["oracle"]}
     seeds = NUTS_SEEDS if options.inference in ("nested", "svi", "smc", "nuts") else SEEDS
@@ -101,10 +125,22 @@ def study(options: Options, people: Patients) -> Report:
         f"{stem}_regret": pb.plots.regret(runs, title=f"Cumulative regret {on}"),
         f"{stem}_minority": pb.plots.arm_shares(runs, where=minority, title=title),
     }
+    _add_beliefs(report, options, people, learners, steps)
+    return report
+
+
+def _add_beliefs(
+    report: Report, options: Options, people: Patients, learners: dict[str, pb.Bayes], steps: int
+) -> None:
+    """Figures of what the models come to believe in their first runs."""
+    env = people.env
+    stem = people.stem
     shown = [name for name in ("thompson", "ordinal") if name in learners] or list(learners)[:1]
-    logs, fits = {}, {}
+    logs = {}
+    fits = {}
     for name in shown:
-        policy, at = learners[name], checkpoints(steps)
+        policy = learners[name]
+        at = checkpoints(steps)
         logs[name] = options.first_run(env, policy, steps)
         fits[name] = pb.fit(policy.model, policy.inference, logs[name], at=at, draws=500)
     if shown:
@@ -118,19 +154,18 @@ def study(options: Options, people: Patients) -> Report:
         right = np.array([run["reward"] for run in always])
         title = f"What each model believes, after one Thompson run of {steps:,} {people.label}"
         report.figures[f"{stem}_calibration"] = calibration(x, right, chances, title)
-    return report
 
 
 def _name(model: Model) -> str:
     return getattr(model, "__name__", type(model).__name__.lower())
 
 
-def _chances(model: Model, fit: xr.DataTree, x: Any) -> Any:
+def _chances(model: Model, fit: xr.DataTree, x: Floats) -> Floats:
     """The posterior mean reward of each arm for each row, `[arm, row]`."""
     last = fit["posterior"].to_dataset().isel(chain=0, draw=slice(100), checkpoint=-1)
     arm = np.repeat(np.arange(3), len(x))
 
-    def mean_reward(latents: dict[str, Any]) -> Any:
+    def mean_reward(latents: dict[str, Array]) -> Array:
         rows = np.tile(x, (3, 1)), arm, np.ones(len(arm))
         with sites.as_numpyro_expects():
             trace = sites.run(model, rows, lambda site: latents[sites.stored_name(site["name"])])

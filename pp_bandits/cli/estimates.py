@@ -11,22 +11,27 @@ from pp_bandits.plots.studies import arm_values
 
 
 def study(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
-    found = pb.estimate(log, bounds=tuple(bounds))  # type: ignore[arg-type]
+    estimate = pb.estimate(log, bounds=tuple(bounds))  # type: ignore[arg-type]
     interval = {"lower": "95% from", "upper": "to"}
-    arms = found[["pulls", "value", "lower", "upper"]].to_dataframe()
+    arms = estimate[["pulls", "value", "lower", "upper"]].to_dataframe()
     # After a drift, a dropped arm's value and an open arm's are of different times.
-    is_open = (found["open_rows"] == found["open_rows"].where(found["pulls"] > 0).max()).values
+    is_open = (
+        estimate["open_rows"] == estimate["open_rows"].where(estimate["pulls"] > 0).max()
+    ).values
     leader = str(arms["value"][is_open].idxmax())
-    lead = found.sel(arm=leader, drop=True).drop_sel(versus=leader)
+    lead = estimate.sel(arm=leader, drop=True).drop_sel(versus=leader)
     leads = _leads(lead, "difference")
     open_leads = _leads(lead, "open_difference")
-    dropped = found["open_rows"].to_pandas() < found.attrs["rows"]
+    dropped = estimate["open_rows"].to_pandas() < estimate.attrs["rows"]
     beaten = open_leads["lower"] > 0
-    findings, ahead = [], f"Arm {leader!r} is clearly ahead of"
-    level = f"This log does not separate arm {leader!r} from"
-    for start, which in ((ahead, beaten), (level, ~beaten)):
+    findings = []
+    for start, which in (
+        (f"Arm {leader!r} is clearly ahead of", beaten),
+        (f"This log does not separate arm {leader!r} from", ~beaten),
+    ):
         if others := leads.index[which].tolist():
-            findings.append(f"{start} arm{'s' * (len(others) > 1)} {validate.listing(others)}.")
+            noun = "arms" if len(others) > 1 else "arm"
+            findings.append(f"{start} {noun} {validate.listing(others)}.")
     if dropped.any():
         findings.append(
             f"The log stops choosing {validate.listing(arms.index[dropped].tolist())}. An arm may "
@@ -35,20 +40,20 @@ def study(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
         )
     findings += ["Each interval is at 95% by itself, with no allowance for the number of them."]
     report = Report(
-        f"{source}: {counted(found.attrs['rows'], 'decision')}. Each interval holds under adaptive "
-        f"allocation and at any stopping time, provided that {found.attrs['assumes']}.",
-        figures={"estimate_arms": arm_values(found, f"Arms valued on {source}")},
-        results={"estimate": found},
+        f"{source}: {counted(estimate.attrs['rows'], 'decision')}. Each interval holds under adaptive "
+        f"allocation and at any stopping time, provided that {estimate.attrs['assumes']}.",
+        figures={"estimate_arms": arm_values(estimate, f"Arms valued on {source}")},
+        results={"estimate": estimate},
         findings=findings,
         data={"arms": arms.to_dict("index"), "leader": leader, "leads": leads.to_dict("index")},
     )
-    report.data["assumes"] = found.attrs["assumes"]
+    report.data["assumes"] = estimate.attrs["assumes"]
     report.table("estimate_arms", "Mean reward", arms.rename(columns=interval))
     title = f"The lead of arm {leader!r} over each other arm"
     report.table("estimate_differences", title, leads.rename(columns=interval))
     if dropped.any():
         names = {f"open_{name}": name for name in ("rows", "value", "lower", "upper")}
-        while_open = found[list(names)].to_dataframe().rename(columns=names)
+        while_open = estimate[list(names)].to_dataframe().rename(columns=names)
         report.data["open_arms"] = while_open.to_dict("index")
         report.data["open_leads"] = open_leads.to_dict("index")
         while_open = while_open.rename(columns=interval)

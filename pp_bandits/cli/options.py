@@ -64,14 +64,16 @@ class Options:
 
     def learners(self, model: Model) -> dict[str, pb.Policy]:
         """The model under each rule."""
-        method, every = METHODS[self.inference or "laplace"], REFIT_EVERY
+        method = METHODS[self.inference or "laplace"]
+        every = REFIT_EVERY
         return {name: pb.Bayes(model, method, RULES[name], refit_every=every) for name in RULES}
 
     def simulate(
         self, env: pb.Environment, policies: Policies, steps: int, seeds: int, **more: Any
     ) -> xr.Dataset:
         """Run with the given defaults."""
-        steps, seed_range = self.steps or steps, self.seed_range(seeds)
+        steps = self.steps or steps
+        seed_range = self.seed_range(seeds)
         announce(f"simulating {', '.join(policies)}")
         more = {"record_every": spacing(env, steps, len(seed_range))} | more
         more |= {"checkpoint": self.checkpoint, "progress": self.progress}
@@ -83,7 +85,11 @@ class Options:
         return runs.squeeze(["policy", "seed"])
 
     def named_model(
-        self, n_arms: int, n_features: int, default: str = "logistic", **settings: dict[str, Any]
+        self,
+        n_arms: int,
+        n_features: int,
+        default: str = "logistic",
+        **settings: Mapping[str, object],
     ) -> Model:
         """The model that --model names. `settings` holds any built-in's priors for this problem."""
         spec = self.model or default

@@ -2,8 +2,8 @@
 
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,10 @@ from pp_bandits.plots.curves import setting
 from pp_bandits.plots.digits import counted
 from pp_bandits.plots.studies import headline, race
 
-RARE_MEANS, RARE_STEPS, RARE_SEEDS, PRIOR_SDS = [0.1] + [0.01] * 9, 2000, 48, (1, 2, 5, 10)
+RARE_MEANS = [0.1] + [0.01] * 9
+RARE_STEPS = 2000
+RARE_SEEDS = 48
+PRIOR_SDS = (1, 2, 5, 10)
 
 
 def add_race(
@@ -26,16 +29,26 @@ def add_race(
 ) -> None:
     """The last of the racers is exact."""
     announce("racing Thompson with each method")
-    env, steps, exact = people.env, options.steps or people.steps, list(racers)[-1]
+    env = people.env
+    steps = options.steps or people.steps
+    exact = list(racers)[-1]
     seeds = options.seed_range(SEEDS if stem == "compare" and not options.model else NUTS_SEEDS)
-    course: dict[str, Any] = {"steps": steps, "record_every": spacing(env, steps, len(seeds))}
+    every = spacing(env, steps, len(seeds))
     # One run of each compiles them side by side, and outside the race's times.
     with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):
-        pb.simulate(env, racers, seeds=seeds[:1], **course)
-    seconds, each = {}, []
+        pb.simulate(env, racers, steps=steps, seeds=seeds[:1], record_every=every)
+    seconds = {}
+    each = []
     for name, policy in racers.items():
         started = time.perf_counter()
-        runs = pb.simulate(env, {name: policy}, seeds=seeds, progress=options.progress, **course)
+        runs = pb.simulate(
+            env,
+            {name: policy},
+            steps=steps,
+            seeds=seeds,
+            record_every=every,
+            progress=options.progress,
+        )
         seconds[name] = time.perf_counter() - started
         each.append(runs)
     both = xr.merge(each, join="outer", compat="no_conflicts").sel(policy=list(racers))
@@ -50,12 +63,26 @@ def add_race(
 
 
 def add_errors(
-    report: Report, options: Options, people: Patients, policy: dict[str, Any], at: Any, stem: str
+    report: Report,
+    options: Options,
+    people: Patients,
+    policy: dict[str, pb.Policy],
+    at: Sequence[int],
+    stem: str,
 ) -> None:
-    (name,), steps, seeds = policy, options.steps or people.steps, options.seed_range(NUTS_SEEDS)
+    (name,) = policy
+    steps = options.steps or people.steps
+    seeds = options.seed_range(NUTS_SEEDS)
     announce(f"holding {name} in each run against NUTS")
-    course: dict[str, Any] = {"steps": steps, "record_every": steps, "progress": options.progress}
-    runs = pb.assess(people.env, policy, seeds=seeds, at=at, **course)
+    runs = pb.assess(
+        people.env,
+        policy,
+        seeds=seeds,
+        at=at,
+        steps=steps,
+        record_every=steps,
+        progress=options.progress,
+    )
     shifts = pb.metrics.errors(runs, by_arm=True).sel(policy=name, quantity="worst shift")
     whole = pb.metrics.errors(runs).sel(policy=name, quantity=["choices changed", "trusted"])
     table = columns(shifts, "shift", "checkpoint").join(columns(whole, rows="checkpoint"))
@@ -70,15 +97,25 @@ def add_errors(
 def add_rare_rewards(report: Report, options: Options) -> None:
     def study(prior_sd: float) -> tuple[pb.Environment, dict[str, pb.Policy]]:
         model = pb.models.Logistic(len(RARE_MEANS), 0, prior_scale=prior_sd)
-        each = {name: replace(options, inference=name) for name in ("laplace", "ep", "smc")}
-        policies = {name: own.learners(model)["thompson"] for name, own in each.items()}
+        policies = {
+            name: replace(options, inference=name).learners(model)["thompson"]
+            for name in ("laplace", "ep", "smc")
+        }
         return pb.envs.Bernoulli(RARE_MEANS), policies
 
     announce("racing them on rare rewards")
-    steps, seeds = min(options.steps or RARE_STEPS, RARE_STEPS), options.seed_range(RARE_SEEDS)
-    course: dict[str, Any] = {"steps": steps, "record_every": steps, "progress": options.progress}
-    runs = pb.sweep(study, {"prior_sd": PRIOR_SDS}, seeds=seeds, **course)
-    regret, about = pb.metrics.regret(runs), f"{setting(runs)}; the best pays 10%, the rest 1%"
+    steps = min(options.steps or RARE_STEPS, RARE_STEPS)
+    seeds = options.seed_range(RARE_SEEDS)
+    runs = pb.sweep(
+        study,
+        {"prior_sd": PRIOR_SDS},
+        seeds=seeds,
+        steps=steps,
+        record_every=steps,
+        progress=options.progress,
+    )
+    regret = pb.metrics.regret(runs)
+    about = f"{setting(runs)}; the best pays 10%, the rest 1%"
     report.table(
         "compare_rare", f"Regret with rare rewards: {about}", columns(regret, rows="prior_sd")
     )

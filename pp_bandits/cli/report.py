@@ -18,6 +18,8 @@ from pp_bandits.io import netcdf
 from pp_bandits.io.files import atomic
 from pp_bandits.plots.digits import last_place, measured
 
+Json = dict[str, Any]
+"""What `--json` prints, nested to any depth. `plain_json` converts the arrays in it."""
 # Columns in the unit of the one before them, whose digits they share.
 COMPANIONS = ("95% from", "to", "median", "worst run")
 OF_A_TRIAL = (
@@ -41,7 +43,7 @@ class Report:
     figures: dict[str, Figure] = field(default_factory=dict)
     results: dict[str, xr.Dataset | xr.DataTree] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
-    data: dict[str, Any] = field(default_factory=dict)
+    data: Json = field(default_factory=dict)
 
     def table(self, name: str, title: str, rows: pd.DataFrame) -> None:
         self.tables[name] = title, rows
@@ -64,13 +66,15 @@ class Report:
 
 def columns(summary: xr.Dataset, name: str = "", rows: str = "policy") -> pd.DataFrame:
     """A metric as a table: one column, or one for each entry of its other dimension."""
-    parts, found = {"": summary}, {}
+    parts = {"": summary}
     for other in set(summary["mean"].dims) - {rows}:
         parts = {str(at): summary.sel({other: at}) for at in summary[other].values}
+    table = {}
     for label, part in parts.items():
         title = f"{name} {label}".strip()
-        found[title], found[f"{title} se"] = part["mean"].to_pandas(), part["se"].to_pandas()
-    return pd.DataFrame(found)
+        table[title] = part["mean"].to_pandas()
+        table[f"{title} se"] = part["se"].to_pandas()
+    return pd.DataFrame(table)
 
 
 def reward_table(runs: xr.Dataset, edges: list[int]) -> pd.DataFrame:
@@ -83,16 +87,19 @@ def regret_table(runs: xr.Dataset) -> pd.DataFrame:
     return columns(regret, "expected").assign(**{k: regret[v].values for k, v in spread.items()})
 
 
-def policy_data(runs: xr.Dataset) -> dict[str, Any]:
+def policy_data(runs: xr.Dataset) -> Json:
     summaries = {"regret": metrics.regret(runs), "reward": metrics.reward(runs)}
     counts = [name for name in runs.data_vars if runs[name].dims == ("policy", "seed")]
     health = [name for name in counts if name not in OF_A_TRIAL]
-    policies: dict[str, Any] = {}
+    policies = {}
     for name in runs["policy"].values.tolist():
-        run, own = runs.sel(policy=name), policies.setdefault(name, {})
-        for kind, found in summaries.items():
-            own[kind] = {k: float(v) for k, v in found.sel(policy=name).items()}
-        own |= {"path": str(run["path"].values), "health": {k: int(run[k].sum()) for k in health}}
+        of_policy = runs.sel(policy=name)
+        facts: Json = {}
+        for metric, summary in summaries.items():
+            facts[metric] = {key: float(value) for key, value in summary.sel(policy=name).items()}
+        facts["path"] = str(of_policy["path"].values)
+        facts["health"] = {kind: int(of_policy[kind].sum()) for kind in health}
+        policies[name] = facts
     return {"policies": policies, "seeds": runs.sizes["seed"], **runs.attrs}
 
 
@@ -112,7 +119,7 @@ def ranking(runs: xr.Dataset, contenders: list[str]) -> list[str]:
     return [sentence(*pair) for pair in pairwise(order)]
 
 
-def plain_json(value: Any) -> Any:
+def plain_json(value: object) -> object:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
         return {str(key): plain_json(item) for key, item in value.items()}
@@ -123,7 +130,7 @@ def plain_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
@@ -134,7 +141,8 @@ def _as_texts(column: pd.Series) -> pd.Series:
 
 
 def _readable(table: pd.DataFrame) -> str:
-    shown, place = {}, 0
+    shown = {}
+    place = 0
     names = [name for name in table if name not in {f"{each} se" for each in table}]
     for name, following in pairwise([*names, None]):
         values = shown[name] = table[name]

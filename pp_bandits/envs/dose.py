@@ -10,7 +10,8 @@ from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 
 LEVELS = ("low", "medium", "high")
-LOW_BELOW_MG, HIGH_ABOVE_MG = 21, 49
+LOW_BELOW_MG = 21
+HIGH_ABOVE_MG = 49
 NOISE_MG = 7
 
 
@@ -34,9 +35,11 @@ class Dose(Environment):
 @kernel()
 def _patient(key: Array) -> Round:
     u = random.uniforms(key, 6)
-    decades, weight_z = 2 + jnp.floor(8 * u[0]), random.to_normal(u[1])
+    decades = 2 + jnp.floor(8 * u[0])
+    weight_z = random.to_normal(u[1])
     vkorc1 = (u[2] > 0.35).astype(float) + (u[2] > 0.80).astype(float)
-    cyp2c9, amiodarone = (u[3] < 0.2).astype(float), (u[4] < 0.08).astype(float)
+    cyp2c9 = (u[3] < 0.2).astype(float)
+    amiodarone = (u[4] < 0.08).astype(float)
     mg = 55 - 2.2 * decades + 0.4 * 15 * weight_z - 10 * vkorc1 - 9 * cyp2c9 - 9 * amiodarone
     # In a loop, or XLA would work these out again for each use.
     edges = jnp.array([LOW_BELOW_MG, HIGH_ABOVE_MG], float)

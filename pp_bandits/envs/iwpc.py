@@ -5,7 +5,7 @@ Nothing here is dosing advice.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +43,8 @@ TERMS = {
     "enzyme inducer": (1.2799, 1.1816),
     "amiodarone": (-0.5695, -0.5503),
 }
+_MEASURED = slice(1, 4)
+"""Age, height and weight. The later terms are indicators, which are not scaled."""
 # Linked SNPs in order of preference: whether the link holds in every race, and the genotypes that
 # stand for G/G, A/G and A/A.
 _PROXIES = (
@@ -81,15 +83,20 @@ class IWPC(Labelled):
         table = Table(path, [DOSE_COLUMN], format)
         self.n_dropped = table.drop_gaps(table.find(DOSE_COLUMN), "therapeutic dose")
         dose = _measured(table, DOSE_COLUMN, 0.1, 1000).to_numpy()
-        low, high = dose < LOW_BELOW_MG, dose > HIGH_ABOVE_MG
         if boundary == "inclusive":
-            low, high = dose <= LOW_BELOW_MG, dose >= HIGH_ABOVE_MG
+            is_low = dose <= LOW_BELOW_MG
+            is_high = dose >= HIGH_ABOVE_MG
+        else:
+            is_low = dose < LOW_BELOW_MG
+            is_high = dose > HIGH_ABOVE_MG
 
         terms = _terms(table)[list(TERMS)].to_numpy(float)
-        self._centre, self._scale = terms.mean(0), np.ones(len(TERMS))
-        self._centre[0], self._scale[1:4] = 0, np.where(np.ptp(terms, axis=0), terms.std(0), 1)[1:4]
+        self._centre = terms.mean(0)
+        self._centre[0] = 0  # The intercept stays 1.
+        self._scale = np.ones(len(TERMS))
+        self._scale[_MEASURED] = np.where(np.ptp(terms, axis=0), terms.std(0), 1)[_MEASURED]
         x = (terms - self._centre) / self._scale
-        super().__init__(x, 1 - low + high, arm_names=LEVELS, feature_names=list(TERMS))
+        super().__init__(x, 1 - is_low + is_high, arm_names=LEVELS, feature_names=list(TERMS))
 
     def formula(self, name: Literal["clinical", "pharmacogenetic"]) -> Policy:
         """Return the policy that follows an IWPC formula. Both were fitted to these patients.
@@ -146,16 +153,18 @@ def _genotype(table: Table, name: str, allele: str, example: str) -> pd.Series:
 
 def _terms(table: Table) -> pd.DataFrame:
     age = _text(table, "Age", r"[1-9]0 ?([-–] ?[1-9]9|\+)", "60 - 69")
-    terms: dict[str, Any] = {
+    measured = {
         "age": pd.to_numeric(age.str[:1], errors="coerce").astype(float),
         "height": _measured(table, "Height (cm)", 50, 260),
         "weight": _measured(table, "Weight (kg)", 5, 500),
     }
-    if empty := [name for name, values in terms.items() if values.isna().all()]:
+    if empty := [name for name, values in measured.items() if values.isna().all()]:
         raise ValueError(f"{table.name} gives no patient's {empty[0]}")
-    if gaps := [f"{v.isna().sum():,} in {name}" for name, v in terms.items() if v.isna().any()]:
+    n_gaps = {name: values.isna().sum() for name, values in measured.items()}
+    if gaps := [f"{count:,} in {name}" for name, count in n_gaps.items() if count]:
         note(f"filled gaps with the median: {', '.join(gaps)}")
-    terms = {"intercept": 1} | {name: v.fillna(v.median()) for name, v in terms.items()}
+    terms: dict[str, pd.Series | int] = {"intercept": 1}
+    terms |= {name: values.fillna(values.median()) for name, values in measured.items()}
 
     in_workbook = any(column.lower() == "race (omb)" for column in table.cells)
     race = _text(table, "Race (OMB)" if in_workbook else "Race", "|".join(_RACES), "Asian")

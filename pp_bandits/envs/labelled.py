@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,17 +30,24 @@ class _Shuffled(Environment):
         return jax.random.permutation(key, len(self.x)).astype(jnp.int32)
 
     def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
-        x, rewards = jnp.asarray(self.x, float)[state[t]], self._rewards(state[t])
+        x = jnp.asarray(self.x, float)[state[t]]
+        rewards = self._rewards(state[t])
         return state, Round(x=x, rewards=rewards, means=rewards, info={"row": state[t]})
 
 
 class RewardTable(_Shuffled):
     """Regret is against each row's own best reward."""
 
-    def __init__(self, x: Any, rewards: Any, arm_names: Sequence[str], encoding: Encoding) -> None:
-        self.x, self.rewards = validate.numbers("x", x, 2), validate.numbers("rewards", rewards, 2)
-        (self.max_steps, self.n_arms), self.n_features = self.rewards.shape, self.x.shape[1]
-        self.arm_names, self.feature_names, self._encoding = arm_names, encoding.names, encoding
+    def __init__(
+        self, x: ArrayLike, rewards: ArrayLike, arm_names: Sequence[str], encoding: Encoding
+    ) -> None:
+        self.x = validate.numbers("x", x, 2)
+        self.rewards = validate.numbers("rewards", rewards, 2)
+        (self.max_steps, self.n_arms) = self.rewards.shape
+        self.n_features = self.x.shape[1]
+        self.arm_names = arm_names
+        self.feature_names = encoding.names
+        self._encoding = encoding
 
     def _rewards(self, row: Array) -> Array:
         return jnp.asarray(self.rewards, float)[row]
@@ -76,11 +82,12 @@ class Labelled(_Shuffled):
         self.x = validate.numbers("x", x, 2)
         self.max_steps = validate.whole("the number of rows", len(self.x))
         self.n_features = self.x.shape[1]
-        given: Any = np.asarray(labels)
+        given = np.asarray(labels)
         if given.shape != (len(self.x),):
             raise ValueError(f"x has {len(self.x)} rows, but labels has shape {given.shape}")
         if given.dtype.kind in "OUS":
-            given, arm_names = _number_names(given.tolist(), arm_names)
+            numbered, arm_names = _number_names(given.tolist(), arm_names)
+            given = np.array(numbered)
         count = len(arm_names) if arm_names else int(validate.numbers("labels", given, 1).max()) + 1
         self.n_arms = validate.whole("the number of labels", count, high=MAX_ARMS)
         self.labels = validate.arms("the label", given, self.n_arms)
@@ -96,7 +103,7 @@ class Labelled(_Shuffled):
         return (jnp.arange(self.n_arms) == jnp.asarray(self.labels, int)[row]).astype(float)
 
 
-def _number_names(labels: list[Any], order: Sequence[str] | None) -> tuple[list[int], list[str]]:
+def _number_names(labels: list[str], order: Sequence[str] | None) -> tuple[list[int], list[str]]:
     for row, label in enumerate(labels):
         if not isinstance(label, str):
             raise ValueError(f"labels must be all names or all numbers, but row {row} is {label!r}")

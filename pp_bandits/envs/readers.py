@@ -1,13 +1,15 @@
 """Read a labelled table as an environment, or a table of decisions as a log."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
+from pp_bandits.core.arrays import Integers
 from pp_bandits.envs.labelled import Labelled, RewardTable
 from pp_bandits.io.logs import as_log, encoded
 from pp_bandits.io.tables import totals
@@ -19,6 +21,8 @@ from pp_bandits.io.terms import Terms
 
 MAX_ARMS = 200
 Column = str | int
+Like = xr.Dataset | Labelled | RewardTable
+"""A log or a table that was read before, whose arms and features are to be made again."""
 
 
 class Selection(NamedTuple):
@@ -27,7 +31,7 @@ class Selection(NamedTuple):
     features: Sequence[Column] | None
     drop: Sequence[Column]
     categorical: Sequence[Column]
-    like: Any = None
+    like: Like | None = None
 
 
 def read_labelled(
@@ -39,7 +43,7 @@ def read_labelled(
     categorical: Sequence[Column] = (),
     arms: Sequence[str] | None = None,
     format: Format | None = None,
-    like: Any = None,
+    like: Like | None = None,
 ) -> Labelled:
     """Read a classification table as an environment, with one arm for each label.
 
@@ -65,10 +69,17 @@ def read_labelled(
         (['large', 'small'], ['intercept', 'light'])
     """
     table = Table(source, [str(label)], format)
-    return labelled_from(table, label, arms, Selection(features, drop, categorical, like))
+    return labelled_from(
+        table,
+        label,
+        arms,
+        Selection(features=features, drop=drop, categorical=categorical, like=like),
+    )
 
 
-def labelled_from(table: Table, label: Column, arms: Any, selection: Selection) -> Labelled:
+def labelled_from(
+    table: Table, label: Column, arms: Sequence[str] | None, selection: Selection
+) -> Labelled:
     column = table.find(label)
     table.categorical.update(_find(table, selection.categorical))
     labels, arm_names = _arms(table, column, "label", arms, selection.like)
@@ -89,7 +100,7 @@ def read_log(
     categorical: Sequence[Column] = (),
     arms: Sequence[str] | None = None,
     format: Format | None = None,
-    like: Any = None,
+    like: Like | None = None,
 ) -> xr.Dataset:
     """Read a table of past decisions as a log, for `pb.fit`, `pb.replay` or `pb.estimate`.
 
@@ -125,14 +136,20 @@ def read_log(
     if len(set(roles)) < len(roles):
         raise ValueError("the arm, the reward and the propensity must be different columns")
     table.categorical.update(_find(table, categorical))
-    chosen, arm_names = _arms(table, roles[0], "arm", arms, like)
-    values = [_complete(table, column) for column in roles[1:]]
-    if propensity is not None and (bad := (values[1] <= 0) | (values[1] > 1)).any():
-        raise ValueError(f"{table.where(roles[2], bad)}; a propensity is above 0 and at most 1")
-    x, encoding = _features(table, roles, Selection(features, drop, categorical, like))
-    prob = None if propensity is None else values[1]
-    names: Any = {"arm_names": arm_names, "feature_names": encoding.names}
-    log = as_log(x=x, arm=chosen, reward=values[0], prob=prob, n_arms=len(arm_names), **names)
+    chosen, arm_names = _arms(table, table.find(arm), "arm", arms, like)
+    rewards = _complete(table, table.find(reward))
+    prob = None if propensity is None else _propensities(table, table.find(propensity))
+    selection = Selection(features=features, drop=drop, categorical=categorical, like=like)
+    x, encoding = _features(table, roles, selection)
+    log = as_log(
+        x=x,
+        arm=chosen,
+        reward=rewards,
+        prob=prob,
+        n_arms=len(arm_names),
+        arm_names=arm_names,
+        feature_names=encoding.names,
+    )
     return encoded(log, encoding)
 
 
@@ -144,7 +161,7 @@ def read_rewards(
     drop: Sequence[Column] = (),
     categorical: Sequence[Column] = (),
     format: Format | None = None,
-    like: Any = None,
+    like: Like | None = None,
 ) -> RewardTable:
     """Read a table with one reward column for each arm as an environment.
 
@@ -163,10 +180,14 @@ def read_rewards(
     if like is not None and not rewards:
         rewards = Terms.of(like).arm_names
     table = Table(source, [str(column) for column in rewards or ()], format)
-    return rewards_from(table, rewards, Selection(features, drop, categorical, like))
+    return rewards_from(
+        table, rewards, Selection(features=features, drop=drop, categorical=categorical, like=like)
+    )
 
 
-def rewards_from(table: Table, rewards: Any, selection: Selection) -> RewardTable:
+def rewards_from(
+    table: Table, rewards: Sequence[Column] | None, selection: Selection
+) -> RewardTable:
     table.categorical.update(_find(table, selection.categorical))
     spoken_for = _find(table, selection.features or ()) + _find(table, selection.drop)
     columns = _find(table, rewards or ()) or [c for c in table.cells if c not in spoken_for]
@@ -178,12 +199,19 @@ def rewards_from(table: Table, rewards: Any, selection: Selection) -> RewardTabl
     return RewardTable(x, values, columns, encoding)
 
 
-def _complete(table: Table, column: str) -> Any:
-    found = table.numbers(column)
+def _complete(table: Table, column: str) -> pd.Series:
+    values = table.numbers(column)
     # Dropping these rows would bias every estimate, since gaps are rarely random.
-    if found.isna().any():
-        raise ValueError(f"{table.where(column, found.isna())}; fill that gap or remove the row")
-    return found
+    if values.isna().any():
+        raise ValueError(f"{table.where(column, values.isna())}; fill that gap or remove the row")
+    return values
+
+
+def _propensities(table: Table, column: str) -> pd.Series:
+    values = _complete(table, column)
+    if (bad := (values <= 0) | (values > 1)).any():
+        raise ValueError(f"{table.where(column, bad)}; a propensity is above 0 and at most 1")
+    return values
 
 
 def _find(table: Table, columns: Sequence[Column]) -> list[str]:
@@ -191,8 +219,8 @@ def _find(table: Table, columns: Sequence[Column]) -> list[str]:
 
 
 def _arms(
-    table: Table, column: str, role: str, order: Sequence[str] | None, like: Any
-) -> tuple[NDArray[Any], list[str]]:
+    table: Table, column: str, role: str, order: Sequence[str] | None, like: Like | None
+) -> tuple[Integers, list[str]]:
     """Each row's arm, and the arms' names. Rows that have none are dropped from the table."""
     if order is None and like is not None:
         order = Terms.of(like).arm_names
@@ -214,12 +242,15 @@ def _arms(
     return codes, names
 
 
-def _features(table: Table, roles: Sequence[str], selection: Selection) -> tuple[Any, Encoding]:
-    features, drop, _, like = selection
-    if like is not None:
+def _features(
+    table: Table, roles: Sequence[str], selection: Selection
+) -> tuple[NDArray[np.float64], Encoding]:
+    features = selection.features
+    drop = selection.drop
+    if selection.like is not None:
         if features or drop:
             raise ValueError("like= settles the features, so leave out features= and drop=")
-        terms = Terms.of(like)
+        terms = Terms.of(selection.like)
         encoding = terms.encoding or Encoding([])
         if encoding.names != terms.feature_names:
             raise ValueError("like= must have been read from a table, or it has no columns")

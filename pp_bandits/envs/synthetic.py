@@ -11,6 +11,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from pp_bandits.core import validate
+from pp_bandits.core.arrays import Floats
 from pp_bandits.core.contracts import Environment, Model, State
 from pp_bandits.core.records import Round
 from pp_bandits.kernels import random
@@ -24,11 +25,23 @@ def _context(key: Array, n_features: int) -> Array:
     return random.normals(key, n_features).at[0].set(1) if n_features else jnp.zeros(0)
 
 
-def _named(means: Any) -> tuple[list[str] | None, Any]:
+def _named(means: object) -> tuple[list[str] | None, Any]:
     """The arms' names, if a dict or a labelled Series gives them; and the means in order."""
     if isinstance(means, pd.Series) and not isinstance(means.index, pd.RangeIndex):
         return list(map(str, means.index)), means.to_numpy()
-    return (list(means), list(means.values())) if isinstance(means, Mapping) else (None, means)
+    if isinstance(means, Mapping):
+        return list(means), list(means.values())
+    return None, means
+
+
+def _checked_noise(noise: ArrayLike, n_arms: int) -> float | Floats:
+    if not np.ndim(noise):
+        return validate.between("noise", noise, 0)
+    by_arm = validate.numbers("noise", noise, 1)
+    if len(by_arm) != n_arms:
+        raise ValueError(f"noise has {len(by_arm)} entries, but there are {n_arms} arms")
+    validate.between("noise", by_arm.min().item(), 0)
+    return by_arm
 
 
 class Bernoulli(Environment):
@@ -41,10 +54,10 @@ class Bernoulli(Environment):
     """
 
     def __init__(self, means: ArrayLike | Mapping[str, float]) -> None:
-        names, means = _named(means)
+        names, values = _named(means)
         if names:
             self.arm_names = names
-        self.means = validate.numbers("means", means, 1)
+        self.means = validate.numbers("means", values, 1)
         self.n_arms = validate.whole("the number of means", len(self.means))
         for arm, mean in enumerate(self.means.tolist()):
             validate.between(f"the mean of arm {arm}", mean, 0, 1)
@@ -64,24 +77,28 @@ class Gaussian(Environment):
         noise: The standard deviation of a reward: a number, `[n_arms]`, or a dict by name.
     """
 
-    def __init__(self, means: ArrayLike | Mapping[str, Any], *, noise: Any = 1.0) -> None:
-        (names, means), (noisy, noise) = _named(means), _named(noise)
+    def __init__(
+        self,
+        means: ArrayLike | Mapping[str, ArrayLike],
+        *,
+        noise: ArrayLike | Mapping[str, float] = 1.0,
+    ) -> None:
+        names, values = _named(means)
+        noise_names, sds = _named(noise)
         if names:
             self.arm_names = names
-        if noisy:
-            if set(noisy) != set(names or ()):
+        if noise_names:
+            if set(noise_names) != set(names or ()):
                 raise ValueError("noise names the arms, so means must give the same names")
-            noise = [noise[noisy.index(name)] for name in self.arm_names or ()]
-        self.means = validate.numbers("means", means, 2 if np.ndim(means) == 2 else 1)
+            sds = [sds[noise_names.index(name)] for name in names or ()]
+        self.means = validate.numbers("means", values, 2 if np.ndim(values) == 2 else 1)
         self.n_arms = validate.whole("the number of means", len(self.means))
         self.n_features = self.means.shape[1] if self.means.ndim == 2 else 0
-        if np.ndim(noise) and len(noise := validate.numbers("noise", noise, 1)) != self.n_arms:
-            raise ValueError(f"noise has {len(noise)} entries, but there are {self.n_arms} arms")
-        validate.between("noise", noise.min().item() if np.ndim(noise) else noise, 0)
-        self.noise = noise
+        self.noise = _checked_noise(sds, self.n_arms)
 
     def step(self, state: State, t: Array, key: Array) -> tuple[State, Round]:
-        x, means = _context(fork(key, 0), self.n_features), jnp.asarray(self.means, float)
+        x = _context(fork(key, 0), self.n_features)
+        means = jnp.asarray(self.means, float)
         if means.ndim == 2:
             means = (means * x[None]).sum(-1)
         rewards = means + jnp.asarray(self.noise, float) * random.normals(fork(key, 1), self.n_arms)
@@ -114,10 +131,11 @@ class FromPrior(Environment):
 
     def step(self, state: Array, t: Array, key: Array) -> tuple[State, Round]:
         outline = target_for(self.model, self.n_arms, self.n_features).density.outline
-        x, arms = _context(fork(key, 0), self.n_features), jnp.arange(self.n_arms)
+        x = _context(fork(key, 0), self.n_features)
+        arms = jnp.arange(self.n_arms)
         rows = jnp.tile(x, (self.n_arms, 1)), arms, jnp.full(self.n_arms, outline.rewards[0], float)
         with sites.as_numpyro_expects():
-            trace = sites.run_at(self.model, outline.split(state), rows)[0]
+            trace, _ = sites.run_at(self.model, outline.split(state), rows)
             reward = trace["reward"]["fn"].expand((self.n_arms,))
             rewards = reward.sample(fork(key, 1)).astype(float)
             means = jnp.broadcast_to(sites.mean(reward), rewards.shape).astype(float)

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike, NDArray
 
+from pp_bandits.core.arrays import Numbers
 from pp_bandits.core.digits import NeedsFloat64
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike, atomic, check_format, writable_folder
@@ -21,11 +22,11 @@ _LEFT_OVER = (".*batch-*.part", ".settings.json.*.part")
 WHOLE_STUDY = ("batch-*.nc", "batch-*.sha256", "settings.json")
 
 
-def flatten(batch: Batch) -> dict[str, Any]:
+def flatten(batch: Batch) -> dict[str, Numbers]:
     return {f"{group}.{name}": array for group in batch for name, array in batch[group].items()}
 
 
-def nest(flat: Mapping[Any, Any]) -> Batch:
+def nest(flat: Mapping[str, ArrayLike]) -> Batch:
     batch: Batch = {group: {} for group in AXES}
     for label, array in flat.items():
         group, _, name = label.partition(".")
@@ -37,7 +38,8 @@ class BatchFolder:
     """`settings.json`, and for each batch a netCDF file and its checksum."""
 
     def __init__(self, path: PathLike) -> None:
-        self.folder, self.damaged = Path(path), list[str]()
+        self.folder = Path(path)
+        self.damaged: list[str] = []
         file = self.folder / "settings.json"
         if not file.exists():
             raise ValueError(f"{self.folder} is a folder, but not a checkpoint: no settings.json")
@@ -49,7 +51,9 @@ class BatchFolder:
             raise ValueError(f"{file} was not written by pp-bandits; use another folder") from None
 
     @classmethod
-    def for_study(cls, path: PathLike, settings: dict[str, Any], layout: Layout) -> "BatchFolder":
+    def for_study(
+        cls, path: PathLike, settings: Mapping[str, object], layout: Layout
+    ) -> "BatchFolder":
         """Start a folder, or open one that holds this study and no other."""
         folder = writable_folder(path)
         if not (folder / "settings.json").exists():
@@ -62,7 +66,11 @@ class BatchFolder:
         opened = cls(folder)
         if (opened.settings.get("dtype"), settings["dtype"]) == ("float64", "float32"):
             raise NeedsFloat64
-        differs = [f"{k} differs" for k, v in settings.items() if opened.settings.get(k) != v]
+        differs = [
+            f"{name} differs"
+            for name, value in settings.items()
+            if opened.settings.get(name) != value
+        ]
         if opened.version != netcdf.FORMAT_VERSION:
             differs = ["an earlier release ran it"]
         if differs:
@@ -76,7 +84,9 @@ class BatchFolder:
     def layout(self) -> Layout:
         stored = self.settings["layout"]
         seeds = stored["seeds"]
-        return Layout(**stored | {"seeds": range(*seeds["range"]) if "range" in seeds else seeds})
+        if "range" in seeds:
+            seeds = range(*seeds["range"])
+        return Layout(**stored | {"seeds": seeds})
 
     def remove(self, patterns: tuple[str, ...] = _LEFT_OVER) -> None:
         """By default, the files that a killed process was writing."""
@@ -85,8 +95,10 @@ class BatchFolder:
                 file.unlink(missing_ok=True)
 
     def write(self, cell: int, start: int, batch: Batch) -> None:
-        flat = flatten(batch).items()
-        variables = {label: (batch_axes(*label.partition(".")[::2], v), v) for label, v in flat}
+        variables = {}
+        for label, values in flatten(batch).items():
+            group, _, name = label.partition(".")
+            variables[label] = batch_axes(group, name, values), values
         file = self.folder / f"batch-{cell}-{start}-{start + len(batch['policy']['regret'])}.nc"
         # The checksum lands first, so a batch that has its name has its checksum.
         with atomic(file) as scratch:
@@ -110,7 +122,7 @@ class BatchFolder:
         if self.version > 1 and not is_whole:
             return None
         try:
-            return nest(netcdf.load(file).data_vars)
+            return nest({str(label): array for label, array in netcdf.load(file).data_vars.items()})
         except ValueError:
             return None
 
@@ -120,7 +132,9 @@ def _checksum(file: Path) -> str:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
-def _packed(seeds: Any) -> Any:
-    first, count = int(seeds[0]), len(seeds)
+def _packed(seeds: NDArray[np.uint32]) -> dict[str, list[int]] | list[int]:
+    """For JSON: the two ends of seeds that come in a row, or else all of them."""
+    first = int(seeds[0])
+    count = len(seeds)
     in_a_row = np.array_equal(seeds, np.arange(first, first + count))
     return {"range": [first, first + count]} if in_a_row else seeds.tolist()

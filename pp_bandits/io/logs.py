@@ -1,14 +1,13 @@
 """Logs of decisions: the same xarray layout as one simulated run."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
 from pp_bandits.core import validate
-from pp_bandits.core.records import COLUMNS
+from pp_bandits.core.records import COLUMNS, Columns
 from pp_bandits.io.tables.encoding import Encoding
 
 MARKS = ("n_arm_features", "masked", "saw_no_covariate")
@@ -64,12 +63,14 @@ def encoded(log: xr.Dataset, encoding: Encoding | None) -> xr.Dataset:
     if encoding is None or not encoding.columns:
         return log
     # As coordinates, these show in a log joined from two whose features differ in meaning.
-    each = encoding.features
-    sizes = {name: ("feature", [getattr(f, name) for f in each]) for name in ("centre", "scale")}
+    sizes = {
+        "centre": ("feature", [feature.centre for feature in encoding.features]),
+        "scale": ("feature", [feature.scale for feature in encoding.features]),
+    }
     return log.assign(x=log["x"].assign_attrs(columns=str(encoding))).assign_coords(sizes)
 
 
-def encoding_of(x: Any) -> Encoding | None:
+def encoding_of(x: object) -> Encoding | None:
     if not isinstance(x, xr.DataArray) or "columns" not in x.attrs or "feature" not in x.dims:
         return None
     if any("step" in x[name].dims for name in ("centre", "scale") if name in x.coords):
@@ -81,8 +82,12 @@ def encoding_of(x: Any) -> Encoding | None:
 
 
 def checked_columns(
-    x: Any, arm: Any, reward: Any, prob: Any, arm_names: Sequence[str]
-) -> dict[str, Any]:
+    x: ArrayLike | None,
+    arm: ArrayLike,
+    reward: ArrayLike,
+    prob: ArrayLike | None,
+    arm_names: Sequence[str],
+) -> Columns:
     arms = validate.arms("arm", validate.arm_positions(arm, arm_names), len(arm_names))
     rewards = validate.numbers("reward", reward, 1)
     contexts = np.zeros((len(arms), 0)) if x is None else validate.numbers("x", x, 2)
@@ -97,7 +102,7 @@ def checked_columns(
     return {"x": contexts, "arm": arms, "reward": rewards, "prob": probs}
 
 
-def checked_log(log: Any) -> xr.Dataset:
+def checked_log(log: object) -> xr.Dataset:
     """A log or one run, validated afresh since users edit them."""
     needed = {*COLUMNS, "arm_name"}
     if not isinstance(log, xr.Dataset) or not needed <= set(log.variables):
@@ -112,7 +117,7 @@ def checked_log(log: Any) -> xr.Dataset:
     marks = {name: log.attrs[name] for name in MARKS if name in log.attrs}
     if "best_pulls" in log:  # A simulated policy sees nothing that its run does not record.
         marks["saw_no_covariate"] = log.sizes["step"]
-    columns: Any = {name: log[name].transpose("step", ...) for name in COLUMNS}
+    columns = {name: log[name].transpose("step", ...) for name in COLUMNS}
     arms, features = (log[name].values.tolist() for name in ("arm_name", "feature"))
     fresh = as_log(**columns, n_arms=len(arms), arm_names=arms, feature_names=features)
     return fresh.assign_attrs(marks)
@@ -125,10 +130,11 @@ def propensities_matter(log: xr.Dataset) -> bool:
     arms, unless only time can have moved them. The mark of that counts rows, so a join voids it.
     """
     arm, prob, x = (log[name].values for name in ("arm", "prob", "x"))
-    has_features, known = bool(len(x) and np.ptp(x, axis=0).any()), ~np.isnan(prob)
+    has_features = bool(len(x) and np.ptp(x, axis=0).any())
+    known = ~np.isnan(prob)
     by_arm = [prob[known & (arm == each)] for each in np.unique(arm[known])]
-    vary = any(np.ptp(own) > 1e-6 * own.max() for own in by_arm)
-    vary |= sum(own.max() for own in by_arm) > 1.005
+    vary = any(np.ptp(of_arm) > 1e-6 * of_arm.max() for of_arm in by_arm)
+    vary |= sum(of_arm.max() for of_arm in by_arm) > 1.005
     if has_features:
         return vary or not known.all()
     return vary and ("masked" in log.attrs or log.attrs.get("saw_no_covariate", 0) < len(arm))

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from pp_bandits.core.arrays import Numbers
 from pp_bandits.core.records import ENDINGS, REASONS
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ _COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settin
 class Layout:
     """All that labels a study's runs. A cell is one policy at one point of the grid, in order."""
 
-    grid: dict[str, list[Any]]
+    grid: dict[str, list[object]]
     policies: list[str]
     seeds: Any
     steps: int
@@ -44,7 +45,7 @@ class Layout:
     environments: list[str]
     paths: list[str]
     settings: list[str]
-    attrs: dict[str, Any]
+    attrs: dict[str, object]
     encoding: str = ""
     checkpoints: list[int] = field(default_factory=list)
     parameters: dict[str, str] = field(default_factory=dict)
@@ -67,7 +68,7 @@ def axes_of(group: str, name: str, rank: int) -> tuple[str, ...]:
     return *usual, *["parameter" if is_by_parameter else "arm_name"] * n_inner
 
 
-def batch_axes(group: str, name: str, values: NDArray[Any]) -> list[str]:
+def batch_axes(group: str, name: str, values: Numbers) -> list[str]:
     return [axis for axis in axes_of(group, name, values.ndim) if axis != "policy"]
 
 
@@ -99,7 +100,7 @@ class Results:
         self.layout = layout
         self.n_points = math.prod(layout.shape)
         self.done = np.zeros((self.n_points * len(layout.policies), len(layout.seeds)), bool)
-        self._arrays: dict[str, dict[str, NDArray[Any]]] = {group: {} for group in AXES}
+        self._arrays: dict[str, dict[str, Numbers]] = {group: {} for group in AXES}
         self._rows_given: dict[tuple[str, str], set[int]] = defaultdict(set)
 
     def add(self, cell: int, start: int, batch: Mapping[str, Any]) -> None:
@@ -115,7 +116,7 @@ class Results:
                 self._rows_given[group, name].add(row)
         self.done[cell, seeds] = True
 
-    def health_of(self, cell: int) -> dict[str, NDArray[Any]]:
+    def health_of(self, cell: int) -> dict[str, Numbers]:
         return {kind: counts[cell] for kind, counts in self._arrays["health"].items()}
 
     def dataset(self) -> xr.Dataset:
@@ -124,7 +125,7 @@ class Results:
         variables = {
             name: self._variable(group, name) for group in AXES for name in self._arrays[group]
         }
-        attrs: dict[str, Any] = {"steps": layout.steps, "record_every": layout.record_every}
+        attrs: dict[str, object] = {"steps": layout.steps, "record_every": layout.record_every}
         if not layout.grid:
             attrs = {"environment": layout.environments[0], **attrs}
         runs = xr.Dataset(variables, self._coordinates(), attrs | layout.attrs)
@@ -135,7 +136,7 @@ class Results:
     def _row(self, group: str, cell: int) -> int:
         return cell if "policy" in AXES[group] else cell // len(self.layout.policies)
 
-    def _with_room_for(self, group: str, name: str, values: NDArray[Any]) -> NDArray[Any]:
+    def _with_room_for(self, group: str, name: str, values: Numbers) -> Numbers:
         """A count in one cell may be a fraction in another, and an array longer."""
         gap = np.nan if values.dtype.kind == "f" and group != "health" else 0
         whole = self._arrays[group].get(name)
@@ -147,7 +148,7 @@ class Results:
             whole = np.pad(whole, [(0, more) for more in (0, 0, *shortfall)], constant_values=gap)
         return whole
 
-    def _shape(self, group: str, name: str, values: NDArray[Any]) -> list[int]:
+    def _shape(self, group: str, name: str, values: Numbers) -> list[int]:
         sizes = {
             "seed": len(self.layout.seeds),
             "feature": len(self.layout.feature_names),
@@ -179,10 +180,10 @@ class Results:
         values = values.reshape((*cells, *values.shape[1:]))
         return xr.Variable((*layout.grid, *axes)[: values.ndim], values)
 
-    def _coordinates(self) -> dict[str, Any]:
+    def _coordinates(self) -> dict[str, object]:
         layout = self.layout
         every = layout.record_every
-        coords: dict[str, Any] = {
+        coords: dict[str, object] = {
             **layout.grid,
             "policy": layout.policies,
             "seed": np.asarray(layout.seeds, np.int64),
@@ -205,7 +206,7 @@ class Results:
         runs = runs.isel(seed=started)
         for name, values in runs.data_vars.items():
             known = finished if "policy" in values.dims else finished.any("policy")
-            missing: Any = "" if values.dtype.kind == "U" else np.nan
+            missing = "" if values.dtype.kind == "U" else np.nan
             runs[name] = values if known.all() else values.where(known, missing)
         is_plain = finished.all() or "finished" in runs
         return runs if is_plain else runs.assign_coords(finished=finished)

@@ -1,10 +1,10 @@
 """Figures of what `pb.assess` judges, over its seeds."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -14,30 +14,39 @@ from pp_bandits.analyse import assessed, metrics
 from pp_bandits.analyse.verdict import MAX_DISAGREEMENT, MAX_SHIFT
 from pp_bandits.plots.curves import one_point, setting
 from pp_bandits.plots.digits import counted
-from pp_bandits.plots.palette import looks, words
-from pp_bandits.plots.sheet import Panels, Sheet
+from pp_bandits.plots.palette import Look, Looks, looks, words
+from pp_bandits.plots.sheet import Panels, Sheet, rows_for, with_interval
 from pp_bandits.plots.style import LIMIT, percent, styled
 
-MOST_ARMS, LEVELS = 5, 40
+MOST_ARMS = 5
+LEVELS = 40
 
 
-def _judged(runs: xr.Dataset, name: str) -> tuple[xr.Dataset, dict[str, Any]]:
+def _judged(runs: xr.Dataset, name: str) -> tuple[xr.Dataset, Looks]:
     """The policies that have this variable, and their looks among all."""
     assessed.require(runs, name)
     runs = metrics.with_dims(one_point(runs), "checkpoint")
-    styles, known = looks(runs["policy"].values), runs[name].notnull()
+    styles = looks(runs["policy"].values)
+    known = runs[name].notnull()
     runs = runs.isel(policy=known.any([dim for dim in known.dims if dim != "policy"]))
     if not runs.sizes["policy"]:
         raise ValueError(f"{name} is unknown for every policy in these runs")
     return runs, {policy: styles[policy] for policy in runs["policy"].values.tolist()}
 
 
-def _by_checkpoint(axes: Axes, summary: xr.Dataset, styles: dict[str, Any], bands: bool) -> Any:
-    places, legend = np.arange(summary.sizes["checkpoint"]), {}
+def _by_checkpoint(
+    axes: Axes, summary: xr.Dataset, styles: Looks, bands: bool
+) -> dict[str, Artist]:
+    """Draw each policy's means side by side, and give the legend."""
+    places = np.arange(summary.sizes["checkpoint"])
+    legend = {}
     for at, (name, look) in enumerate(styles.items()):
-        own, offset = summary.sel(policy=name), 0.4 * (at - (len(styles) - 1) / 2) / len(styles)
-        half = (own["upper"] - own["mean"]).values if bands else None
-        drawn = axes.errorbar(places + offset, own["mean"], half, lw=1.1, elinewidth=0.7, **look)
+        of_policy = summary.sel(policy=name)
+        offset = 0.4 * (at - (len(styles) - 1) / 2) / len(styles)
+        half = (of_policy["upper"] - of_policy["mean"]).values if bands else None
+        drawn = axes.errorbar(
+            places + offset, of_policy["mean"], half, lw=1.1, elinewidth=0.7, **look
+        )
         legend[words(name)] = drawn[0]
     axes.set_xticks(places, [f"{count:,}" for count in summary["checkpoint"].values])
     axes.set_xlim(-0.5, len(places) - 0.5)
@@ -54,9 +63,11 @@ def _highest(means: xr.DataArray, dim: str, why: str) -> tuple[list[str], list[s
     return means[dim].values[kept].tolist(), omitted
 
 
-def _sheet(ax: Panels | None, count: int, **grid: Any) -> Sheet:
+def _sheet(ax: Panels | None, count: int, sharey: bool = False) -> Sheet:
     columns = 2 if count == 4 else 3
-    return Sheet(ax, count, columns=columns, height=0.4 + 2 * -(-count // columns), **grid)
+    return Sheet(
+        ax, count, columns=columns, height=0.4 + 2 * rows_for(count, columns), sharey=sharey
+    )
 
 
 def errors_over_seeds(
@@ -78,7 +89,9 @@ def errors_over_seeds(
     last.yaxis.set_major_formatter(percent)
     sheet.label(x="Rows seen")
     names = [*("Shared" if arm == assessed.SHARED else f"Arm: {arm}" for arm in arms), "Decisions"]
-    about = f"means over {counted(runs.sizes['seed'], 'run')}" + ", with 95% intervals" * bands
+    about = f"means over {counted(runs.sizes['seed'], 'run')}"
+    if bands:
+        about += ", with 95% intervals"
     return sheet.finish(title, setting=about, omitted=omitted, names=names, legend=legend.items())
 
 
@@ -102,20 +115,21 @@ def p_best(
         The figure.
     """
     runs, styles = _judged(runs, "p_best")
-    found = metrics.over_seeds(runs["p_best"])
-    arms, omitted = _highest(found["mean"], "arm_name", "least likely to be best")
+    chances = metrics.over_seeds(runs["p_best"])
+    arms, omitted = _highest(chances["mean"], "arm_name", "least likely to be best")
     sheet = _sheet(ax, len(arms))
-    ring: Any = {"linestyle": "none", "marker": "o", "markersize": 8, "markerfacecolor": "none"}
+    ring: Look = {"linestyle": "none", "marker": "o", "markersize": 8, "markerfacecolor": "none"}
     for axes, arm in zip(sheet.panels, arms, strict=True):
-        legend = _by_checkpoint(axes, found.sel(arm_name=arm), styles, bands)
+        legend = _by_checkpoint(axes, chances.sel(arm_name=arm), styles, bands)
         if "reference_p_best" in runs:
             exact = metrics.over_seeds(runs["reference_p_best"].sel(arm_name=arm))
             rings = {name: ring | {"color": look["color"]} for name, look in styles.items()}
             _by_checkpoint(axes, exact, rings, bands=False)
             legend["Reference, on the same rows"] = Line2D([], [], color="black", **ring)
         axes.set_ylim(0, None)
-    sheet.label(x="Rows seen", y="Chance of being best" + " (95% interval)" * bands)
-    names, about = [f"Arm: {arm}" for arm in arms], setting(runs)
+    sheet.label(x="Rows seen", y=with_interval("Chance of being best", bands))
+    names = [f"Arm: {arm}" for arm in arms]
+    about = setting(runs)
     return sheet.finish(title, setting=about, omitted=omitted, names=names, legend=legend.items())
 
 
@@ -145,15 +159,17 @@ def ranks(
     known: Sequence[int] = runs["checkpoint"].values.tolist()
     if (count := known[-1] if checkpoint is None else checkpoint) not in known:
         raise ValueError(f"no checkpoint {count!r} among {known}")
-    sheet, levels = _sheet(ax, len(styles), sharey=True), np.linspace(0, 1, LEVELS + 1)
+    sheet = _sheet(ax, len(styles), sharey=True)
+    levels = np.linspace(0, 1, LEVELS + 1)
     for axes, (name, look) in zip(sheet.panels, styles.items(), strict=True):
-        own: Any = runs["rank"].sel(policy=name, checkpoint=count).dropna("parameter", how="all")
-        own = own.dropna("seed").transpose("parameter", "seed").values
-        for each in np.sort(own):
-            excess = np.searchsorted(each, levels, "right") / len(each) - levels
+        of_policy = runs["rank"].sel(policy=name, checkpoint=count).dropna("parameter", how="all")
+        by_parameter = of_policy.dropna("seed").transpose("parameter", "seed").values
+        for ascending in np.sort(by_parameter):
+            excess = np.searchsorted(ascending, levels, "right") / len(ascending) - levels
             axes.plot(levels, excess, color=look["color"], linewidth=0.8)
         # Bonferroni's, over the levels and the parameters. It narrows to see errors in the tails.
-        n_runs, risk = max(1, own.shape[1]), 0.05 / LEVELS / max(1, len(own))
+        n_runs = max(1, by_parameter.shape[1])
+        risk = 0.05 / LEVELS / max(1, len(by_parameter))
         low, high = np.array(stats.binom.interval(1 - risk, n_runs, levels)) / n_runs - levels
         band = axes.fill_between(levels, low, high, color="#E4E4E4", zorder=0)
     sheet.label(x="Rank of the true value", y="CDF of ranks, less uniform's")

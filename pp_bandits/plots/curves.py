@@ -1,25 +1,33 @@
 """Curves over the steps of simulated runs."""
 
-from typing import Any
+import math
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.gridspec import GridSpecBase
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
 from pp_bandits.plots.digits import counted, last_place, measured
 from pp_bandits.plots.palette import Look, looks, unmarked, words
-from pp_bandits.plots.sheet import MOST_BESIDE, Sheet, literal
+from pp_bandits.plots.sheet import MOST_BESIDE, Legend, Sheet, literal, rows_for, with_interval
 from pp_bandits.plots.style import styled
 
-MOST_POINTS, MOST_UNMARKED, MOST_BANDS, MOST_COLUMNS = 500, 7, 2, 5
+MOST_POINTS = 500
+MOST_UNMARKED = 7
+MOST_BANDS = 2
+MOST_COLUMNS = 5
 
 
 def setting(runs: xr.Dataset) -> str:
-    arms, seeds, steps = runs.sizes["arm_name"], runs.sizes["seed"], int(runs["step"][-1])
+    arms = runs.sizes["arm_name"]
+    seeds = runs.sizes["seed"]
+    steps = int(runs["step"][-1])
     return f"{counted(arms, 'arm')}, {counted(seeds, 'run')} of {counted(steps, 'step')}"
 
 
@@ -31,15 +39,16 @@ def one_point(runs: xr.Dataset) -> xr.Dataset:
     return metrics.with_dims(runs, "policy", "seed").transpose("policy", "seed", ...)
 
 
-def shown_steps(runs: xr.Dataset) -> Any:
+def shown_steps(runs: xr.Dataset) -> NDArray[np.int_]:
     count = runs.sizes["step"]
     return np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(int)
 
 
-def draw_curves(axes: Axes, summary: xr.Dataset, *, bands: bool) -> list[tuple[str, Any]]:
+def draw_curves(axes: Axes, summary: xr.Dataset, *, bands: bool) -> Legend:
     """Each policy's `mean` between `lower` and `upper`. Gives a legend in the lines' last order."""
-    styles, entries = looks(summary["policy"].values), []
-    shade = bands * min(0.22, 1.1 / len(styles))
+    styles = looks(summary["policy"].values)
+    entries = []
+    shade = min(0.22, 1.1 / len(styles)) if bands else 0
     for at, (name, look) in enumerate(styles.items()):
         # Among many lines, dashes alone do not survive greyscale.
         marks = {"markevery": (0.03 + 0.2 * at / len(styles), 0.2)}
@@ -51,11 +60,11 @@ def draw_curves(axes: Axes, summary: xr.Dataset, *, bands: bool) -> list[tuple[s
     return [entries[at] for at in np.argsort(-ends, kind="stable")]
 
 
-def _draw_curve(axes: Axes, own: xr.Dataset, look: Look, shade: float) -> Any:
-    steps = own["step"].values
-    (line,) = axes.plot(steps, own["mean"].values, **look)
+def _draw_curve(axes: Axes, curve: xr.Dataset, look: Look, shade: float) -> Line2D:
+    steps = curve["step"].values
+    (line,) = axes.plot(steps, curve["mean"].values, **look)
     if shade:
-        limits = own["lower"].values, own["upper"].values
+        limits = curve["lower"].values, curve["upper"].values
         axes.fill_between(steps, *limits, color=look["color"], alpha=shade, linewidth=0)
     axes.set_xlim(0, steps[-1])
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
@@ -88,13 +97,15 @@ def regret(
     runs = one_point(runs)
     values = runs["regret"].isel(step=shown_steps(runs))
     summary = metrics.over_seeds(values)
-    mean, sd = summary["mean"], summary["se"] * np.sqrt(values.count("seed"))
+    mean = summary["mean"]
+    sd = summary["se"] * np.sqrt(values.count("seed"))
     summary = summary.assign(sd=sd, lower=(mean - sd).clip(min=0), upper=mean + sd)
     spread = [name for name in runs["policy"].values if bands and sd.sel(policy=name).max() > 0]
     apart = spread if ax is None and len(spread) > MOST_BANDS else []
-    rows = -(-len(apart) // MOST_COLUMNS)
+    rows = rows_for(len(apart), MOST_COLUMNS)
     # Tall enough for the legend beside it.
-    large, small = max(2.6, 0.9 + 0.19 * min(runs.sizes["policy"], MOST_BESIDE)), 0.7 + 1.3 * rows
+    large = max(2.6, 0.9 + 0.19 * min(runs.sizes["policy"], MOST_BESIDE))
+    small = 0.7 + 1.3 * rows
     sheet = Sheet(ax, height=large + small + 0.3 if rows else max(large, 3.4))
     (main,) = sheet.panels
     legend = draw_curves(main, summary, bands=bool(spread) and not apart)
@@ -106,7 +117,7 @@ def regret(
 
     halves = sheet.figure.add_gridspec(2, height_ratios=[large - 0.3, small])
     main.set_subplotspec(halves[0])
-    cells = halves[1].subgridspec(rows, -(-len(apart) // rows))
+    cells = halves[1].subgridspec(rows, math.ceil(len(apart) / rows))
     sheet.panels += _draw_apart(sheet.figure, cells, summary, apart)
     names = ["All policies", *map(words, apart)]
     return sheet.finish(title, setting=setting(runs), names=names, legend=legend)
@@ -133,29 +144,35 @@ def paired_regret(
     Returns:
         The figure.
     """
-    runs, sheet = one_point(runs), Sheet(ax)
+    runs = one_point(runs)
+    sheet = Sheet(ax)
     legend = draw_differences(sheet.panels[0], runs, baseline, bands=bands)
     return sheet.finish(title, setting=setting(runs), legend=legend)
 
 
-def draw_differences(axes: Axes, runs: xr.Dataset, baseline: str, *, bands: bool) -> Any:
+def draw_differences(axes: Axes, runs: xr.Dataset, baseline: str, *, bands: bool) -> Legend:
     shown = runs.isel(step=shown_steps(runs))
-    found = metrics.paired_regret(shown, baseline=baseline, by_step=True)
-    label = f"Regret less that of {literal(words(baseline))}" + "\n(95% interval)" * bands
+    differences = metrics.paired_regret(shown, baseline=baseline, by_step=True)
+    label = with_interval(f"Regret less that of {literal(words(baseline))}", bands, "\n")
     axes.set(xlabel="Step", ylabel=label)
-    return draw_curves(axes, found, bands=bands)
+    return draw_curves(axes, differences, bands=bands)
 
 
-def _draw_apart(figure: Figure, cells: Any, summary: xr.Dataset, apart: list[Any]) -> list[Axes]:
+def _draw_apart(
+    figure: Figure, cells: GridSpecBase, summary: xr.Dataset, apart: list[str]
+) -> list[Axes]:
     """A panel for each of these policies' bands, all on one scale."""
-    styles, panels = looks(summary["policy"].values), []
+    styles = looks(summary["policy"].values)
+    panels = []
     top = float(summary["upper"].max())
     for at, name in enumerate(apart):
-        axes, own = figure.add_subplot(cells[at]), summary.sel(policy=name)
+        axes = figure.add_subplot(cells[at])
+        curve = summary.sel(policy=name)
         look = unmarked(styles[str(name)])
-        _draw_curve(axes, own, look | {"linewidth": 1}, shade=0.3)
+        _draw_curve(axes, curve, look | {"linewidth": 1}, shade=0.3)
         axes.collections[0].set(edgecolor=look["color"], linewidth=0.6)
-        mean, sd = own["mean"].values[-1], own["sd"].values[-1]
+        mean = curve["mean"].values[-1]
+        sd = curve["sd"].values[-1]
         last = measured(mean, sd, last_place(mean, sd) - 1)
         last = last.replace(" ±", "\n±") if len(last) > 14 else last  # The panel is narrow.
         axes.text(0.05, 0.97, last, transform=axes.transAxes, va="top", fontsize="small")
@@ -177,19 +194,24 @@ def _lift_off_axis(axes: Axes) -> None:
 def _sliding(
     runs: xr.Dataset, total: str, window: int, title: str | None, bands: bool, ax: Axes | None
 ) -> Figure:
-    runs, window = one_point(runs), validate.whole("window", window)
-    steps, at = runs["step"].values, shown_steps(runs)
+    runs = one_point(runs)
+    window = validate.whole("window", window)
+    steps = runs["step"].values
+    at = shown_steps(runs)
     # Part-filled windows are mostly noise, so they are left out of any run that fills one.
     at = at[steps[at] >= min(window, steps[-1] / 2)]
     # A policy at a time, since there may be tens of thousands of runs.
-    each = [runs.isel(policy=[index]) for index in range(runs.sizes["policy"])]
-    summary = xr.concat([metrics.sliding(own, total, window, at) for own in each], "policy")
+    policies = [runs.isel(policy=[index]) for index in range(runs.sizes["policy"])]
+    summary = xr.concat(
+        [metrics.sliding(policy, total, window, at) for policy in policies], "policy"
+    )
     label = "Best arm's share" if total == "best_pulls" else "Mean reward"
     summary = summary.clip(0, 1) if total == "best_pulls" else summary
-    sheet, bands = Sheet(ax), bands and runs.sizes["seed"] > 1
+    sheet = Sheet(ax)
+    bands = bands and runs.sizes["seed"] > 1
     legend = draw_curves(sheet.panels[0], summary, bands=bands)
-    label += f", last {int(summary['width'][-1]):,} steps" + "\n(95% interval)" * bands
-    sheet.label(x="Step", y=label)
+    label += f", last {int(summary['width'][-1]):,} steps"
+    sheet.label(x="Step", y=with_interval(label, bands, "\n"))
     return sheet.finish(title, setting=setting(runs), legend=legend)
 
 

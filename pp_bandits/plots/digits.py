@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-SURE_DIGITS, MOST_DECIMALS, LARGEST_IN_FULL = 15, 9, 1e12
+SURE_DIGITS = 15
+MOST_DECIMALS = 9
+LARGEST_IN_FULL = 1e12
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * int(count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def given(number: float) -> str:

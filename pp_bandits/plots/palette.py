@@ -8,13 +8,15 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
 Look = dict[str, Any]
+"""Keyword arguments for matplotlib, each of its own type."""
+LineStyle = str | tuple[float, tuple[float, ...]]
 Looks = dict[str, Look]
 
 
 class _Known(NamedTuple):
     words: str
     colour: str
-    line: Any
+    line: LineStyle
     marker: str
 
 
@@ -58,7 +60,7 @@ _MARKERS = "p8Hx+1234"
 _ARM_RAMP = LinearSegmentedColormap.from_list("arms", ["#D6A77A", "#A3617A", "#40263F"])
 
 
-def looks(names: Iterable[Any]) -> Looks:
+def looks(names: Iterable[object]) -> Looks:
     """The colour, line style and marker that the plots give to each name.
 
     The policies of the commands and the inference methods, such as `"thompson"` and `"NUTS"`, look
@@ -75,14 +77,17 @@ def looks(names: Iterable[Any]) -> Looks:
         {'thompson': {'color': '#4DAC26', 'linestyle': '-', 'marker': 'o'}}
     """
     spare = zip(*map(itertools.cycle, (_SPARE_COLOURS, _SPARE_LINES, _MARKERS)), strict=False)
-    unused, found = dict(_KNOWN), {}
+    unused = dict(_KNOWN)
+    styles = {}
     for name in map(str, names):
-        known = unused.pop(_ALIASES.get(name.lower(), name.lower()), None)
-        found[name] = _look(*(known[1:] if known else next(spare)))
-    return found
+        if known := unused.pop(_ALIASES.get(name.lower(), name.lower()), None):
+            styles[name] = _look(known.colour, known.line, known.marker)
+        else:
+            styles[name] = _look(*next(spare))
+    return styles
 
 
-def arm_looks(arms: Iterable[Any]) -> Looks:
+def arm_looks(arms: Iterable[object]) -> Looks:
     """Arms run from light to dark in their order, in tones that nothing else has."""
     names = list(map(str, arms))
     shades = _ARM_RAMP(np.linspace(1, 0, len(names))[::-1])
@@ -90,7 +95,7 @@ def arm_looks(arms: Iterable[Any]) -> Looks:
     return {name: _look(to_hex(shade), line, marker) for name, shade, line, marker in each}
 
 
-def _look(colour: str, line: Any, marker: str) -> Look:
+def _look(colour: str, line: LineStyle, marker: str) -> Look:
     return {"color": colour, "linestyle": line, "marker": marker}
 
 
@@ -98,7 +103,7 @@ def unmarked(look: Look) -> Look:
     return {"color": look["color"], "linestyle": look["linestyle"]}
 
 
-def words(name: Any) -> str:
+def words(name: object) -> str:
     """A command's key in words. Any other name is the user's, and stays as it is."""
     key = str(name)
     if key.startswith("fixed:"):

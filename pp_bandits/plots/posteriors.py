@@ -1,6 +1,7 @@
 """Figures of posteriors, drawn by ArviZ: from its formula where a fit has one, else from draws."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,17 @@ from matplotlib.ticker import MaxNLocator
 
 from pp_bandits.analyse.marginals import Joint, Marginals
 from pp_bandits.core import validate
+from pp_bandits.core.arrays import Floats
 from pp_bandits.plots.arviz_layer import draw_densities, draw_intervals
 from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import Look, looks, unmarked, words
-from pp_bandits.plots.sheet import Panels, Sheet, literal
+from pp_bandits.plots.sheet import Panels, Sheet, literal, rows_for
 from pp_bandits.plots.style import styled
 
 Fits = xr.DataTree | Mapping[str, xr.DataTree]
-MOST_PANELS, MOST_ROWS, MOST_DOTS = 6, 24, 1500
+MOST_PANELS = 6
+MOST_ROWS = 24
+MOST_DOTS = 1500
 MASSES = (0.5, 0.95)
 LEVELS = np.array([0.05, 0.5, 0.95])
 
@@ -76,31 +80,34 @@ def _parameters(
     return [names[at] for at in kept], omitted
 
 
-def _quantiles(fits: Mapping[str, Marginals], names: Sequence[str], counts: Sequence[int]) -> Any:
+def _quantiles(
+    fits: Mapping[str, Marginals], names: Sequence[str], counts: Sequence[int]
+) -> Floats:
     """`[fit, checkpoint, parameter, level]`."""
     each = itertools.product(fits.values(), counts, names)
     with np.errstate(all="ignore"):
-        found = [fit.of(name, count).quantiles(LEVELS) for fit, count, name in each]
-    return np.reshape(found, (len(fits), len(counts), len(names), -1))
+        quantiles = [fit.of(name, count).quantiles(LEVELS) for fit, count, name in each]
+    return np.reshape(quantiles, (len(fits), len(counts), len(names), -1))
 
 
-def _importance(quantiles: Any) -> tuple[Any, str]:
+def _importance(quantiles: Floats) -> tuple[Floats, str]:
     """Each parameter's score, in widths of its posterior, and words for those that score low."""
     fits, checkpoints = quantiles.shape[:2]
     with np.errstate(all="ignore"):
         width = np.ptp(quantiles, axis=-1)
         if fits > 1 or checkpoints > 1:
             axis = 0 if fits > 1 else 1
-            which = ("on which the fits differ least", "that change least")[axis]
+            which = "on which the fits differ least" if fits > 1 else "that change least"
             score = (np.ptp(quantiles, axis=axis).max(-1) / width.min(axis)).max(0)
         else:
-            score, which = (abs(quantiles[..., 1]) / width)[0, 0], "least clearly apart from 0"
+            score = (abs(quantiles[..., 1]) / width)[0, 0]
+            which = "least clearly apart from 0"
     # A constant has nothing to show, and a posterior that is not finite is the worst there is.
     score = np.where((width == 0).all((0, 1)), 0, score)
     return np.where(np.isfinite(quantiles).all((0, 1, 3)), score, np.inf), which
 
 
-def _undrawn(values: Any, why: str = "not finite") -> list[str]:
+def _undrawn(values: Floats, why: str = "not finite") -> list[str]:
     """`values` is `[..., point]`, for each distribution in a figure."""
     count = int((~np.isfinite(values)).any(-1).sum())
     return [f"Left out as {why}: {counted(count, 'distribution')}"] if count else []
@@ -151,27 +158,30 @@ def evolution(
     Returns:
         The figure.
     """
-    found = _read(fits)
-    checkpoints = _shared(found, "checkpoint", None)
+    by_fit = _read(fits)
+    checkpoints = _shared(by_fit, "checkpoint", None)
     most = MOST_PANELS if ax is None else np.array(ax, object).size
-    names, omitted = _parameters(found, parameters, checkpoints, most)
-    names, columns = _by_arm(next(iter(found.values())), names) if ax is None else (names, 1)
-    rows = -(-len(names) // columns)
+    names, omitted = _parameters(by_fit, parameters, checkpoints, most)
+    columns = 1
+    if ax is None:
+        names, columns = _by_arm(next(iter(by_fit.values())), names)
+    rows = rows_for(len(names), columns)
     height = 0.3 + max(1.8, rows * (0.5 + 0.2 * len(checkpoints)))
     sheet = Sheet(ax, len(names), columns=columns, height=height, sharey=True)
 
     # [fit, parameter, checkpoint, x or y, point]
-    each, styles = found.values(), _looks(found)
+    each = by_fit.values()
+    styles = _looks(by_fit)
     curves = np.array([[[f.of(n, c).curve() for c in checkpoints] for n in names] for f in each])
-    omitted += _unshared(found, "checkpoint")
+    omitted += _unshared(by_fit, "checkpoint")
     omitted += _undrawn(curves.sum(-2), "constant or not finite")
     levels = np.arange(len(checkpoints))[::-1]
     peaks = np.fmax.reduce(curves[..., 1, :], axis=(0, -1), keepdims=True)
     curves[..., 1, :] = levels[:, None] + 0.85 * curves[..., 1, :] / peaks
     panels = [axes for axes in sheet.panels for _ in checkpoints]
-    for own, look in zip(curves, styles.values(), strict=True):
+    for of_fit, look in zip(curves, styles.values(), strict=True):
         thin = unmarked(look) | {"width": 1.1}
-        draw_densities(panels, np.concatenate(own), thin, np.tile(levels, len(names)))
+        draw_densities(panels, np.concatenate(of_fit), thin, np.tile(levels, len(names)))
     for axes in sheet.panels:
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.set_yticks(levels, [f"{count:,}" for count in checkpoints])
@@ -203,15 +213,17 @@ def forest(
     Returns:
         The figure.
     """
-    found = _read(fits)
-    count = _checkpoint(found, checkpoint)
-    names, omitted = _parameters(found, parameters, [count], MOST_ROWS)
-    omitted += _undrawn(_quantiles(found, names, [count]))
-    sheet = Sheet(ax, height=0.9 + (0.1 + 0.085 * len(found)) * len(names))
-    (axes,), places, legend = sheet.panels, -np.arange(len(names)), []
-    for at, (name, look) in enumerate(looks(found).items()):
-        marginals = [found[name].of(parameter, count) for parameter in names]
-        offset = 0.7 * ((len(found) - 1) / 2 - at) / len(found)
+    by_fit = _read(fits)
+    count = _checkpoint(by_fit, checkpoint)
+    names, omitted = _parameters(by_fit, parameters, [count], MOST_ROWS)
+    omitted += _undrawn(_quantiles(by_fit, names, [count]))
+    sheet = Sheet(ax, height=0.9 + (0.1 + 0.085 * len(by_fit)) * len(names))
+    (axes,) = sheet.panels
+    places = -np.arange(len(names))
+    legend = []
+    for at, (name, look) in enumerate(looks(by_fit).items()):
+        marginals = [by_fit[name].of(parameter, count) for parameter in names]
+        offset = 0.7 * ((len(by_fit) - 1) / 2 - at) / len(by_fit)
         draw_intervals(axes, marginals, places + offset, MASSES, look)
         handle = Line2D([], [], color=look["color"], marker=look["marker"], mfc="white", ms=4.5)
         legend.append((words(name), handle))
@@ -247,9 +259,11 @@ def pair(
     Returns:
         The figure.
     """
-    found = _read(fits)
-    names, count = _shared(found, "parameter", parameters), _checkpoint(found, checkpoint)
-    n, styles = validate.whole("the number of parameters", len(names), low=2, high=6), _looks(found)
+    by_fit = _read(fits)
+    names = _shared(by_fit, "parameter", parameters)
+    count = _checkpoint(by_fit, checkpoint)
+    n = validate.whole("the number of parameters", len(names), low=2, high=6)
+    styles = _looks(by_fit)
     cells = [(1, 0)] if n == 2 and isinstance(ax, Axes) else list(np.ndindex(n, n))
     side = min(6.8, 2.4 * n)
     sheet = Sheet(ax, len(cells), columns=n, height=side - 0.2, width=side, sharex="col")
@@ -260,24 +274,25 @@ def pair(
             continue
         if row == column:
             for name, look in styles.items():
-                draw_densities([axes], [found[name].of(names[row], count).curve()], unmarked(look))
+                draw_densities([axes], [by_fit[name].of(names[row], count).curve()], unmarked(look))
             axes.set_ylim(0, None)
         else:
             both = names[column], names[row]
-            _draw_joints(axes, [fit.joint(both, count) for fit in found.values()], styles)
+            _draw_joints(axes, [fit.joint(both, count) for fit in by_fit.values()], styles)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.set_xlabel(literal(names[column], 60 // n) if row == n - 1 else "")
         if row == column or column == 0:
             axes.set_ylabel("Density" if row == column else literal(names[row], 60 // n))
     about = f"after {counted(count, 'row')}; contours hold 50% and 95%"
-    omitted = _undrawn(_quantiles(found, names, [count]))
+    omitted = _undrawn(_quantiles(by_fit, names, [count]))
     return sheet.finish(title, setting=about, omitted=omitted, legend=_lines(styles))
 
 
 def _draw_joints(axes: Axes, joints: Sequence[Joint], styles: Mapping[str, Look]) -> None:
-    dots, colours = [], []
+    dots = []
+    colours = []
     for joint, look in zip(joints, styles.values(), strict=True):
-        line: Any = {"colors": look["color"], "linestyles": [look["linestyle"]], "zorder": 3}
+        line: Look = {"colors": look["color"], "linestyles": [look["linestyle"]], "zorder": 3}
         # A contour would stretch the axes to its whole mesh.
         limits = axes.dataLim.frozen()
         drawn = axes.contour(joint.x, joint.y, joint.mass, MASSES, linewidths=1.2, **line)
@@ -286,7 +301,8 @@ def _draw_joints(axes: Axes, joints: Sequence[Joint], styles: Mapping[str, Look]
         for path in drawn.get_paths():
             axes.update_datalim(path.vertices)
         if joint.draws is not None:
-            dots.append(joint.draws[:, :: -(-joint.draws.shape[1] // MOST_DOTS)])
+            every = math.ceil(joint.draws.shape[1] / MOST_DOTS)
+            dots.append(joint.draws[:, ::every])
             colours += [look["color"]] * dots[-1].shape[1]
     if dots:
         # Shuffled, so that no fit's dots lie on top of another's.

@@ -1,10 +1,11 @@
 """Figures of what `pb.compare` reports, against the limits behind its verdicts."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -13,6 +14,7 @@ from scipy import special
 
 from pp_bandits.analyse import metrics
 from pp_bandits.analyse.verdict import MAX_DISAGREEMENT, MAX_SD_FACTOR, MAX_SHIFT, MAX_TAIL_ERROR
+from pp_bandits.core.arrays import Floats
 from pp_bandits.plots.assessments import errors_over_seeds
 from pp_bandits.plots.palette import Look, arm_looks, looks, words
 from pp_bandits.plots.sheet import Panels, Sheet
@@ -20,10 +22,11 @@ from pp_bandits.plots.style import LIMIT, percent, styled
 
 MOST_ARMS = 6
 # An axis that must reach past FAR is linear up to NEAR, and logarithmic from there.
-NEAR, FAR = 1, 10
-OFF_SCALE: Any = {"marker": "$↑$", "markersize": 8, "linestyle": "none", "clip_on": False}
+NEAR = 1
+FAR = 10
+OFF_SCALE: Look = {"marker": "$↑$", "markersize": 8, "linestyle": "none", "clip_on": False}
 WHOLE = {"color": "#555555", "linestyle": "-", "marker": "D"}
-VERDICTS: Any = {
+VERDICTS: dict[str, Look] = {
     "not trusted": {"facecolor": "#F0F0F0", "linewidth": 0},
     "no verdict": {"facecolor": "none", "edgecolor": "#D5D5D5", "hatch": "///", "linewidth": 0},
 }
@@ -43,26 +46,27 @@ ERRORS = {
 }
 
 
-def _severity(report: xr.Dataset, kind: str) -> Any:
+def _severity(report: xr.Dataset, kind: str) -> xr.DataArray:
     """An error as a multiple of its limit, measured as the verdict measures it."""
     if kind != "sd_ratio":
         return abs(report[kind]) / ERRORS[kind].limits[0]
     with np.errstate(divide="ignore"):
-        return abs(np.log(report[kind])) / math.log(MAX_SD_FACTOR)
+        return abs(xr.ufuncs.log(report[kind])) / math.log(MAX_SD_FACTOR)
 
 
-def _worst(report: xr.Dataset, kind: str) -> tuple[Any, Any]:
+def _worst(report: xr.Dataset, kind: str) -> tuple[Floats, Floats]:
     """The worst parameter's error at each checkpoint, and its standard error."""
-    own = report[[kind, f"{kind}_se"]]
-    if "parameter" in own.dims:
-        own = own.isel(parameter=_severity(own, kind).fillna(0).argmax("parameter"))
-    se = own[f"{kind}_se"]
-    return abs(own[kind]).values, se.where(np.isfinite(se)).values
+    error = report[[kind, f"{kind}_se"]]
+    if "parameter" in error.dims:
+        error = error.isel(parameter=_severity(error, kind).fillna(0).argmax("parameter"))
+    se = error[f"{kind}_se"]
+    return abs(error[kind]).values, se.where(np.isfinite(se)).values
 
 
 def _by_arm(report: xr.Dataset) -> tuple[list[tuple[str, xr.Dataset, Look]], list[str]]:
     """Each arm's parameters, and the shared ones. Of many arms, the better ones go together."""
-    owners, arms = report["parameter_arm"].values, list(map(str, report["arm"].values))
+    owners = report["parameter_arm"].values
+    arms = list(map(str, report["arm"].values))
     kinds = [kind for kind in ERRORS if "parameter" in report[kind].dims]
     worst = np.max([_severity(report, k).fillna(0).max("checkpoint") for k in kinds], 0)
     ranked = [arm for arm in dict.fromkeys(owners[np.argsort(-worst)]) if arm in arms]
@@ -77,7 +81,7 @@ def _by_arm(report: xr.Dataset) -> tuple[list[tuple[str, xr.Dataset, Look]], lis
     return groups, [f"Pooled in “Other parameters”: {pooled}"] if extra else []
 
 
-def _on_scale(axes: Axes, x: Any, y: Any, look: Look, legend: dict[str, Any]) -> Any:
+def _on_scale(axes: Axes, x: Floats, y: Floats, look: Look, legend: dict[str, Artist]) -> Floats:
     """`y` with gaps where it is not finite. Those places get an arrow at the panel's top."""
     if (off := ~np.isfinite(y)).any():
         top = axes.get_xaxis_transform()
@@ -121,16 +125,20 @@ def errors(
     if "method" in report["mean_shift"].dims:
         styles = looks(report["method"].values)
         parts = wholes = [(words(m), report.sel({"method": m}), styles[m]) for m in styles]
-        verdicts, omitted = [], list[str]()
+        verdicts = []
+        omitted = list[str]()
     else:
-        (parts, omitted), wholes = _by_arm(report), [("All arms", report, WHOLE)]
+        (parts, omitted) = _by_arm(report)
+        wholes = [("All arms", report, WHOLE)]
         verdicts = report["verdict"].values.tolist()
-    sheet, legend = Sheet(ax, len(ERRORS), columns=2, height=4.4), dict[str, Any]()
-    places, keys = np.arange(report.sizes["checkpoint"]), dict[str, Any]()
+    sheet = Sheet(ax, len(ERRORS), columns=2, height=4.4)
+    legend = dict[str, Artist]()
+    places = np.arange(report.sizes["checkpoint"])
+    keys = dict[str, Artist]()
     for axes, (kind, error) in zip(sheet.panels, ERRORS.items(), strict=True):
         groups = parts if "parameter" in report[kind].dims else wholes
-        for at, (name, own, look) in enumerate(groups):
-            value, se = _worst(own, kind)
+        for at, (name, part, look) in enumerate(groups):
+            value, se = _worst(part, kind)
             beside = places + 0.4 * (at - (len(groups) - 1) / 2) / len(groups)
             value = _on_scale(axes, beside, value, look, keys)
             interval = 1.96 * se if bands else None
@@ -148,7 +156,8 @@ def errors(
     sheet.label(x="Rows seen")
     legend |= keys | {"Limit of trust": Line2D([], [], **LIMIT)}
     legend |= {v.capitalize(): Patch(**look) for v, look in VERDICTS.items() if v in verdicts}
-    about, names = "with 95% Monte Carlo intervals" * bands, [e.name for e in ERRORS.values()]
+    about = "with 95% Monte Carlo intervals" if bands else ""
+    names = [error.name for error in ERRORS.values()]
     return sheet.finish(title, setting=about, omitted=omitted, names=names, legend=legend.items())
 
 
@@ -156,7 +165,8 @@ def _draw_limits(axes: Axes, limits: tuple[float, ...]) -> None:
     """One limit is on a size, which starts from 0; two are on a ratio."""
     for limit in limits:
         axes.axhline(limit, **LIMIT)
-    low, high = min(axes.dataLim.y0, limits[0]), max(axes.dataLim.y1, limits[-1])
+    low = min(axes.dataLim.y0, limits[0])
+    high = max(axes.dataLim.y1, limits[-1])
     low = 0 if len(limits) == 1 else max(low, 0)
     if high > FAR:
         # Else one gross error would flatten the limits and every other error onto 0.
@@ -170,14 +180,16 @@ def _draw_limits(axes: Axes, limits: tuple[float, ...]) -> None:
 @styled
 def cost(report: xr.Dataset, title: str) -> Figure:
     """Each method's worst errors against its time, from `pb.compare` of a dict of fits."""
-    sheet, legend, keys = Sheet(None, 2, height=2.7), dict[str, Any](), dict[str, Any]()
+    sheet = Sheet(None, 2, height=2.7)
+    legend = dict[str, Artist]()
+    keys = dict[str, Artist]()
     sizes = np.linspace(12, 60, report.sizes["checkpoint"])
     styles = looks([*report["method"].values, "NUTS"])
     seconds = [*report["seconds"].values, report["reference_seconds"].values]
     # The worst of many errors is above 0 by chance alone, even for an exact method.
     chance = special.ndtri((1 + 0.5 ** (1 / report.sizes["parameter"])) / 2)
     # Too narrow by a factor is as bad as too wide by it.
-    excess: Any = np.maximum(report["sd_ratio"], 1 / report["sd_ratio"]) - 1
+    excess = xr.ufuncs.maximum(report["sd_ratio"], 1 / report["sd_ratio"]) - 1
     panels = {
         "mean_shift": (abs(report["mean_shift"]), MAX_SHIFT, "Worst shift, in sds"),
         "sd_ratio": (excess, MAX_SD_FACTOR - 1, "Worst excess of the larger sd"),
@@ -196,5 +208,6 @@ def cost(report: xr.Dataset, title: str) -> Figure:
     sheet.panels[1].yaxis.set_major_formatter(percent)
     sheet.label(x="Seconds for a fit, once compiled")
     legend |= keys | {"Limit of trust": Line2D([], [], **LIMIT)}
-    about, names = "one mark a checkpoint, larger for more rows", [ERRORS[k].name for k in panels]
+    about = "one mark a checkpoint, larger for more rows"
+    names = [ERRORS[k].name for k in panels]
     return sheet.finish(title, setting=about, names=names, legend=legend.items())

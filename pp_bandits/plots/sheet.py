@@ -1,23 +1,38 @@
 """A plot's panels, on a new figure or a user's axes, with its heading, letters and legend."""
 
 import itertools
+import math
 import string
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.container import Container
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-Panels = Axes | Sequence[Axes] | NDArray[Any]
+Panels = Axes | Sequence[Axes] | NDArray[np.object_]
+Legend = list[tuple[str, Artist]]
+"""Each entry's text, and what it stands beside."""
 WIDTH = 6.8
-LETTERS_AN_INCH, LINE_HEIGHT = 14, 0.17
+LETTERS_AN_INCH = 14
+LINE_HEIGHT = 0.17
 MOST_BESIDE = 16
 
 
-def literal(text: Any, width: int | None = None) -> str:
+def rows_for(count: int, columns: int) -> int:
+    return math.ceil(count / columns)
+
+
+def with_interval(label: str, bands: bool, between: str = " ") -> str:
+    """An axis label, which says what the bands are if there are any."""
+    return f"{label}{between}(95% interval)" if bands else label
+
+
+def literal(text: object, width: int | None = None) -> str:
     """Users' text, which matplotlib would read as mathematics between dollar signs."""
     lines = str(text).split("\n")
     wrapped = [textwrap.fill(line, width) for line in lines] if width else lines
@@ -40,11 +55,12 @@ class Sheet:
         width: float = WIDTH,
         **grid: Any,
     ) -> None:
-        self.is_ours, self._has_margin = ax is None, count == 1
+        self.is_ours = ax is None
+        self._has_margin = count == 1
         if ax is None:
             self._columns = columns = min(columns or count, count)
             self.figure = Figure(figsize=(width, height), layout="constrained")
-            cells = self.figure.subplots(-(-count // columns), columns, squeeze=False, **grid)
+            cells = self.figure.subplots(rows_for(count, columns), columns, squeeze=False, **grid)
             self.panels: list[Axes] = cells.ravel().tolist()
             while len(self.panels) > count:
                 self.panels.pop().remove()
@@ -60,13 +76,15 @@ class Sheet:
         bottom = left = self.panels
         if self.is_ours and len(self.panels) > 1:
             # `supxlabel` would take the legend's place.
-            bottom, left = self.panels[-self._columns :], []
+            bottom = self.panels[-self._columns :]
+            left = []
             if y:
                 self.figure.supylabel(y)
         for axes in bottom:
             axes.set_xlabel(x)
-        for axes in left if y else ():
-            axes.set_ylabel(y)
+        if y:
+            for axes in left:
+                axes.set_ylabel(y)
 
     def finish(
         self,
@@ -75,7 +93,7 @@ class Sheet:
         setting: str = "",
         omitted: Sequence[str] = (),
         names: Sequence[str] = (),
-        legend: Collection[tuple[Any, Any]] = (),
+        legend: Collection[tuple[str, Artist | Container]] = (),
         legend_title: str | None = None,
     ) -> Figure:
         """`setting` goes under the title, `names` over the panels; `legend` is (text, handle).
@@ -109,7 +127,9 @@ class Sheet:
             self._legend(legend, legend_title)
         return self.figure
 
-    def _legend(self, entries: Collection[tuple[Any, Any]], title: str | None) -> None:
+    def _legend(
+        self, entries: Collection[tuple[str, Artist | Container]], title: str | None
+    ) -> None:
         texts = [literal(text, 28) for text, _ in entries]
         handles = [handle for _, handle in entries]
         lines = [line for text in texts for line in text.split("\n")]
@@ -117,15 +137,17 @@ class Sheet:
             # Inside a panel, an entry without a frame could pass for data.
             self.panels[0].legend(handles, texts, title=title, title_fontsize="small", frameon=True)
         elif self._has_margin and len(lines) <= MOST_BESIDE:
-            beside: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
-            self.panels[0].legend(handles, texts, title=title, **beside)
+            self.panels[0].legend(
+                handles, texts, title=title, loc="center left", bbox_to_anchor=(1, 0.5)
+            )
         else:
             room = LETTERS_AN_INCH * self.figure.get_figwidth()
             fits_a_row = sum(len(line) + 7 for line in lines) <= room
             columns = len(texts) if fits_a_row else int(room // (max(map(len, lines)) + 7))
-            below: Any = {"loc": "outside lower center", "ncols": columns, "title": title}
-            self.figure.legend(handles, texts, **below)
-            self._lengthen(-(-len(lines) // columns) + 1)
+            self.figure.legend(
+                handles, texts, loc="outside lower center", ncols=columns, title=title
+            )
+            self._lengthen(rows_for(len(lines), columns) + 1)
 
     def _lengthen(self, lines: int) -> None:
         self.figure.set_figheight(self.figure.get_figheight() + LINE_HEIGHT * lines)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from matplotlib.artist import Artist
+from matplotlib.container import Container
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
 from pp_bandits.analyse.marginals import Marginals
+from pp_bandits.core.arrays import Floats
 from pp_bandits.envs.dose import LEVELS
 from pp_bandits.plots.arviz_layer import draw_densities
 from pp_bandits.plots.curves import draw_differences, setting
@@ -29,16 +31,19 @@ ESTIMATORS = {
 @styled
 def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float]) -> Figure:
     """A panel for each arm and checkpoint, each with its own height, so that all are legible."""
-    found, pulls = Marginals(fit), fit.children["diagnostics"].dataset["pulls"].values
-    counts, look = found.checkpoints, unmarked(looks(["thompson"])["thompson"])
+    marginals = Marginals(fit)
+    pulls = fit.children["diagnostics"].dataset["pulls"].values
+    counts = marginals.checkpoints
+    look = unmarked(looks(["thompson"])["thompson"])
     shape = len(arms), len(counts)
     sheet = Sheet(None, math.prod(shape), columns=len(counts), height=0.3 + 1.45 * len(arms))
-    each_arm = [found.parameters[arm] for arm in arms]
-    curves = np.array([[found.of(name, n).curve() for n in counts] for name in each_arm])
+    each_arm = [marginals.parameters[arm] for arm in arms]
+    curves = np.array([[marginals.of(name, n).curve() for n in counts] for name in each_arm])
     draw_densities(sheet.panels, np.concatenate(curves), look, floors=0)
     names = []
     for axes, (row, column) in zip(sheet.panels, np.ndindex(shape), strict=True):
-        arm, times = arms[row], pulls[column, arms[row]]
+        arm = arms[row]
+        times = pulls[column, arms[row]]
         truth = axes.axvline(means[arm], color="black", linestyle=":", linewidth=1)
         low, high = np.quantile(np.append(curves[row, :, 0], means[arm]), [0, 1])
         margin = (high - low) / 20
@@ -58,14 +63,13 @@ def beta_posteriors(fit: xr.DataTree, arms: Sequence[int], means: Sequence[float
 
 
 @styled
-def calibration(
-    x: NDArray[Any], right: NDArray[Any], chances: Mapping[str, NDArray[Any]], title: str
-) -> Figure:
+def calibration(x: Floats, right: Floats, chances: Mapping[str, Floats], title: str) -> Figure:
     """How often each dose is right, and what models say, from patients needing least to most."""
     score = x @ np.linalg.lstsq(x.astype(float), right.argmax(0))[0]
     bins = np.array_split(np.argsort(score), 20)
     percentile = (np.arange(len(bins)) + 0.5) * 100 / len(bins)
-    sheet, legend = Sheet(None, 3, height=2.5, sharey=True), dict[str, Any]()
+    sheet = Sheet(None, 3, height=2.5, sharey=True)
+    legend = dict[str, Artist | Container]()
     styles = looks(f"{name} model" for name in chances)
     for arm, axes in enumerate(sheet.panels):
         share = np.array([right[arm, rows].mean() for rows in bins])
@@ -109,21 +113,27 @@ def headline(
     """Regret against the prior's width, beside some posteriors of an arm with no success."""
     sheet = Sheet(None, 2, height=2.8)
     left, right = sheet.panels
-    scales, legend = regret["prior_sd"].values, {}
+    scales = regret["prior_sd"].values
+    legend = {}
     for name, look in looks(regret["policy"].values).items():
-        own = regret.sel(policy=name)
-        half = own["upper"] - own["mean"]
-        legend[words(name)] = left.errorbar(scales, own["mean"], half, elinewidth=0.8, **look)[0]
+        of_policy = regret.sel(policy=name)
+        half = of_policy["upper"] - of_policy["mean"]
+        legend[words(name)] = left.errorbar(
+            scales, of_policy["mean"], half, elinewidth=0.8, **look
+        )[0]
     left.set(xscale="log", xlabel="Prior sd of each arm's logit", ylim=(0, None))
     left.set(ylabel="Regret (95% interval)", xticks=scales, xticklabels=list(map(given, scales)))
     left.minorticks_off()
     for name, look in looks(fits).items():
-        found = Marginals(fits[name])
-        curve = found.of(found.parameters[0], found.checkpoints[-1]).curve()
+        marginals = Marginals(fits[name])
+        curve = marginals.of(marginals.parameters[0], marginals.checkpoints[-1]).curve()
         draw_densities([right], [curve], unmarked(look), floors=0)
     legend["The best arm's logit"] = right.axvline(best, color="black", linestyle=":", linewidth=1)
     right.set(xlabel="The arm's logit", ylabel="Density", ylim=(0, None), xlim=(-16, 4))
-    names = ["Thompson with each posterior", f"No success in {found.checkpoints[-1]}, prior sd 5"]
+    names = [
+        "Thompson with each posterior",
+        f"No success in {marginals.checkpoints[-1]}, prior sd 5",
+    ]
     title = "With rare rewards, Laplace goes on trying bad arms"
     return sheet.finish(title, setting=about, names=names, legend=legend.items())
 
@@ -133,7 +143,8 @@ def estimates(result: xr.Dataset, title: str) -> Figure:
     """Each estimate of `pb.replay`, with its interval."""
     rows = result[["value", "lower", "upper"]].to_dataframe()
     # Not every estimator suits every policy, but a policy with no estimate keeps a row.
-    known, policy = rows["value"].notna(), rows.index.get_level_values("policy")
+    known = rows["value"].notna()
+    policy = rows.index.get_level_values("policy")
     rows = rows[known | ~(policy.isin(policy[known]) | policy.duplicated())]
     styles = looks(result["policy"].values)
     labels = [f"{words(name)} ({ESTIMATORS[estimator]})" for name, estimator in rows.index]
@@ -143,18 +154,21 @@ def estimates(result: xr.Dataset, title: str) -> Figure:
 
 
 @styled
-def arm_values(found: xr.Dataset, title: str) -> Figure:
+def arm_values(estimate: xr.Dataset, title: str) -> Figure:
     """Each arm's value from `pb.estimate`, with its interval."""
-    styles = arm_looks(found["arm"].values)
-    pulls = zip(styles, found["pulls"].values, strict=True)
+    styles = arm_looks(estimate["arm"].values)
+    pulls = zip(styles, estimate["pulls"].values, strict=True)
     labels = [f"{arm} ({counted(n, 'pull')})" for arm, n in pulls]
-    sheet = _intervals(found, labels, [look["color"] for look in styles.values()])
+    sheet = _intervals(estimate, labels, [look["color"] for look in styles.values()])
     sheet.label(x="Mean reward (95% interval, valid at any stopping time)", y="Arm")
     return sheet.finish(title)
 
 
-def _intervals(rows: Any, labels: Sequence[str], colours: Sequence[str]) -> Sheet:
-    sheet, places = Sheet(None, height=0.9 + 0.25 * len(labels)), -np.arange(len(labels))
+def _intervals(
+    rows: pd.DataFrame | xr.Dataset, labels: Sequence[str], colours: Sequence[str]
+) -> Sheet:
+    sheet = Sheet(None, height=0.9 + 0.25 * len(labels))
+    places = -np.arange(len(labels))
     (axes,) = sheet.panels
     axes.hlines(places, rows["lower"], rows["upper"], colours, linewidth=2)
     axes.scatter(rows["value"], places, 24, colours, edgecolors="black", linewidths=0.5, zorder=3)

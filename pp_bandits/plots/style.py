@@ -11,9 +11,10 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from pp_bandits.io.files import PathLike, atomic
+from pp_bandits.plots.palette import Look
 
 P = ParamSpec("P")
-LIMIT: Any = {"color": "black", "linewidth": 0.9}
+LIMIT: Look = {"color": "black", "linewidth": 0.9}
 _OTHER_SCRIPTS = ("Noto Serif CJK SC", "Noto Sans CJK SC", "Arial Unicode MS", "Microsoft YaHei")
 
 
@@ -43,7 +44,7 @@ def _settings() -> Any:
     }
 
 
-def percent(share: float, _: Any) -> str:
+def percent(share: float, _position: int | None) -> str:
     return f"{100 * share:.4g}%"
 
 

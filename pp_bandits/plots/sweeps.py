@@ -1,7 +1,6 @@
 """A metric against a swept value."""
 
 import math
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,12 +8,14 @@ from matplotlib.figure import Figure
 
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
+from pp_bandits.core.arrays import Numbers
 from pp_bandits.plots.digits import distinct
 from pp_bandits.plots.palette import looks, words
-from pp_bandits.plots.sheet import Panels, Sheet, literal
+from pp_bandits.plots.sheet import Panels, Sheet, literal, rows_for, with_interval
 from pp_bandits.plots.style import styled
 
-MOST_PANELS, MOST_TICKS = 24, 8
+MOST_PANELS = 24
+MOST_TICKS = 8
 
 
 @styled
@@ -44,7 +45,8 @@ def sweep(
         The figure.
     """
     if "regret" in metric:
-        metric, label = metrics.regret(metric), label or "Final regret"
+        metric = metrics.regret(metric)
+        label = label or "Final regret"
     if not {"mean", "lower", "upper"} <= set(metric):
         raise ValueError(
             "plots.sweep takes the runs of pb.sweep, or a result of pb.metrics on them"
@@ -65,15 +67,17 @@ def sweep(
     scale = _scale(values) if numeric else None
     places = values if scale else np.arange(len(values))
     columns = 2 if count == 4 else 3
-    height = 3.2 if count == 1 else 0.4 + 2.1 * -(-count // columns)
+    height = 3.2 if count == 1 else 0.4 + 2.1 * rows_for(count, columns)
     sheet = Sheet(ax, count, columns=columns, height=height, sharey=True)
-    styles, names = looks(metric["policy"].values), []
+    styles = looks(metric["policy"].values)
+    names = []
     for axes, index in zip(sheet.panels, np.ndindex(*shape), strict=True):
-        point, legend = metric.isel(dict(zip(others, index, strict=True))), []
+        point = metric.isel(dict(zip(others, index, strict=True)))
+        legend = []
         for at, (name, look) in enumerate(styles.items()):
-            own = point.isel(policy=at)
-            errors = (own["mean"] - own["lower"], own["upper"] - own["mean"]) if bands else None
-            drawn = axes.errorbar(places, own["mean"], errors, capsize=2, elinewidth=0.8, **look)
+            line = point.isel(policy=at)
+            errors = (line["mean"] - line["lower"], line["upper"] - line["mean"]) if bands else None
+            drawn = axes.errorbar(places, line["mean"], errors, capsize=2, elinewidth=0.8, **look)
             legend.append((words(name), drawn[0]))
         axes.set_xscale(scale or "linear")
         if len(values) <= MOST_TICKS or not numeric:
@@ -81,11 +85,11 @@ def sweep(
             axes.set_xticks(places, texts)
             axes.minorticks_off()
         names.append(", ".join(f"{dim} = {point[dim].item()}" for dim in others))
-    sheet.label(x=literal(along), y=literal(label or "Mean") + " (95% interval)" * bands)
+    sheet.label(x=literal(along), y=with_interval(literal(label or "Mean"), bands))
     return sheet.finish(title, names=names, legend=legend)
 
 
-def _scale(values: Any) -> str | None:
+def _scale(values: Numbers) -> str | None:
     """The scale for these ascending values; None to space them evenly, where ticks would touch."""
     is_log = values[0] > 0 and values[-1] > 3 * np.median(values) > 6 * values[0]
     gaps = np.diff(np.log(values) if is_log else values)

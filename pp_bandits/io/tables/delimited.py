@@ -15,7 +15,8 @@ from pp_bandits.io.tables import grid
 from pp_bandits.io.tables.grid import note
 
 SEPARATORS = ("\t", ";", "|", ",", " ")
-CHUNK_CELLS, ALWAYS_KEPT = 300_000, 50
+CHUNK_CELLS = 300_000
+ALWAYS_KEPT = 50
 Rows = Iterator[tuple[int, Sequence[str]]]
 
 
@@ -57,7 +58,8 @@ def _regularity(lines: list[str], separator: str) -> float:
 
 def _narrowed(rows: Rows, used: Sequence[str]) -> Rows:
     """The first columns stay, to settle a decimal mark, and so does any cell past the header's."""
-    top, names = list(itertools.islice(rows, grid.TOP_ROWS)), set(map(grid.key, used))
+    top = list(itertools.islice(rows, grid.TOP_ROWS))
+    names = set(map(grid.key, used))
     rows = itertools.chain(top, rows)
     header = next((row for _, row in top if names <= set(map(grid.key, row))), ())
     # Longer rows may start with row names, which only their full width shows.
@@ -69,9 +71,12 @@ def _narrowed(rows: Rows, used: Sequence[str]) -> Rows:
 
 
 def _frame(rows: Rows) -> pd.DataFrame:
-    chunks, n_rows, width = [], 0, grid.MAX_COLUMNS
+    chunks = []
+    n_rows = 0
+    width = grid.MAX_COLUMNS
     while chunk := dict(itertools.islice(rows, CHUNK_CELLS // width)):
-        n_rows, width = n_rows + len(chunk), max(map(len, chunk.values()))
+        n_rows = n_rows + len(chunk)
+        width = max(map(len, chunk.values()))
         grid.check_size(n_rows, width)
         texts = itertools.zip_longest(*chunk.values())
         columns = (pyarrow.array(each, "large_string") for each in texts)
@@ -89,7 +94,9 @@ def _rows(file: Iterable[str], separator: str, name: str) -> Rows:
             lines.append(line)
             yield line
 
-    start, long_rows, doubtful = 1, [], []
+    start = 1
+    long_rows = []
+    doubtful = []
     try:
         for row in split(recorded(), separator):
             if len(lines) > 1:

@@ -1,15 +1,15 @@
 """How a table's columns became features, kept so that other rows can become the same ones."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
+from pp_bandits.core.arrays import Floats
 from pp_bandits.io.tables.grid import key, note
 from pp_bandits.io.tables.table import Table
 
@@ -54,21 +54,26 @@ class Column:
         gaps = np.isnan(raw)
         if feature.level is None:
             return (raw - feature.centre) / feature.scale
-        found = (gaps if feature.level == GAP else raw == feature.level) - feature.centre
+        indicator = gaps if feature.level == GAP else raw == feature.level
+        centred = indicator - feature.centre
         # Where the table had no gaps, one counts as the average row.
-        return found if self._has_gap_feature else np.where(gaps, 0, found)
+        return centred if self._has_gap_feature else np.where(gaps, 0, centred)
 
-    def decode(self, features: dict[str, Any], n_rows: int) -> NDArray[Any]:
+    def decode(
+        self, features: Mapping[str, Floats], n_rows: int
+    ) -> NDArray[np.floating | np.object_]:
         """The cells that gave these features. Where no indicator is set, it is the first level."""
         default = self.fill if self.levels is None else next(iter(self.levels), None)
         cells = np.full(n_rows, default, object if self.levels is not None else float)
-        for each in self.features:
-            values = features[each.name]
-            if each.level is None:
-                return values * np.float64(each.scale) + each.centre
-            is_gap = each.level == GAP or self.levels is None
-            level = None if is_gap else (self.levels or [])[each.level]
-            cells[values + each.centre > 0.999] = level
+        for feature in self.features:
+            values = features[feature.name]
+            if feature.level is None:
+                return values * np.float64(feature.scale) + feature.centre
+            is_set = values + feature.centre > 0.999
+            if feature.level == GAP or self.levels is None:
+                cells[is_set] = None
+            else:
+                cells[is_set] = self.levels[feature.level]
         return cells
 
     @property
@@ -89,22 +94,27 @@ class Encoding:
 
     @property
     def features(self) -> list[Feature]:
-        own = [f for each in self.columns for f in each.features]
-        return [Feature("intercept", None)] * self.has_intercept + own
+        intercept = [Feature("intercept", level=None)] if self.has_intercept else []
+        return intercept + [feature for column in self.columns for feature in column.features]
 
     @property
     def names(self) -> list[str]:
         return [each.name for each in self.features]
+
+    @property
+    def _varying_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.features]
 
     def __str__(self) -> str:
         return json.dumps(asdict(self)["columns"])
 
     @classmethod
     def parse(cls, text: str) -> "Encoding":
-        def column(features: list[Any], **rest: Any) -> Column:
-            return Column(features=[Feature(**each) for each in features], **rest)
-
-        return cls([column(**each) for each in json.loads(text)])
+        columns = []
+        for stored in json.loads(text):
+            features = [Feature(**feature) for feature in stored.pop("features")]
+            columns.append(Column(features=features, **stored))
+        return cls(columns)
 
     def among(self, names: list[str]) -> "Encoding | None":
         """For a log cut down to these features, if they are those of whole columns."""
@@ -123,15 +133,15 @@ class Encoding:
 
     def _fills(self, x: NDArray[np.float64]) -> Iterator[tuple[NDArray[np.float64], np.float64]]:
         """Each feature that is a number, and what stands in its gaps."""
-        pairs = ((column, each) for column in self.columns for each in column.features)
-        for values, (column, each) in zip(x.T[int(self.has_intercept) :], pairs, strict=True):
-            usual = ((column.fill or 0) - each.centre) / each.scale
-            if each.level is None:
+        pairs = ((column, feature) for column in self.columns for feature in column.features)
+        for values, (column, feature) in zip(x.T[int(self.has_intercept) :], pairs, strict=True):
+            usual = ((column.fill or 0) - feature.centre) / feature.scale
+            if feature.level is None:
                 yield values, np.nextafter(usual, 0) if usual else np.float64(-0.0)
 
     def of_table(self, table: Table) -> NDArray[np.float64]:
         x = [np.ones((len(table.cells), int(self.has_intercept)))]
-        for column in filter(lambda each: each.features, self.columns):
+        for column in self._varying_columns:
             raw = column.read(table)
             if (gaps := np.isnan(raw).sum()) and not column._has_gap_feature:
                 typical = "its average" if column.fill is None else f"{column.fill:g}"
@@ -143,16 +153,19 @@ class Encoding:
         # A table leaves out empty rows, but here each is a row of gaps.
         return self.filled(self.of_table(Table(frame.assign(**{"(row)": 0}), (), None)))
 
-    def of_features(self, x: NDArray[Any], source: "Encoding") -> NDArray[Any]:
+    def of_features(self, x: Floats, source: "Encoding") -> Floats:
         """Features that another encoding made, as this one would have."""
-        if source == self or not len(x):
-            return x if source == self else np.zeros((0, len(self.names)))
+        if source == self:
+            return x
+        if not len(x):
+            return np.zeros((0, len(self.names)))
         x = x.astype(np.float64)
         for values, fill in source._fills(x):
             values[values.view(np.int64) == fill.view(np.int64)] = np.nan
-        features, cells = dict(zip(source.names, x.T, strict=True)), {}
+        features = dict(zip(source.names, x.T, strict=True))
+        cells = {}
         known = {key(each.name): each for each in source.columns}
-        for column in filter(lambda each: each.features, self.columns):
+        for column in self._varying_columns:
             if (other := known.get(key(column.name))) is None:
                 raise ValueError(f"the log was read without the feature column {column.name!r}")
             raw = other.decode(features, len(x))

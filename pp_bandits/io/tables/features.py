@@ -3,26 +3,32 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from pp_bandits.core import validate
+from pp_bandits.core.arrays import Floats
 from pp_bandits.io.tables.encoding import GAP, Column, Encoding, Feature
 from pp_bandits.io.tables.grid import note
 from pp_bandits.io.tables.header import is_index
 from pp_bandits.io.tables.table import Table
 
-MAX_CATEGORIES, MAX_FEATURES, MAX_CELLS = 100, 500, 2 * 10**8
+MAX_CATEGORIES = 100
+MAX_FEATURES = 500
+MAX_CELLS = 2 * 10**8
 ID_ROWS = 20
 _DROP = "leave it out with drop="
 
 
-def encode(table: Table, columns: Sequence[str], declared: bool) -> tuple[NDArray[Any], Encoding]:
+def encode(
+    table: Table, columns: Sequence[str], declared: bool
+) -> tuple[NDArray[np.float64], Encoding]:
     """Columns that the user `declared` as features, or as categories, are never taken for IDs."""
-    n_rows, found, names = len(table.cells), [], {"intercept"}
+    n_rows = len(table.cells)
+    encoded = []
+    names = {"intercept"}
     for name in columns:
         if name in table.categorical:
             column, raw = _from_categories(table, name, declared=True)
@@ -42,22 +48,23 @@ def encode(table: Table, columns: Sequence[str], declared: bool) -> tuple[NDArra
                 f"{MAX_CELLS:,} cells; choose fewer with features= or drop="
             )
         features = [_standardised(each, column.encode(raw, each), column.fill) for each in features]
-        found.append((replace(column, features=features), raw))
-    used = {column.name for column, _ in found if column.features}
+        encoded.append((replace(column, features=features), raw))
+    used = {column.name for column, _ in encoded if column.features}
     if constant := [name for name in columns if name not in used]:
         note(f"left out as constant or an index: {validate.listing(constant)}")
     x = np.ones((n_rows, len(names)))
-    parts = (column.encode(raw, each) for column, raw in found for each in column.features)
+    parts = (column.encode(raw, each) for column, raw in encoded for each in column.features)
     for at, values in enumerate(parts, 1):
         x[:, at] = values
-    return x, Encoding([column for column, _ in found])
+    return x, Encoding([column for column, _ in encoded])
 
 
-def _standardised(feature: Feature, values: NDArray[Any], fill: float | None) -> Feature:
+def _standardised(feature: Feature, values: Floats, fill: float | None) -> Feature:
     """Centred, and scaled to sd 1 unless the values are an indicator's."""
     values = np.nan_to_num(values, nan=fill or 0)
     is_indicator = np.isin(values, (0, 1)).all()
-    centre, scale = float(values.mean()), 1.0 if is_indicator else float(values.std())
+    centre = float(values.mean())
+    scale = 1.0 if is_indicator else float(values.std())
     reach = float(np.abs(values - centre).max()) / scale
     return replace(feature, centre=centre, scale=scale, reach=reach)
 
@@ -69,7 +76,8 @@ def _is_index(table: Table, column: str) -> bool:
 
 def _is_constant(values: pd.Series) -> bool:
     """But for rounding, in float64; or in float32, if they are fractions that it wrote."""
-    span, size = values.max() - values.min(), values.abs().max()
+    span = values.max() - values.min()
+    size = values.abs().max()
     if not span > 1e-13 * size:
         return True
     if span > 4e-7 * size or (values % 1 == 0).sum() == values.count():
@@ -84,7 +92,8 @@ def _from_numbers(table: Table, name: str, declared: bool) -> tuple[Column, NDAr
         counts_rows = values.max() - values.min() < 1.1 * len(values)
         if counts_rows or re.search(r"(?i:(^|[\W_])id$)|[a-z]I[dD]$", name):
             raise _identifier(name)
-    gaps, features = len(values) - values.count(), []
+    gaps = len(values) - values.count()
+    features = []
     fill = float(values.median()) if values.count() else None
     if fill is not None and gaps:
         note(f"filled {gaps:,} gaps in {name!r} with its median, {fill:g}")

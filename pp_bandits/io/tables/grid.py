@@ -7,15 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
-MAX_BYTES, MAX_WORKBOOK_BYTES = 2 * 10**9, 10**8
-MAX_ROWS, MAX_COLUMNS = 5_000_000, 2000
-SAMPLE_LINES, TOP_ROWS = 200, 50
+MAX_BYTES = 2 * 10**9
+MAX_WORKBOOK_BYTES = 10**8
+MAX_ROWS = 5_000_000
+MAX_COLUMNS = 2000
+SAMPLE_LINES = 200
+TOP_ROWS = 50
 TEXT = "string[pyarrow]"
 note = logging.getLogger("pp_bandits").warning
 """Tells the user what was changed or left out while reading."""
@@ -35,17 +37,17 @@ class Grid:
     lines: list[str] = field(default_factory=list)
 
 
-def spelling(text: Any) -> str:
+def spelling(text: object) -> str:
     """A name as it looks on the page."""
     return " ".join(unicodedata.normalize("NFC", str(text)).split())
 
 
-def key(text: Any) -> str:
+def key(text: object) -> str:
     """What two spellings of one name share."""
     return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split()).rstrip(".")
 
 
-def from_frame(frame: pd.DataFrame, lines: Any = None) -> Grid:
+def from_frame(frame: pd.DataFrame, lines: pd.Index | None = None) -> Grid:
     """The values of a frame, whose rows are on the given lines or else are counted from 1."""
     check_size(*frame.shape)
     index = pd.RangeIndex(1, len(frame) + 1) if lines is None else lines
@@ -57,12 +59,13 @@ def from_frame(frame: pd.DataFrame, lines: Any = None) -> Grid:
     return Grid(cells[filled], typed[filled])
 
 
-def padded(rows: Iterable[Sequence[Any]]) -> pd.DataFrame:
+def padded(rows: Iterable[Sequence[object]]) -> pd.DataFrame:
     """Rows of any lengths as a frame."""
     return pd.DataFrame(dict(enumerate(itertools.zip_longest(*rows))), dtype=object)
 
 
-def _typed(column: pd.Series) -> Any:
+def _typed(column: pd.Series) -> bool | list[bool]:
+    """Whether its cells were held as numbers: one answer for all, or one for each."""
     if isinstance(column.dtype, pd.StringDtype) or column.dtype.kind in "iuf":
         return column.dtype.kind in "iuf"
     return [isinstance(value, Number) for value in column]

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,9 +11,12 @@ from pp_bandits.io.tables.grid import SAMPLE_LINES, TEXT, TOP_ROWS, Grid, key, n
 from pp_bandits.io.tables.numbers import GAPS, looks_numeric
 
 
-def split(found: Grid, wanted: Sequence[str], header: bool | None, name: str) -> tuple[Any, Any]:
+def split(
+    table: Grid, wanted: Sequence[str], header: bool | None, name: str
+) -> tuple[list[str] | None, pd.DataFrame]:
     """The column names, or None if there are none, and the rows of data."""
-    cells, top = found.cells, found.cells.head(SAMPLE_LINES)
+    cells = table.cells
+    top = table.cells.head(SAMPLE_LINES)
     first = None if header is False else row_naming(top, wanted)
     if first is not None:
         header = True
@@ -32,10 +34,12 @@ def split(found: Grid, wanted: Sequence[str], header: bool | None, name: str) ->
     if not header:
         note(f"{name} has no header, so its columns are numbered from 1 (see Format(header=))")
         return None, cells.iloc[first:]
-    names, rows = cells.iloc[first].tolist(), cells.iloc[first + 1 :]
-    if _has_row_names(found, cells.index[first], rows):
+    names = cells.iloc[first].tolist()
+    rows = cells.iloc[first + 1 :]
+    if _has_row_names(table, cells.index[first], rows):
         note(f"left out the first cell of each row of {name}: the header has no name for it")
-        names, rows = names[:-1], rows.iloc[:, 1:]
+        names = names[:-1]
+        rows = rows.iloc[:, 1:]
     if (beyond := (rows.iloc[:, np.flatnonzero(names)[-1] + 1 :] != "").any(axis=1)).any():
         raise ValueError(
             f"line {beyond.idxmax()} of {name} has more cells than the header; name every "
@@ -85,13 +89,13 @@ def _is_data(row: pd.Series, below: pd.DataFrame) -> bool:
     return any((below[i] == c).any() or (number[i] and _holds_numbers(below[i])) for i, c in filled)
 
 
-def _has_row_names(found: Grid, header_line: int, rows: pd.DataFrame) -> bool:
+def _has_row_names(table: Grid, header_line: int, rows: pd.DataFrame) -> bool:
     """R's write.table starts each row with a name, and gives that column no cell in the header."""
-    lines = [line for line in found.lines[header_line - 1 :] if line.strip(f"{found.separator} \n")]
+    lines = [line for line in table.lines[header_line - 1 :] if line.strip(f"{table.separator} \n")]
     if len(lines) < 2:
         return False
-    names, *widths = map(len, delimited.split(lines, found.separator))
+    names, *widths = map(len, delimited.split(lines, table.separator))
     if set(widths) != {names + 1} or rows.shape[1] != names + 1 or not is_index(rows[0]):
         return False
     # Between commas, the extra cell may be half of a number such as 1,5.
-    return found.separator != "," or all(line.startswith('"') for line in lines[1:])
+    return table.separator != "," or all(line.startswith('"') for line in lines[1:])

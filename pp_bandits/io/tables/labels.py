@@ -1,7 +1,6 @@
 """Decide which spellings in a column are one label."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -17,23 +16,27 @@ Groups = dict[str, list[str]]
 
 def group(cells: Iterable[str], values: Mapping[str, float], exact: bool) -> Groups:
     """Sorted labels, each named after its first cell. `values` holds all cells' numbers or none."""
-    found: dict[Any, list[str]] = {}
+    alike: dict[tuple[float | str, str], list[str]] = {}
     for cell in cells:
         loose = values[cell] if values else key(cell)
-        found.setdefault((loose, spelling(cell) if exact else ""), []).append(cell)
+        alike.setdefault((loose, spelling(cell) if exact else ""), []).append(cell)
 
     def name(cell: str) -> str:
         plain = values and not exact and not set(cell) & set("%$€£")
         return repr(values[cell]).removesuffix(".0") if plain else spelling(cell)
 
-    return {name(same[0]): same for _, same in sorted(found.items())}
+    return {name(same[0]): same for _, same in sorted(alike.items())}
 
 
-def match(cells: pd.Series, names: Sequence[str], values: Callable[[pd.Series], Any]) -> Groups:
+def match(
+    cells: pd.Series, names: Sequence[str], values: Callable[[pd.Series], Mapping[str, float]]
+) -> Groups:
     """Give each cell to the name spelt alike, or else to the only one of its key or number."""
     groups: Groups = {name: [] for name in names}
 
-    def assign(left: Iterable[str], of_cell: Callable[[str], Any], of_names: Any) -> list[str]:
+    def assign(
+        left: Iterable[str], of_cell: Callable[[str], Hashable], of_names: Iterable[Hashable]
+    ) -> list[str]:
         only = pd.Series(names, of_names)
         owner = only[~only.index.duplicated(keep=False) & only.index.notna()].to_dict()
         unmatched: list[str] = []
@@ -41,7 +44,8 @@ def match(cells: pd.Series, names: Sequence[str], values: Callable[[pd.Series], 
             groups.get(owner.get(of_cell(cell)), unmatched).append(cell)
         return unmatched
 
-    left = assign(assign(cells.unique(), spelling, names), key, [key(name) for name in names])
+    left = assign(cells.unique(), spelling, names)
+    left = assign(left, key, [key(name) for name in names])
     if left:
         value = values(cells[cells.isin(left)]).get
         for mark in ".,":

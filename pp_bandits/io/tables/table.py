@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -51,34 +52,47 @@ class Table:
     def __init__(
         self, source: Source, wanted: Sequence[str], format: Format | None, used: Sequence[str] = ()
     ) -> None:
-        self.format, self.name = format or Format(), "the table"
+        self.format = format or Format()
+        self.name = "the table"
         self.categorical: set[str] = set()
         """Columns declared to be categories, in which each spelling is a value of its own."""
         if not isinstance(source, pd.DataFrame):
             path = existing_file(source)
-            self.name, suffix = path.name, path.suffix.lower()
-            if suffix in (".xls", ".ods", ".numbers", ".gz", ".zip"):
-                raise ValueError(f"{self.name}: {suffix} is not read; use CSV, Parquet or .xlsx")
-            if suffix in (".parquet", ".pq"):
-                source = grid.read_parquet(path)
-            elif suffix in (".xlsx", ".xlsm"):
-                found = workbook.read(path, self.format.sheet, wanted)
-            else:
-                by_position = any(name.lstrip("-").isdigit() for name in used)
-                used = () if by_position or self.format.header is False else used
-                found = delimited.read(path, self.format.encoding, self.format.separator, used)
+            self.name = path.name
+            source = self._read(path, wanted, used)
         names: list[str] | None = None
         if isinstance(source, pd.DataFrame):
-            found = grid.from_frame(source)
-            names, cells = [str(name) for name in source.columns], found.cells
-        elif len(cells := found.cells):
-            names, cells = header.split(found, wanted, self.format.header, self.name)
+            content = grid.from_frame(source)
+            names = [str(name) for name in source.columns]
+            cells = content.cells
+        else:
+            content = source
+            cells = content.cells
+            if len(cells):
+                names, cells = header.split(content, wanted, self.format.header, self.name)
         if not len(cells):
             raise ValueError(f"{self.name} has no rows of data")
-        self.has_header, self._separator = names is not None, found.separator
+        self.has_header = names is not None
+        self._separator = content.separator
         kept = self._columns(names or [""] * cells.shape[1], cells)
         self.cells = cells[list(kept)].rename(columns=kept)
-        self._typed = found.typed[list(kept)].rename(columns=kept)
+        self._typed = content.typed[list(kept)].rename(columns=kept)
+
+    def _read(
+        self, path: Path, wanted: Sequence[str], used: Sequence[str]
+    ) -> pd.DataFrame | grid.Grid:
+        """A frame if the file names its columns, or else a grid whose header is yet to be found."""
+        suffix = path.suffix.lower()
+        if suffix in (".xls", ".ods", ".numbers", ".gz", ".zip"):
+            raise ValueError(f"{self.name}: {suffix} is not read; use CSV, Parquet or .xlsx")
+        if suffix in (".parquet", ".pq"):
+            return grid.read_parquet(path)
+        if suffix in (".xlsx", ".xlsm"):
+            return workbook.read(path, self.format.sheet, wanted)
+        by_position = any(name.lstrip("-").isdigit() for name in used)
+        if by_position or self.format.header is False:
+            used = ()  # Leaving columns out would renumber the rest.
+        return delimited.read(path, self.format.encoding, self.format.separator, used)
 
     def _columns(self, names: list[str], cells: pd.DataFrame) -> dict[int, str]:
         """The name of each column that is not empty."""
@@ -165,10 +179,11 @@ class Table:
         Spellings that differ in case, spacing or a final full stop, or are the same number, are
         one value unless the column was declared categorical. `apart` says how to prevent that.
         """
-        cells, exact = self.text(column), column in self.categorical
+        cells = self.text(column)
+        exact = column in self.categorical
         filled = cells[cells != ""] if exact else cells[~self.is_gap(column)]
         commonest_first = filled.value_counts().index
-        groups: Any = commonest_first
+        groups = commonest_first  # Far too many are refused without the work of grouping them.
         if len(commonest_first) <= 10 * most:
             groups = labels.group(commonest_first, self._values(column, filled, exact), exact)
         if len(groups) > most:
@@ -211,7 +226,8 @@ class Table:
     def _decimal(self, column: str, cells: pd.Series) -> str:
         if self.format.decimal:
             return self.format.decimal
-        point, comma = numbers.fits(cells, "."), numbers.fits(cells, ",")
+        point = numbers.fits(cells, ".")
+        comma = numbers.fits(cells, ",")
         if point.sum() != comma.sum():
             return "." if point.sum() > comma.sum() else ","
         # Both marks fit as many cells, as they do 1.234 or 1,234.
@@ -233,10 +249,11 @@ class Table:
     @functools.cached_property
     def _marks_in_use(self) -> list[str]:
         """The decimal marks that some column of text settles beyond doubt."""
-        found: set[str] = set()
+        marks: set[str] = set()
         for column, cells in self.cells.head(1000).items():
             gap = cells.str.lower().isin(numbers.NUMBER_GAPS)
             written = cells[~gap & ~self._typed[column].loc[cells.index]]
             fitting = [mark for mark in ".," if numbers.fits(written, mark).all()]
-            found.update(fitting if len(fitting) == 1 else ())
-        return sorted(found)
+            if len(fitting) == 1:
+                marks.update(fitting)
+        return sorted(marks)

@@ -2,10 +2,10 @@
 
 import math
 import re
-from typing import Any
 
 import numpy as np
 
+from pp_bandits.core.arrays import Floats
 from pp_bandits.io.tables.table import Table
 
 _SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|average|avg|mean|overall|all)\W*")
@@ -28,7 +28,9 @@ def refuse(table: Table, column: str) -> None:
         )
 
 
-def refuse_among_rewards(table: Table, columns: list[str], values: Any, *, declared: bool) -> None:
+def refuse_among_rewards(
+    table: Table, columns: list[str], values: Floats, *, declared: bool
+) -> None:
     """Each column is an arm. Unless they were named, one that numbers the rows is none."""
     for line in table.cells.index[[0, -1]]:
         if sum(_sums(table, column, line) for column in columns) > len(columns) / 2:

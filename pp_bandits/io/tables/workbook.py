@@ -3,15 +3,21 @@
 import itertools
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from pp_bandits.core import validate
 from pp_bandits.io.tables import grid, header
 
+if TYPE_CHECKING:
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet.worksheet import Worksheet
+
+T = TypeVar("T")
 Places = set[tuple[int, int]]
+"""Cells, each by its row and its column from 0."""
 UNCALCULATED = "#UNCALCULATED"
 """Stands for a formula whose value the workbook does not store."""
 # #N/A is not here: people write it for a gap.
@@ -48,7 +54,9 @@ def read(path: Path, sheet: str | None, wanted: Sequence[str]) -> grid.Grid:
     return _grid(rows)
 
 
-def _choose(sheets: list[Any], title: str | None, wanted: Sequence[str], name: str) -> Any:
+def _choose(
+    sheets: "list[Worksheet]", title: str | None, wanted: Sequence[str], name: str
+) -> "Worksheet":
     if title is not None:
         fitting = [sheet for sheet in sheets if grid.key(sheet.title) == grid.key(title)]
     else:
@@ -68,21 +76,25 @@ def _awaits_calculation(path: Path) -> bool:
     # openpyxl's own `calculation` reports fullCalcOnLoad where the file does not have it.
     with zipfile.ZipFile(path) as archive:
         parts = [archive.read(name) for name in archive.namelist() if name == "xl/workbook.xml"]
-    found = [each.get for part in parts for each in fromstring(part).findall("{*}calcPr")]
-    yes, no = ("1", "true"), ("0", "false")
-    return any(setting("fullCalcOnLoad") in yes or setting("calcOnSave") in no for setting in found)
+    settings = [element for part in parts for element in fromstring(part).findall("{*}calcPr")]
+    return any(
+        setting.get("fullCalcOnLoad") in ("1", "true")
+        or setting.get("calcOnSave") in ("0", "false")
+        for setting in settings
+    )
 
 
-def _rows(sheet: Any, most: int) -> Iterator[tuple[int, Any]]:
+def _rows(sheet: "Worksheet", most: int) -> "Iterator[tuple[int, Sequence[ReadOnlyCell]]]":
     sheet.reset_dimensions()  # Some programs record the wrong size.
     return enumerate(itertools.islice(sheet.rows, most))
 
 
-def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
+def _values(sheet: "Worksheet", most: int) -> tuple[list[list[object]], Places]:
     """The rows without their last empty cells, and the places of cells that store no value."""
     from openpyxl.cell.read_only import EMPTY_CELL
 
-    rows, valueless = [], Places()
+    rows = []
+    valueless = Places()
     for at, cells in _rows(sheet, most):
         row = [cell.value for cell in cells]
         # A formula that gave empty text has the type "str".
@@ -95,9 +107,9 @@ def _values(sheet: Any, most: int) -> tuple[list[list[Any]], Places]:
     return rows, valueless
 
 
-def _grid(rows: list[list[Any]]) -> grid.Grid:
+def _grid(rows: list[list[object]]) -> grid.Grid:
     return grid.from_frame(grid.padded(rows))
 
 
-def _places(rows: Any, is_wanted: Any) -> Places:
+def _places(rows: Iterable[tuple[int, Sequence[T]]], is_wanted: Callable[[T], bool]) -> Places:
     return {(at, place) for at, row in rows for place, cell in enumerate(row) if is_wanted(cell)}
