@@ -133,15 +133,13 @@ class GLM(Structure):
 
     def log_likelihoods_at(self, points: Array, chunk: Rows, weight: Array) -> Array:
         design = self.design(chunk)
+        if not on_cpu():
+            losses = self.family(_fusible_predictors(design, points), chunk.reward[:, None])[0]
+            return -(weight[:, None] * losses).sum(0)
         if self.is_quadratic or chunk.weight is not None or len(weight) > FEW_ROWS:
-            predictors = matmul(design[:, :-1], points) + design[:, -1:]
-            return -matmul(weight, self.family(predictors, chunk.reward[:, None])[0])
-        # Weights are 0 or 1, so one log of a product serves all the rows, in a third of the time.
-        design *= ((1 - 2 * chunk.reward) * weight)[:, None]
-        surprises = list(matmul(design[:, :-1], points) + design[:, -1:])
-        product = math.prod(1 + jnp.exp(-abs(each)) for each in surprises)
-        spare = (len(weight) - weight.sum()) * math.log(2)
-        return spare - sum(jnp.where(each > 0, each, 0) for each in surprises) - jnp.log(product)
+            losses = self.family(_predictors(design, points), chunk.reward[:, None])[0]
+            return -matmul(weight, losses)
+        return _few_logistic_rows(design, chunk.reward, weight, points)
 
     def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
         if not len(rows.arm):
@@ -227,6 +225,31 @@ class GLM(Structure):
 
     def prior_averages(self, instead: Gaussian | None, chosen: Any, grade: Grade) -> Expansion:
         return quadrature.of_quadratic(self.prior_expansion(instead, chosen))
+
+
+def _predictors(design: Array, points: Array) -> Array:
+    """Of each row at each point, `[rows, n]`."""
+    return matmul(design[:, :-1], points) + design[:, -1:]
+
+
+def _fusible_predictors(design: Array, points: Array) -> Array:
+    """A GPU stores a product of matrices, but does a short sum in the kernel that reads it."""
+    if len(points) > SMALL:
+        return _predictors(design, points)
+    terms = (design[:, at, None] * points[at][None] for at in range(len(points)))
+    return sum(terms, design[:, -1:])
+
+
+def _few_logistic_rows(design: Array, reward: Array, weight: Array, points: Array) -> Array:
+    """With weights of 0 or 1, one log of a product serves all the rows, in a third of the time.
+
+    A row's loss is `max(s, 0) + log(1 + exp(-|s|))`, where `s` is the logit against its reward.
+    """
+    against = design * ((1 - 2 * reward) * weight)[:, None]
+    surprises = list(_predictors(against, points))
+    product = math.prod(1 + jnp.exp(-abs(each)) for each in surprises)
+    of_padding = (len(weight) - weight.sum()) * math.log(2)
+    return of_padding - sum(jnp.where(each > 0, each, 0) for each in surprises) - jnp.log(product)
 
 
 def _normal(residual: Array, reward: Array) -> tuple[Array, Array, Array]:

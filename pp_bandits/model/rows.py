@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pp_bandits.core.runtime import on_cpu
 from pp_bandits.kernels.lockstep import largest_of_any_run
 from pp_bandits.kernels.slices import entry, with_entry
 
 LARGEST_CHUNK = 512
+Total = TypeVar("Total")
 
 
 @jax.tree_util.register_dataclass
@@ -91,26 +93,79 @@ def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size:
     return lax.fori_loop(jnp.int32(0), (span + size - 1) // size, add, zero)
 
 
-def sum_of_arm(term: Callable[..., Any], rows: Rows, arm: Array, first: Any, size: int) -> Any:
+def sum_of_arm(
+    term: Callable[[Rows, Array], Total], rows: Rows, arm: Array, first: Array | int, size: int
+) -> Total:
     """As `sum_chunks` over one arm's rows, at a cost that does not grow with the other arms."""
-    term, first = jax.jit(term), jnp.asarray(first, jnp.int32)
+    term = jax.jit(term)
 
-    def pick(so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def term_at(positions: Array, is_picked: Array) -> Total:
+        chunk = rows_at(rows, jnp.where(is_picked, positions, 0))  # Padding may hold anything.
+        return term(chunk, jnp.where(is_picked, chunk.weights, 0.0).astype(float))
+
+    shapes = jax.eval_shape(term_at, jnp.zeros(size, jnp.int32), jnp.zeros(size, bool))
+    zero = jax.tree.map(jnp.zeros_like, shapes)
+    add_chunks = _pick_rows_singly if on_cpu() else _pick_rows_by_rank
+    return add_chunks(term_at, zero, rows, arm, jnp.asarray(first, jnp.int32), size)
+
+
+class _Picking(NamedTuple):
+    next_row: Array
+    n_picked: Array
+    positions: Array
+
+
+def _pick_rows_singly(
+    term_at: Callable[[Array, Array], Total],
+    zero: Total,
+    rows: Rows,
+    arm: Array,
+    first: Array,
+    size: int,
+) -> Total:
+    """It reads only the rows from `first` on, but a GPU would wait for the host at each."""
+
+    def has_room(picking: _Picking) -> Array:
+        return (picking.next_row < rows.count) & (picking.n_picked < size)
+
+    def pick(picking: _Picking) -> _Picking:
         # Every row is written, and the next overwrites it if it is another arm's.
-        row, length, index = so_far
-        own = (entry(rows.arm, row) == arm).astype(jnp.int32)
-        return row + 1, length + own, with_entry(index, row, length)
+        is_arms = entry(rows.arm, picking.next_row) == arm
+        return _Picking(
+            next_row=picking.next_row + 1,
+            n_picked=picking.n_picked + is_arms.astype(jnp.int32),
+            positions=with_entry(picking.positions, picking.next_row, picking.n_picked),
+        )
 
-    def chunk_from(row: Array) -> tuple[Array, Any]:
-        empty = row, jnp.int32(0), jnp.full(size, row)
-        row, n, index = lax.while_loop(lambda s: (s[0] < rows.count) & (s[1] < size), pick, empty)
-        picked = jnp.arange(size, dtype=jnp.int32) < n
-        chunk = rows_at(rows, jnp.where(picked, index, 0))  # Padding may hold anything.
-        return row, term(chunk, jnp.where(picked, chunk.weights, 0.0).astype(float))
+    def add_chunk(so_far: tuple[Array, Total]) -> tuple[Array, Total]:
+        row, total = so_far
+        empty = _Picking(next_row=row, n_picked=jnp.int32(0), positions=jnp.full(size, row))
+        full = lax.while_loop(has_room, pick, empty)
+        is_picked = jnp.arange(size, dtype=jnp.int32) < full.n_picked
+        return full.next_row, jax.tree.map(jnp.add, total, term_at(full.positions, is_picked))
 
-    def add(both: tuple[Array, Any]) -> tuple[Array, Any]:
-        row, own = chunk_from(both[0])
-        return row, jax.tree.map(jnp.add, both[1], own)
+    _, total = lax.while_loop(lambda so_far: so_far[0] < rows.count, add_chunk, (first, zero))
+    return total
 
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_from, first)[1])
-    return lax.while_loop(lambda both: both[0] < rows.count, add, (first, zero))[1]
+
+def _pick_rows_by_rank(
+    term_at: Callable[[Array, Array], Total],
+    zero: Total,
+    rows: Rows,
+    arm: Array,
+    first: Array,
+    size: int,
+) -> Total:
+    """It ranks the arm's rows in one pass over the whole buffer, and waits once for each chunk."""
+    position = jnp.arange(len(rows.arm), dtype=jnp.int32)
+    is_arms = (rows.arm == arm) & (position >= first) & (position < rows.count)
+    rank = jnp.cumsum(is_arms, dtype=jnp.int32)
+    n_rows = rank[-1]
+
+    def add_chunk(number: Array, total: Total) -> Total:
+        wanted = number * size + jnp.arange(1, size + 1, dtype=jnp.int32)
+        positions = jnp.searchsorted(rank, wanted, method="scan_unrolled")
+        return jax.tree.map(jnp.add, total, term_at(positions, wanted <= n_rows))
+
+    n_chunks = (largest_of_any_run(n_rows) + size - 1) // size
+    return lax.fori_loop(jnp.int32(0), n_chunks, add_chunk, zero)

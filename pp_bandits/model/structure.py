@@ -103,12 +103,17 @@ class Structure:
     def log_likelihoods_at(self, points: Array, chunk: Rows, weight: Array) -> Array:
         """Of the whole chunk, at many points of one block, `[width, n]`."""
 
-        def add(total: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
-            each = jax.vmap(lambda theta: self.density.row_likelihood(theta, *row[1:]), 1)(points)
-            return total + jnp.where(row[0] > 0, row[0] * each, 0), None
+        def of_row(row: Rows) -> Array:
+            def at_point(theta: Array) -> Array:
+                return self.density.row_likelihood(theta, row.x, row.arm, row.reward)
 
-        rows = weight, chunk.x, chunk.arm, chunk.reward
-        return lax.scan(add, jnp.zeros(points.shape[1]), rows)[0]
+            return jnp.where(row.weight > 0, row.weight * jax.vmap(at_point, 1)(points), 0)
+
+        rows = replace(chunk, weight=weight, count=jnp.ones_like(chunk.arm))
+        if not on_cpu():  # A loop would launch kernels for each row.
+            return jax.vmap(of_row)(rows).sum(0)
+        zeros = jnp.zeros(points.shape[1])
+        return lax.scan(lambda total, row: (total + of_row(row), None), zeros, rows)[0]
 
     def total_likelihood(self, theta: Array, rows: Rows, transform: Any = lambda f: f) -> Any:
         """Of all the rows; or with `jax.value_and_grad` as the transform, its gradient too."""

@@ -15,6 +15,7 @@ from pp_bandits.core.programs import Program, run_now
 from pp_bandits.core.records import Observation
 from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.linalg import matmul
+from pp_bandits.model.at_points import sum_all_rows, sum_new_rows
 from pp_bandits.model.density import Density
 from pp_bandits.model.hierarchy import LearnedScale
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, by_column, fading, normalised, padded
@@ -22,7 +23,6 @@ from pp_bandits.model.sites import Site
 from pp_bandits.model.structure import Structure
 
 NEGLIGIBLE_WEIGHT = 1e-4
-ROWS_AT_POINTS, NEW_ROWS_AT_POINTS = 10, 4
 _SHAPING = ("scales", "needs_audit", "discount", "window", "draws_asked", "draws_needed")
 
 
@@ -135,9 +135,11 @@ class Target:
             rows: The observations. Their padding is ignored, and their weights are applied.
             first: The position of the first row to count, or None for all.
         """
-        part, since = self._part(block), 0 if first is None else first
-        size = ROWS_AT_POINTS if first is None else NEW_ROWS_AT_POINTS
-        return part.total(part.log_likelihoods_at, points, normalised(rows), since, size)
+        term = functools.partial(self._part(block).log_likelihoods_at, points)
+        arm = block if len(self.blocks) > 1 else None
+        if first is None:
+            return sum_all_rows(term, normalised(rows), arm)
+        return sum_new_rows(term, normalised(rows), arm, first)
 
     def _part(self, block: Array) -> Structure:
         return self.structure.of_arm(block) if len(self.blocks) > 1 else self.structure
