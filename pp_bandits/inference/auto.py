@@ -1,7 +1,7 @@
 """Choose the method, by checks in the manner of Yao, Vehtari, Simpson and Gelman (2018)."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -52,7 +52,8 @@ def next_to_try(method: Inference, target: Target) -> str:
     if isinstance(method, SMC | ChainMethod):
         return "NUTS()"
     tried = max((at for at, kind in enumerate(kinds) if isinstance(method, kind)), default=-1)
-    return f"{next(each for each in kinds[tried + 1 :] if each is not Laplace).__name__}()"
+    surer = [kind for kind in kinds[tried + 1 :] if kind is not Laplace]
+    return f"{surer[0].__name__}()"
 
 
 @dataclass(frozen=True)
@@ -108,11 +109,14 @@ class Auto(Inference):
     def final_health(
         self, target: Target, state: State, rows: Rows, key: Array
     ) -> dict[str, Array]:
-        method, is_gaussian = self._chosen(target), jnp.array(True)
+        method = self._chosen(target)
+        is_gaussian = jnp.array(True)
         if isinstance(method, Guarded):
             if target.structure.convex:  # It has one mode, and has been checked all along.
                 return {}
-            method, state, is_gaussian = method.method, state.gaussian, ~state.is_lopsided
+            is_gaussian = ~state.is_lopsided
+            method = method.method
+            state = state.gaussian
         posterior = method.posterior(target, state)
         if posterior.log_prob is None or is_conjugate(target):
             return {}
@@ -122,21 +126,25 @@ class Auto(Inference):
     def sample(
         self, target: Target, state: State, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
-        if isinstance(method := self._chosen(target), Conjugate | NUTS | Guarded):
+        method = self._chosen(target)
+        if isinstance(method, Conjugate | NUTS | Guarded):
             return method.sample(target, state, rows, key, chains=chains, draws=draws)
         state = method.refit(target, state, rows, fork(key, 0))
         posterior = method.posterior(target, state)
         errors = checks.estimate(posterior, target, rows, fork(key, 2), *checks.IN_A_FIT)
         if self._candidate:  # A sample that fails is thrown away, so it needs no weights.
             rows = replace(rows, count=jnp.where(errors.too_large_for_a_fit, 0, rows.count))
-        own = sample_of(method, target, state, rows, fork(key, 1), chains, draws)
+        drawn = sample_of(method, target, state, rows, fork(key, 1), chains, draws)
         failed = errors.too_large_for_a_fit.astype(jnp.int32)
         health = self.health(state) | {"failed_checks": failed}
-        return checks.CheckedSample(**vars(replace(own, health=health)), errors=errors)
+        return checks.CheckedSample(**vars(replace(drawn, health=health)), errors=errors)
 
     def _chosen(self, target: Target) -> Inference:
         if self._candidate:
             return self._candidate
-        method = ladder(target)[-2:][0]
-        is_guarded = isinstance(method, GaussianMethod) and target.blocks.shape[1] <= WIDEST
-        return Guarded(cast(GaussianMethod, method)) if is_guarded else method
+        # A loop takes the surest method short of NUTS, if there is one.
+        *cheaper, surest = ladder(target)
+        method = cheaper[-1] if cheaper else surest
+        if isinstance(method, GaussianMethod) and target.blocks.shape[1] <= WIDEST:
+            return Guarded(method)
+        return method

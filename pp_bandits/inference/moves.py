@@ -1,109 +1,171 @@
-"""Move many particles at once, by Metropolis steps that the particles themselves shape.
+"""The proposal of SMC's Metropolis-Hastings steps, which the particles themselves shape.
 
-The step is the t-preconditioned Crank-Nicolson of Grumitt, Karamanis and Seljak (2024). Where a
-Student's t fits the particles it proposes fresh points, and elsewhere it shortens its stride.
+It is the t-preconditioned Crank-Nicolson of Grumitt, Karamanis and Seljak (2024). Where a Student's
+t fits the particles it proposes fresh points, and elsewhere it takes smaller steps. Points are
+`[width, n]`.
 """
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.kernels import random
 from pp_bandits.kernels.beta import gamma_quantile
 from pp_bandits.kernels.linalg import factorise, matmul
+from pp_bandits.model.hierarchy import LearnedScale
+from pp_bandits.model.target import Target
 
-MOST_MOVES = 300
-Jump = Callable[[Array, Array, Array], tuple[Array, Array]]
-"""From points, a turn and a normal for each: a reversible proposal, and its log Jacobian."""
-
-
-class Walk(NamedTuple):
-    points: Array
-    parts: Any
-    """Of the log density at each point."""
-    stride: Array
-    moves: Array
-    likeness: Array
+TARGET_ACCEPTANCE = 0.3
+SMALLEST_STEP = 1e-3
 
 
-def mixed(
-    start: Walk,
-    parts_at: Callable[[Array], Any],
-    log_density: Callable[[Any], Array],
-    jump: Jump | None,
-    likeness: float,
-    key: Array,
-) -> Walk:
-    """Until no coordinate's correlation with its start is over `likeness`. A `jump` alternates."""
-    (width, n), (whiten, colour) = start.points.shape, _frames(start.points)
-    freedom, began = 4 + 3 * width, whiten(start.points)
-    # With this spread, the t has the particles' own covariance.
-    spread, shape = freedom - 2, jnp.full(n, (freedom + width) / 2, float)
+class Frame(NamedTuple):
+    """Coordinates in which the particles have mean 0 and unit covariance.
 
-    def move(both: tuple[Walk, Array]) -> tuple[Walk, Array]:
-        now, z = both
-        counters = jnp.arange((width + 1) * n, dtype=jnp.uint32).reshape(-1, n)
-        levels, others = random.uniform_pair(random.fork(key, now.moves), counters)
-        noise, distance = random.to_normal(levels), spread + (z**2).sum(0)
-        scale = jnp.sqrt(distance / (2 * gamma_quantile(shape, noise[-1])))
-        to = jnp.sqrt(1 - now.stride**2) * z + now.stride * scale[None] * noise[:-1]
-        points, odds = colour(to), shape * jnp.log((spread + (to**2).sum(0)) / distance)
-        is_jump = jnp.array(False)
-        if jump:
-            is_jump, jumped = now.moves % 2 == 1, jump(now.points, now.moves // 2, noise[-1])
-            points, odds = (
-                jnp.where(is_jump, jumped[0], points),
-                jnp.where(is_jump, jumped[1], odds),
-            )
-            to = whiten(points)
-        parts = parts_at(points)
-        taken = jnp.log(others[0]) < log_density(parts) - log_density(now.parts) + odds
-
-        def kept(new: Array, old: Array) -> Array:
-            return jnp.where(jnp.broadcast_to(taken, new.shape), new, old)
-
-        points, parts, z = jax.tree.map(kept, (points, parts, to), (now.points, now.parts, z))
-        stride = now.stride * jnp.exp(jnp.where(is_jump, 0, taken.mean(dtype=float) - 0.3))
-        a, b = (each - each.mean(1, keepdims=True) for each in (began, z))
-        alike = (a * b).sum(1) / jnp.sqrt((a**2).sum(1) * (b**2).sum(1))
-        return Walk(points, parts, stride.clip(1e-3, 1), now.moves + 1, alike.max()), z
-
-    by_chance = math.sqrt(2 * math.log(width + 1) / n)
-
-    def goes_on(both: tuple[Walk, Array]) -> Array:
-        return (both[0].likeness > likeness + by_chance) & (both[0].moves < MOST_MOVES)
-
-    return lax.while_loop(goes_on, move, (start, began))[0]
-
-
-def _frames(points: Array) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
-    """To whitened coordinates and back. Each half of the particles takes the other's.
-
-    A frame that a particle has helped to shape would draw it inwards.
+    Each half of the particles takes the other half's, since a frame that a particle has helped to
+    shape would draw it inwards. Each field has a first axis for the two halves.
     """
-    width = len(points)
 
-    def halves(each: Array) -> Array:
-        return each.reshape(width, 2, -1).swapaxes(0, 1)
+    centre: Array
+    whitening: Array
+    colouring: Array
 
-    def joined(each: Array) -> Array:
-        return each.swapaxes(0, 1).reshape(width, -1)
+    def whiten(self, points: Array) -> Array:
+        return _joined(matmul(self.whitening, _halves(points) - self.centre))
 
-    def refine(_: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
-        z = matmul(so_far[0], others - centre)
-        covariance = matmul(z, z.mT) / z.shape[-1]
+    def colour(self, whitened: Array) -> Array:
+        return _joined(self.centre + matmul(self.colouring, _halves(whitened)))
+
+
+class Noise(NamedTuple):
+    """The random numbers of one step."""
+
+    direction: Array
+    """Normal, `[width, n]`."""
+    length: Array
+    """Normal, `[n]`."""
+    acceptance: Array
+    """Uniform, `[n]`."""
+
+
+class Proposal(NamedTuple):
+    points: Array
+    whitened: Array
+    log_hastings_ratio: Array
+    """`log q(current | proposed) - log q(proposed | current)`, with any Jacobian."""
+    uses_step_size: Array
+
+
+def fit_frame(points: Array) -> Frame:
+    others = _halves(points)[::-1]
+    identity = jnp.tile(jnp.eye(len(points)), (2, 1, 1))
+
+    def refine(_: Array, frame: Frame) -> Frame:
+        whitened = matmul(frame.whitening, others - frame.centre)
+        covariance = matmul(whitened, whitened.mT) / whitened.shape[-1]
         factor, inverse = factorise(covariance * (1 + 1e-5 * identity) + 1e-30 * identity)
-        return matmul(inverse.mT, so_far[0]), matmul(so_far[1], factor.mT)
+        return frame._replace(
+            whitening=matmul(inverse.mT, frame.whitening),
+            colouring=matmul(frame.colouring, factor.mT),
+        )
 
-    others, identity = halves(points)[::-1], jnp.tile(jnp.eye(width), (2, 1, 1))
-    centre = others.mean(-1, keepdims=True)
+    centred = Frame(centre=others.mean(-1, keepdims=True), whitening=identity, colouring=identity)
     # Twice, since float32 cannot factor the covariance of unscaled features in one go.
-    whiten, colour = lax.fori_loop(0, 2, refine, (identity, identity))
-    return (
-        lambda each: joined(matmul(whiten, halves(each) - centre)),
-        lambda z: joined(centre + matmul(colour, halves(z))),
+    return lax.fori_loop(0, 2, refine, centred)
+
+
+def draw_noise(key: Array, width: int, n: int) -> Noise:
+    counters = jnp.arange((width + 1) * n, dtype=jnp.uint32).reshape(-1, n)
+    levels, uniforms = random.uniform_pair(key, counters)
+    normals = random.to_normal(levels)
+    return Noise(direction=normals[:-1], length=normals[-1], acceptance=uniforms[0])
+
+
+def propose(
+    target: Target,
+    frame: Frame,
+    noise: Noise,
+    *,
+    points: Array,
+    whitened: Array,
+    step_size: Array,
+    turn: Array,
+) -> Proposal:
+    """A Crank-Nicolson step; or in a hierarchy, at every other turn, a stretch."""
+    proposal = _crank_nicolson(frame, noise, whitened, step_size)
+    if not target.scales:
+        return proposal
+    stretches = [
+        functools.partial(_stretch, target, scale, points, noise.length) for scale in target.scales
+    ]
+    stretched, log_jacobian = lax.switch(turn // 2 % len(stretches), stretches)
+    is_stretch = turn % 2 == 1
+    proposed = jnp.where(is_stretch, stretched, proposal.points)
+    return Proposal(
+        points=proposed,
+        whitened=frame.whiten(proposed),
+        log_hastings_ratio=jnp.where(is_stretch, log_jacobian, proposal.log_hastings_ratio),
+        uses_step_size=~is_stretch,
     )
+
+
+def _crank_nicolson(frame: Frame, noise: Noise, whitened: Array, step_size: Array) -> Proposal:
+    """`z' = sqrt(1 - step_size**2) z + step_size * scale * normal`, which leaves a t invariant."""
+    width, n = whitened.shape
+    freedom = 4 + 3 * width
+    spread = freedom - 2  # With this, the t has the particles' own covariance.
+    shape = jnp.full(n, (freedom + width) / 2, float)
+    # The t's density is `distance ** -shape`. Given z, `scale**2` is inverse gamma.
+    distance = spread + (whitened**2).sum(0)
+    scale = jnp.sqrt(distance / (2 * gamma_quantile(shape, noise.length)))
+    proposed = jnp.sqrt(1 - step_size**2) * whitened + step_size * scale[None] * noise.direction
+    return Proposal(
+        points=frame.colour(proposed),
+        whitened=proposed,
+        log_hastings_ratio=shape * jnp.log((spread + (proposed**2).sum(0)) / distance),
+        uses_step_size=jnp.array(True),
+    )
+
+
+def _stretch(
+    target: Target, learned: LearnedScale, points: Array, steps: Array
+) -> tuple[Array, Array]:
+    """Move a learned scale with its effects, which leads out of a funnel's neck; the Jacobian."""
+    spans = {site.name: site.span for site in target.sites}
+    effects = points[spans[learned.effects]]
+    log_growth = learned.power * steps
+    centre = effects.mean(0, keepdims=True)
+    stretched = centre + (effects - centre) * jnp.exp(log_growth)[None]
+    points = points.at[spans[learned.effects]].set(stretched)
+    points = points.at[spans[learned.scale]].add(steps[None])
+    return points, (len(effects) - 1) * log_growth
+
+
+def adapt(step_size: Array, proposal: Proposal, is_accepted: Array) -> Array:
+    """Towards the target's share of acceptances. At 1, a proposal is a fresh draw from the t."""
+    excess = is_accepted.mean(dtype=float) - TARGET_ACCEPTANCE
+    step_size *= jnp.exp(jnp.where(proposal.uses_step_size, excess, 0))
+    return step_size.clip(SMALLEST_STEP, 1)
+
+
+def largest_correlation(before: Array, after: Array) -> Array:
+    """Between where the particles were and where they are, over the coordinates."""
+    before -= before.mean(1, keepdims=True)
+    after -= after.mean(1, keepdims=True)
+    return ((before * after).sum(1) / jnp.sqrt((before**2).sum(1) * (after**2).sum(1))).max()
+
+
+def correlation_by_chance(width: int, n: int) -> float:
+    """About what `largest_correlation` gives for independent points."""
+    return math.sqrt(2 * math.log(width + 1) / n)
+
+
+def _halves(points: Array) -> Array:
+    return points.reshape(len(points), 2, -1).swapaxes(0, 1)
+
+
+def _joined(halves: Array) -> Array:
+    return halves.swapaxes(0, 1).reshape(halves.shape[1], -1)

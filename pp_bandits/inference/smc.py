@@ -1,4 +1,18 @@
-"""Sequential Monte Carlo over the rows (Chopin 2002), for each independent block by itself."""
+"""Sequential Monte Carlo over the rows: iterated batch importance sampling (Chopin 2002).
+
+Particles start as draws from the prior. When rows arrive:
+
+1. Reweight each particle by the likelihood of the new rows.
+2. Test the weights for degeneracy, by their effective sample size (ESS). If they pass, stop.
+3. Resample the particles in proportion to their weights.
+4. Move them, by Metropolis-Hastings steps that leave the posterior invariant.
+
+Rows that say too much at once would leave too few particles to resample. They are tempered: their
+likelihood enters under an exponent that rises from 0 to 1, with steps 3 and 4 after each rise.
+
+`add_rows` is the algorithm, and `advance` runs it for each independent block of parameters. The
+densities are in `tempering.py`, the proposal in `moves.py` and the state in `populations.py`.
+"""
 
 import functools
 from dataclasses import dataclass, replace
@@ -7,44 +21,294 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, nn
+from jax import Array, lax
+from jax.tree_util import Partial
 
 from pp_bandits.core import validate
 from pp_bandits.core.programs import kernel
+from pp_bandits.inference import moves
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.gaussian import require_dense
-from pp_bandits.inference.posterior import Posterior
-from pp_bandits.inference.posteriors import chance_of_a_repeat
-from pp_bandits.inference.tempering import Cloud, Path, bridge, pick
+from pp_bandits.inference.populations import (
+    BlockParticles,
+    Population,
+    SMCState,
+    draw_from_prior,
+    inverse_cdf,
+    unfitted,
+    update_blocks,
+)
+from pp_bandits.inference.tempering import Bridge, LogTerms
 from pp_bandits.kernels import random
+from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.lockstep import when
+from pp_bandits.kernels.queueing import queued_while_loop
 from pp_bandits.kernels.random import fork
-from pp_bandits.kernels.slices import entry, with_entry
 from pp_bandits.kernels.sums import running_totals
-from pp_bandits.model.hierarchy import LearnedScale
 from pp_bandits.model.rows import Rows, normalised
 from pp_bandits.model.target import Target
 
-FEWEST_PARTICLES, PARTICLES_AN_ENTRY = 1024, 8
-THIN, THIN_IF_FORGETTING = 0.5, 0.9
-"""The effective share under which particles move. No weight can show a tail that has grown."""
+
+class Particles(NamedTuple):
+    """Weighted draws from `previous posterior * likelihood of the new rows ** exponent`."""
+
+    points: Array
+    """`[width, n]`."""
+    log_weights: Array
+    log_terms: LogTerms
+    """The logs of that posterior and of that likelihood, the `increment`, at each point."""
+    exponent: Array
+    step_size: Array
+    stages: Array
+    """How often they have been resampled and moved for these rows."""
+    is_unmixed: Array
+    """Whether the last move left them near where it found them."""
 
 
-class SMCState(NamedTuple):
-    clouds: Cloud
-    cumulative: Array
-    is_current: Array
-    """False before the first fit, and after one that failed."""
-    failed_fits: Array
-    unmixed_fits: Array
+def add_rows(population: Population, bridge: Bridge, threshold: Array, key: Array) -> Population:
+    """Take one block from the posterior before the new rows to that after them."""
+    particles = _set_out(population, bridge)
+    # While the new rows would leave the weights degenerate: reweight, resample and move.
+    particles = queued_while_loop(
+        Partial(would_degenerate, threshold), Partial(stage, bridge, threshold, key), particles
+    )
+    # What is left of them, which is usually all, needs only a reweighting.
+    left = 1 - particles.exponent
+    particles = reweight(particles, jnp.where(particles.stages < MOST_STAGES, left, 0))
+    return _arrive(population, particles)
 
-    def health(self) -> dict[str, Array]:
-        return {"failed_fits": self.failed_fits, "unmixed_fits": self.unmixed_fits}
+
+def stage(bridge: Bridge, threshold: Array, key: Array, particles: Particles) -> Particles:
+    key = fork(key, particles.stages)
+    particles = reweight(particles, tempered_rise(particles))
+    particles = resample(particles, fork(key, 0))
+    particles = move(particles, bridge, threshold, fork(key, 1))
+    return particles._replace(stages=particles.stages + 1)
+
+
+def reweight(particles: Particles, rise: Array) -> Particles:
+    """Step 1: `weight *= likelihood ** rise`. Without tempering, `rise` is 1."""
+    log_likelihood = particles.log_terms.increment
+    log_weights = particles.log_weights + rise * (log_likelihood - log_likelihood.max())
+    return particles._replace(
+        log_weights=log_weights - log_weights.max(), exponent=particles.exponent + rise
+    )
+
+
+def relative_ess(particles: Particles) -> Array:
+    """The effective sample size, `sum(w)**2 / sum(w**2)`, as a share of the particles."""
+    weights = jnp.exp(particles.log_weights)
+    total = matmul(weights, jnp.ones_like(weights))  # A CPU does this faster than a sum.
+    return total**2 / matmul(weights, weights) / len(weights)
+
+
+def would_degenerate(threshold: Array, particles: Particles) -> Array:
+    """Step 2: whether the ESS would be under the threshold, with the new rows at full weight."""
+    ess = relative_ess(reweight(particles, 1 - particles.exponent))
+    return (ess < threshold) & (particles.stages < MOST_STAGES)
+
+
+def resample(particles: Particles, key: Array) -> Particles:
+    """Step 3: systematic resampling, at evenly spaced levels with one random offset."""
+    n = len(particles.log_weights)
+    levels = (jnp.arange(n, dtype=float) + random.uniforms(key, 1)) / n
+    ancestors = inverse_cdf(running_totals(jnp.exp(particles.log_weights)), levels)
+    return particles._replace(
+        points=particles.points[:, ancestors],
+        log_terms=jax.tree.map(lambda term: term[ancestors], particles.log_terms),
+        log_weights=jnp.zeros(n),
+    )
+
+
+class _Chains(NamedTuple):
+    """A Markov chain from each particle."""
+
+    points: Array
+    whitened: Array
+    log_terms: LogTerms
+    step_size: Array
+    steps: Array
+    correlation: Array
+    """With where they began."""
+
+
+def move(particles: Particles, bridge: Bridge, threshold: Array, key: Array) -> Particles:
+    """Step 4: Metropolis-Hastings steps, until the particles have forgotten where they began.
+
+    As in the paper, the proposal is fitted to the particles' own mean and covariance.
+    """
+    width, n = particles.points.shape
+    frame = moves.fit_frame(particles.points)
+    origin = frame.whiten(particles.points)
+
+    def metropolis_hastings(chains: _Chains) -> _Chains:
+        noise = moves.draw_noise(fork(key, chains.steps), width, n)
+        proposal = moves.propose(
+            bridge.target,
+            frame,
+            noise,
+            points=chains.points,
+            whitened=chains.whitened,
+            step_size=chains.step_size,
+            turn=chains.steps,
+        )
+        log_terms = bridge.log_terms(proposal.points)
+        log_ratio = (
+            log_terms.log_density(particles.exponent)
+            - chains.log_terms.log_density(particles.exponent)
+            + proposal.log_hastings_ratio
+        )
+        is_accepted = jnp.log(noise.acceptance) < log_ratio
+
+        def choose(proposed: Array, current: Array) -> Array:
+            return jnp.where(jnp.broadcast_to(is_accepted, proposed.shape), proposed, current)
+
+        whitened = choose(proposal.whitened, chains.whitened)
+        return _Chains(
+            points=choose(proposal.points, chains.points),
+            whitened=whitened,
+            log_terms=jax.tree.map(choose, log_terms, chains.log_terms),
+            step_size=moves.adapt(chains.step_size, proposal, is_accepted),
+            steps=chains.steps + 1,
+            correlation=moves.largest_correlation(origin, whitened),
+        )
+
+    def is_correlated(chains: _Chains) -> Array:
+        # A higher threshold asks for better particles, and so for longer chains too.
+        allowed = (1 - threshold) / 3 + moves.correlation_by_chance(width, n)
+        return (chains.correlation > allowed) & (chains.steps < MOST_STEPS)
+
+    chains = _Chains(
+        points=particles.points,
+        whitened=origin,
+        log_terms=particles.log_terms,
+        step_size=particles.step_size,
+        steps=jnp.int32(0),
+        correlation=jnp.ones(()),
+    )
+    chains = lax.while_loop(is_correlated, metropolis_hastings, chains)
+    return particles._replace(
+        points=chains.points,
+        log_terms=chains.log_terms,
+        step_size=chains.step_size,
+        is_unmixed=~(chains.correlation < UNMIXED_CORRELATION),
+    )
+
+
+def tempered_rise(particles: Particles) -> Array:
+    """Tempering: the largest rise of the exponent, up to 1, that leaves an ESS of `LEAST_ESS`."""
+    left = 1 - particles.exponent
+
+    def is_safe(rise: Array) -> Array:
+        return relative_ess(reweight(particles, rise)) >= LEAST_ESS
+
+    def bisect(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = jnp.sqrt(low) * jnp.sqrt(high)
+        is_low = is_safe(middle)
+        return jnp.where(is_low, middle, low), jnp.where(is_low, high, middle)
+
+    def search() -> Array:
+        low, _ = lax.fori_loop(0, BISECTIONS, bisect, (jnp.full_like(left, SMALLEST_RISE), left))
+        return low
+
+    return lax.cond(is_safe(left), lambda: left, search)
+
+
+def _set_out(population: Population, bridge: Bridge) -> Particles:
+    """At exponent 0. Only the new rows are read."""
+    return Particles(
+        points=population.points,
+        log_weights=population.log_weights,
+        log_terms=bridge.log_terms(population.points, previous=population.log_density),
+        exponent=jnp.zeros(()),
+        step_size=population.step_size,
+        stages=jnp.int32(0),
+        is_unmixed=jnp.array(False),
+    )
+
+
+def _arrive(population: Population, particles: Particles) -> Population:
+    """What to keep until the next rows, with any trouble counted."""
+    has_failed = (particles.exponent < 1) | ~particles.log_terms.is_possible.any()
+    return Population(
+        points=particles.points,
+        log_density=particles.log_terms.previous + particles.log_terms.increment,
+        log_weights=particles.log_weights,
+        cumulative_weights=running_totals(jnp.exp(particles.log_weights)),
+        step_size=particles.step_size,
+        has_failed=has_failed,
+        failed_fits=population.failed_fits + has_failed.astype(jnp.int32),
+        unmixed_fits=population.unmixed_fits + particles.is_unmixed.astype(jnp.int32),
+    )
+
+
+@kernel()
+def advance(
+    target: Target,
+    state: SMCState,
+    rows: Rows,
+    first: Array,
+    key: Array,
+    *,
+    threshold: float,
+    is_wanted: Array | bool = True,
+) -> SMCState:
+    """Add the rows from `first` on to a state that stands for those before it, or start afresh.
+
+    Under vmap, `is_wanted` spares the work of a run whose result will be thrown away.
+    """
+    rows = normalised(rows)
+    is_fresh = ((first == 0) | ~state.is_current) & is_wanted
+    start = jnp.where(is_fresh, 0, first).astype(jnp.int32)
+    least_ess = jnp.where(is_wanted, threshold, 0).astype(float)
+    draw_afresh = functools.partial(draw_from_prior, target, fork(key, _PRIOR_STREAM))
+    state = when(is_fresh, draw_afresh, state)
+
+    def update(block: Array, population: Population) -> Population:
+        bridge = Bridge(target=target, block=block, rows=rows, first=start, is_fresh=is_fresh)
+        return add_rows(population, bridge, least_ess, fork(key, block))
+
+    all_change = is_fresh | bool(target.memory)
+    populations = update_blocks(update, state.populations, rows, start, all_change=all_change)
+    return SMCState(populations=populations, is_current=~populations.has_failed.any())
+
+
+# Tuning. Every ESS is a share of the particles.
+
+THRESHOLD = 0.5
+"""The ESS under which particles are resampled and moved."""
+THRESHOLD_IF_FORGETTING = 0.9
+"""No weight can show a tail that has grown, so they move sooner."""
+HIGHEST_THRESHOLD_IN_A_TRIAL = 0.9
+THRESHOLD_IN_A_FIT = 0.999
+"""A fit ends on a move, which leaves the weights even and few particles alike."""
+LEAST_ESS = 0.3
+"""What one rise of the exponent must leave."""
+SMALLEST_RISE = 1e-30
+BISECTIONS = 12
+"""Of the logarithm, which find the rise within 2%."""
+MOST_STAGES = 400
+MOST_STEPS = 300
+UNMIXED_CORRELATION = 0.6
+FEWEST_PARTICLES = 1024
+PARTICLES_A_PARAMETER = 8
+
+# Each block takes the random stream of its own number, so the others count down from the last.
+_SHUFFLE_STREAM = np.iinfo(np.int32).max
+_PRIOR_STREAM = _SHUFFLE_STREAM - 1
+
+
+def threshold_in_a_loop(target: Target, n_particles: int) -> float:
+    usual = THRESHOLD_IF_FORGETTING if target.memory else THRESHOLD
+    # A trial needs its looks to see a third of the draws that it asks for.
+    for_a_trial = min(target.draws_asked / n_particles / 3, HIGHEST_THRESHOLD_IN_A_TRIAL)
+    return max(usual, for_a_trial)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SMC(Inference):
-    """Particles that are reweighted as rows arrive, and moved only when they thin out.
+    """Particles that are reweighted as rows arrive, and moved only when their weights degenerate.
 
     It is exact as the particles grow, at a cost nearly linear in the horizon, and takes any model
     that NUTS does. Rows that say too much at once are let in by degrees. Independent arms each have
@@ -78,171 +342,44 @@ class SMC(Inference):
     def init(self, target: Target, key: Array) -> SMCState:
         require_dense(target)
         width = target.blocks.shape[1]
-        if self.n_particles and self.n_particles < (least := PARTICLES_AN_ENTRY * width):
+        least = PARTICLES_A_PARAMETER * width
+        if self.n_particles and self.n_particles < least:
             raise ValueError(f"{width:,} linked parameters need n_particles={least:,} or more")
-        return _blank(target, self._count(target, target.draws_asked))
+        return unfitted(target, self._particles_for(target, target.draws_asked))
 
     def refit(self, target: Target, state: SMCState, rows: Rows, key: Array) -> SMCState:
         whole = replace(target, discount=None, window=None)
-        return _advance(whole, state, normalised(rows), jnp.int32(0), key, THIN)
+        return advance(whole, state, rows, jnp.int32(0), key, threshold=THRESHOLD)
 
     def extend(
         self, target: Target, state: SMCState, rows: Rows, first: Array, key: Array
     ) -> SMCState:
-        # A trial needs its looks to see a third of the draws that it asks for.
-        for_a_trial = min(target.draws_asked / state.cumulative.shape[1] / 3, 0.9)
-        thin = max(THIN_IF_FORGETTING if target.memory else THIN, for_a_trial)
-        return _advance(target, state, normalised(rows), jnp.asarray(first, jnp.int32), key, thin)
+        threshold = threshold_in_a_loop(target, state.n_particles)
+        return advance(target, state, rows, first, key, threshold=threshold)
 
     def draw(self, target: Target, state: SMCState, key: Array) -> Array:
-        return _Clouds(target, state).draw(key)
+        return BlockParticles(target, state.populations).draw(key)
 
-    def posterior(self, target: Target, state: SMCState) -> Posterior:
-        return _Clouds(target, state)
+    def posterior(self, target: Target, state: SMCState) -> BlockParticles:
+        return BlockParticles(target, state.populations)
 
     def sample(
         self, target: Target, state: SMCState, rows: Rows, key: Array, *, chains: int, draws: int
     ) -> Sample:
-        whole, n = replace(target, discount=None, window=None), self._count(target, 2 * draws)
+        whole = replace(target, discount=None, window=None)
+        n = self._particles_for(target, 2 * draws)
 
-        def run(key: Array) -> tuple[Array, dict[str, Array]]:
-            # It ends on a move, which leaves the weights even and few particles alike.
-            end = _advance(whole, _blank(target, n), normalised(rows), jnp.int32(0), key, 0.999)
+        def run_chain(key: Array) -> tuple[Array, dict[str, Array]]:
+            start = unfitted(target, n)
+            end = advance(whole, start, rows, jnp.int32(0), key, threshold=THRESHOLD_IN_A_FIT)
+            # Copies of one ancestor lie side by side, so those that are kept are spaced apart.
             spaced = np.arange(draws) * n // draws
-            kept = jax.random.permutation(fork(key, 2**31 - 1), spaced)
-            return _Clouds(target, end).thetas[kept], end.health()
+            kept = jax.random.permutation(fork(key, _SHUFFLE_STREAM), spaced)
+            return BlockParticles(target, end.populations).thetas[kept], end.health()
 
-        theta, health = random.each(run, jax.random.split(key, chains))
+        theta, health = random.each(run_chain, jax.random.split(key, chains))
         return Sample(theta=theta, health=jax.tree.map(jnp.sum, health))
 
-    def _count(self, target: Target, draws: int) -> int:
-        needed = max(FEWEST_PARTICLES, PARTICLES_AN_ENTRY * target.blocks.shape[1], draws)
+    def _particles_for(self, target: Target, draws: int) -> int:
+        needed = max(FEWEST_PARTICLES, PARTICLES_A_PARAMETER * target.blocks.shape[1], draws)
         return self.n_particles or needed + needed % 2
-
-
-class _Clouds(Posterior):
-    def __init__(self, target: Target, state: SMCState) -> None:
-        self.clouds = state.clouds
-        self.cumulative = state.cumulative
-        self.order = np.argsort(target.blocks.ravel())
-
-    @property
-    def most_draws(self) -> int:
-        return self.cumulative.shape[1]
-
-    @property
-    def thetas(self) -> Array:
-        return self.clouds.points.reshape(len(self.order), -1)[self.order].T
-
-    def draw(self, key: Array) -> Array:
-        picks = jax.vmap(pick)(self.cumulative, random.uniforms(key, len(self.cumulative)))
-        return jax.vmap(lambda own, at: own[:, at])(self.clouds.points, picks).ravel()[self.order]
-
-    @property
-    def effective_draws(self) -> Array:
-        weights = nn.softmax(self.clouds.log_weights)
-        return 1 / jax.vmap(chance_of_a_repeat)(self.clouds.points.mT, weights).max()
-
-    def weighted_draws(self, key: Array, n: int) -> tuple[Array, Array]:
-        if len(self.cumulative) > 1:  # The product of the blocks' weights would waste most.
-            return super().weighted_draws(key, max(n, FEWEST_PARTICLES))
-        return self.thetas, nn.softmax(self.clouds.log_weights[0])
-
-    def weighted_values(self, target: Target, x: Array, key: Array, n: int) -> tuple[Array, Array]:
-        thetas, weights = self.weighted_draws(key, n)
-        return jax.vmap(target.values, (0, None))(thetas, x), weights
-
-
-def _stretched(target: Target, points: Array, turn: Array, steps: Array) -> tuple[Array, Array]:
-    """Move a learned scale with its effects, which leads out of a funnel's neck; the Jacobian."""
-    spans = {site.name: site.span for site in target.sites}
-
-    def move(pair: LearnedScale) -> tuple[Array, Array]:
-        effects, growth = points[spans[pair.effects]], pair.power * steps
-        centre = effects.mean(0, keepdims=True)
-        stretched = centre + (effects - centre) * jnp.exp(growth)[None]
-        moved = points.at[spans[pair.effects]].set(stretched).at[spans[pair.scale]].add(steps[None])
-        return moved, (len(effects) - 1) * growth
-
-    moves = [functools.partial(move, pair) for pair in target.scales]
-    return lax.switch(turn % len(moves), moves)
-
-
-def _blank(target: Target, n: int) -> SMCState:
-    n_blocks, none = len(target.blocks), jnp.zeros((), jnp.int32)
-    centre = jnp.asarray(target.structure.prior.centre)[target.blocks]
-    zeros, even = (
-        jnp.zeros((n_blocks, n)),
-        jnp.tile(jnp.arange(1, n + 1, dtype=float), (n_blocks, 1)),
-    )
-    clouds = Cloud(jnp.tile(centre[..., None], n), zeros, zeros, jnp.ones(n_blocks))
-    return SMCState(clouds, even, jnp.array(False), none, none)
-
-
-@kernel()
-def _advance(
-    target: Target, state: SMCState, rows: Rows, first: Array, key: Array, thin: float
-) -> SMCState:
-    """`state` stands for the rows before `first`."""
-    is_fresh, n = (first == 0) | ~state.is_current, state.cumulative.shape[1]
-    first, blocks = jnp.where(is_fresh, 0, first), target.blocks
-    before, after = target.remembered(replace(rows, count=first)), target.remembered(rows)
-    rough = jax.tree.map(jnp.asarray, target.structure.prior)
-    is_drawable = not target.density.outline.undrawable
-
-    def start(block: Array, points: Array) -> Array:
-        """The density of the first particles: the prior's, if that can be drawn from."""
-        prior = target.block_log_prior(block, points)
-        if is_drawable:
-            return prior
-        centre, sd = (each[blocks][block][:, None] for each in (rough.centre, rough.sd))
-        return jnp.where(is_fresh, -(((points - centre) / sd) ** 2).sum(0) / 2, prior)
-
-    def scatter(now: SMCState) -> SMCState:
-        def draw(key: Array) -> Array:
-            if is_drawable:
-                return target.draw_prior(key)
-            return rough.centre + rough.sd * jax.random.normal(key, (target.size,))
-
-        # Reading what it changes keeps XLA from doing this work outside its loop, at every refit.
-        keys = jax.random.split(fork(fork(key, 2**31 - 2), now.is_current), n)
-        points = jnp.nan_to_num(jax.vmap(draw, out_axes=1)(keys), posinf=30, neginf=-30)[blocks]
-        index = jnp.arange(len(blocks), dtype=jnp.int32)
-        densities = lax.map(lambda both: start(*both), (index, points))
-        clouds = Cloud(points, densities, jnp.zeros(densities.shape), jnp.ones(len(blocks)))
-        return now._replace(clouds=clouds, is_current=jnp.array(True))
-
-    def advance(block: Array, now: SMCState) -> SMCState:
-        def old(points: Array) -> Array:
-            return start(block, points) + target.block_log_likelihood(block, points, before)
-
-        def gain(points: Array, earlier: Array) -> Array:
-            if target.memory:
-                likelihood = target.block_log_likelihood(block, points, after)
-                return target.block_log_prior(block, points) + likelihood - earlier
-            rise = target.block_log_likelihood(block, points, rows, first)
-            if is_drawable:
-                return rise
-            return rise + target.block_log_prior(block, points) - start(block, points)
-
-        cloud = jax.tree.map(lambda each: entry(each, block), now.clouds)
-        path = Path(old, gain, functools.partial(_stretched, target) if target.scales else None)
-        cloud, failed, unmixed = bridge(cloud, path, fork(key, block), thin)
-        cumulative = running_totals(jnp.exp(cloud.log_weights))
-        both = (now.clouds, now.cumulative), (cloud, cumulative)
-        placed = jax.tree.map(lambda whole, own: with_entry(whole, own, block), *both)
-        counts = now.failed_fits + jnp.int32(failed), now.unmixed_fits + jnp.int32(unmixed)
-        return SMCState(placed[0], placed[1], now.is_current & ~failed, *counts)
-
-    def note(row: Array, pulled: Array) -> Array:
-        return pulled | (jnp.minimum(entry(rows.arm, row), len(blocks) - 1) == index)
-
-    index, everyone = jnp.arange(len(blocks), dtype=jnp.int32), is_fresh | bool(target.memory)
-    is_due = lax.fori_loop(first, rows.count, note, jnp.full(len(blocks), everyone))
-
-    def visit(block: Array, now: SMCState) -> SMCState:
-        return when(entry(is_due, block), lambda now: advance(block, now), now)
-
-    return lax.fori_loop(
-        jnp.int32(0), jnp.int32(len(blocks)), visit, when(is_fresh, scatter, state)
-    )

@@ -1,125 +1,96 @@
-"""Carry weighted particles from one density to another: reweight by degrees, resample and move."""
+"""The densities that particles pass through, from one posterior to the next.
 
-from collections.abc import Callable
+For one block, they are `previous(theta) * increment(theta) ** exponent`, as the exponent goes from
+0 to 1. The increment is the new rows' likelihood, or in general the ratio of the two posteriors.
+"""
+
+from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from pp_bandits.inference.moves import Jump, Walk, mixed
-from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import matmul
-from pp_bandits.kernels.random import fork
-from pp_bandits.kernels.sums import running_totals
+from pp_bandits.model.rows import Rows
+from pp_bandits.model.target import Target
 
-TEMPERED = 0.3
-"""The least effective share that one reweighting may leave."""
-MOST_STAGES, UNMIXED = 400, 0.6
 IMPOSSIBLE = -1e30
+"""The log increment where the next posterior has no density. Unlike -inf, it can be scaled by 0."""
 
 
-class Cloud(NamedTuple):
-    """One block's particles, `[width, n]`, with the log density that they stand for at each."""
+class LogTerms(NamedTuple):
+    """The logs of the two factors at each particle, both `[n]`."""
 
-    points: Array
-    log_density: Array
-    log_weights: Array
-    stride: Array
+    previous: Array
+    increment: Array
 
+    @property
+    def is_possible(self) -> Array:
+        return self.increment > IMPOSSIBLE
 
-def pick(cumulative: Array, level: Array) -> Array:
-    return jnp.searchsorted(cumulative, level * cumulative[-1])
-
-
-class _Bridge(NamedTuple):
-    """The particles stand for their `log_density` plus `heat` times their `gain`."""
-
-    cloud: Cloud
-    gain: Array
-    heat: Array
-    effective: Array
-    stages: Array
-    unmixed: Array
+    def log_density(self, exponent: Array) -> Array:
+        return jnp.where(self.is_possible, self.previous + exponent * self.increment, -jnp.inf)
 
 
-class Path(NamedTuple):
-    """From the log density `old(points)` to that plus `gain(points, old)`."""
+class Bridge(NamedTuple):
+    """From a block's posterior given the rows before `first`, to that given all the rows."""
 
-    old: Callable[[Array], Array]
-    gain: Callable[[Array, Array], Array]
-    jump: Jump | None
+    target: Target
+    block: Array
+    rows: Rows
+    first: Array
+    is_fresh: Array
+    """Whether the particles have just come from `draw_start`. Then `first` is 0."""
 
+    def log_terms(self, points: Array, previous: Array | None = None) -> LogTerms:
+        """At `points`, `[width, n]`. Give `previous` if it is known, since it reads every row."""
+        if previous is None:
+            previous = self._log_previous(points)
+        increment = self._log_increment(points, previous)
+        is_possible = jnp.isfinite(previous + increment)
+        return LogTerms(previous=previous, increment=jnp.where(is_possible, increment, IMPOSSIBLE))
 
-def bridge(cloud: Cloud, path: Path, key: Array, thin: float) -> tuple[Cloud, Array, Array]:
-    """The cloud at the path's end; whether it failed to get there; and if its last move did.
+    def _log_previous(self, points: Array) -> Array:
+        earlier = self.target.remembered(replace(self.rows, count=self.first))
+        likelihood = self.target.block_log_likelihood(self.block, points, earlier)
+        return self._log_base(points) + likelihood
 
-    Particles move when their effective share is under `thin`, and the further the higher that is.
-    """
+    def _log_increment(self, points: Array, previous: Array) -> Array:
+        target = self.target
+        if target.memory:  # Old rows leave or fade too, so the whole posterior is read again.
+            remembered = target.remembered(self.rows)
+            likelihood = target.block_log_likelihood(self.block, points, remembered)
+            return target.block_log_prior(self.block, points) + likelihood - previous
+        likelihood = target.block_log_likelihood(self.block, points, self.rows, self.first)
+        if _can_draw_prior(target):
+            return likelihood
+        return likelihood + target.block_log_prior(self.block, points) - self._log_base(points)
 
-    def ends(points: Array, earlier: Array | None = None) -> tuple[Array, Array]:
-        earlier = path.old(points) if earlier is None else earlier
-        rise = path.gain(points, earlier)
-        return earlier, jnp.where(jnp.isfinite(earlier + rise), rise, IMPOSSIBLE)
-
-    def stage(before: _Bridge) -> _Bridge:
-        own = fork(key, before.stages)
-        now = _resampled(before, fork(own, 0))
-
-        def log_density(parts: tuple[Array, Array]) -> Array:
-            return jnp.where(parts[1] > IMPOSSIBLE, parts[0] + now.heat * parts[1], -jnp.inf)
-
-        points, density, even, stride = now.cloud
-        start = Walk(points, (density, now.gain), stride, jnp.int32(0), jnp.ones(()))
-        end = mixed(start, ends, log_density, path.jump, (1 - thin) / 3, fork(own, 1))
-        moved, unmixed = (
-            Cloud(end.points, end.parts[0], even, end.stride),
-            ~(end.likeness < UNMIXED),
-        )
-        return _heated(now._replace(cloud=moved, gain=end.parts[1], unmixed=unmixed))
-
-    def is_unfinished(now: _Bridge) -> Array:
-        return ((now.heat < 1) | (now.effective < thin)) & (now.stages < MOST_STAGES)
-
-    zero, rise = jnp.zeros(()), ends(cloud.points, cloud.log_density)[1]
-    start = _Bridge(cloud, rise, zero, zero, jnp.int32(0), jnp.array(False))
-    end = lax.while_loop(is_unfinished, stage, _heated(start))
-    failed = (end.heat < 1) | ~(end.gain.max() > IMPOSSIBLE)
-    return end.cloud._replace(log_density=end.cloud.log_density + end.gain), failed, end.unmixed
+    def _log_base(self, points: Array) -> Array:
+        """The prior's part in `previous`: for fresh particles, what they were drawn from."""
+        prior = self.target.block_log_prior(self.block, points)
+        if _can_draw_prior(self.target):
+            return prior
+        return jnp.where(self.is_fresh, log_start(self.target, self.block, points), prior)
 
 
-def _heated(now: _Bridge) -> _Bridge:
-    """Let in all the gain that is left, or else as much as leaves enough of the particles."""
-    gain, left = now.gain - now.gain.max(), 1 - now.heat
-
-    def weighed(share: Array) -> tuple[Array, Array]:
-        log_weights = now.cloud.log_weights + share * gain
-        log_weights -= log_weights.max()
-        weights = jnp.exp(log_weights)
-        total = matmul(weights, jnp.ones_like(weights))
-        return log_weights, total**2 / matmul(weights, weights) / len(weights)
-
-    def narrow(ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
-        is_safe = weighed(middle)[1] >= TEMPERED
-        return jnp.where(is_safe, middle, ends[0]), jnp.where(is_safe, ends[1], middle)
-
-    def tempered() -> tuple[Array, ...]:
-        share = lax.while_loop(
-            lambda e: e[1] > 1.03 * e[0], narrow, (0 * left - 1 / IMPOSSIBLE, left)
-        )[0]
-        return now.heat + share, *weighed(share)
-
-    whole = jnp.ones(()), *weighed(left)
-    heat, log_weights, effective = lax.cond(whole[2] < TEMPERED, tempered, lambda: whole)
-    cloud = now.cloud._replace(log_weights=log_weights)
-    return now._replace(cloud=cloud, heat=heat, effective=effective)
+def draw_start(target: Target, key: Array) -> Array:
+    """A first `theta`: from the prior, or else from a Gaussian that roughly matches it."""
+    if _can_draw_prior(target):
+        return target.draw_prior(key)
+    rough = jax.tree.map(jnp.asarray, target.structure.prior)
+    return rough.centre + rough.sd * jax.random.normal(key, (target.size,))
 
 
-def _resampled(now: _Bridge, key: Array) -> _Bridge:
-    points, log_density, log_weights, stride = now.cloud
-    levels = (jnp.arange(len(log_weights), dtype=float) + random.uniforms(key, 1)) / len(
-        log_weights
-    )
-    kept = pick(running_totals(jnp.exp(log_weights)), levels)
-    cloud = Cloud(points[:, kept], log_density[kept], jnp.zeros_like(log_weights), stride)
-    return now._replace(cloud=cloud, gain=now.gain[kept], stages=now.stages + 1)
+def log_start(target: Target, block: Array, points: Array) -> Array:
+    """The log density of `draw_start` in one block, up to a constant."""
+    if _can_draw_prior(target):
+        return target.block_log_prior(block, points)
+    rough = jax.tree.map(jnp.asarray, target.structure.prior)
+    centre = rough.centre[target.blocks][block]
+    sd = rough.sd[target.blocks][block]
+    return -(((points - centre[:, None]) / sd[:, None]) ** 2).sum(0) / 2
+
+
+def _can_draw_prior(target: Target) -> bool:
+    return not target.density.outline.undrawable
