@@ -220,7 +220,7 @@ def _set_out(population: Population, bridge: Bridge) -> Particles:
     return Particles(
         points=population.points,
         log_weights=population.log_weights,
-        log_terms=bridge.log_terms(population.points, previous=population.log_density),
+        log_terms=bridge.log_terms_given(population.points, population.log_density),
         exponent=jnp.zeros(()),
         step_size=population.step_size,
         stages=jnp.int32(0),

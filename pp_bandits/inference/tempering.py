@@ -42,29 +42,39 @@ class Bridge(NamedTuple):
     is_fresh: Array
     """Whether the particles have just come from `draw_start`. Then `first` is 0."""
 
-    def log_terms(self, points: Array, previous: Array | None = None) -> LogTerms:
-        """At `points`, `[width, n]`. Give `previous` if it is known, since it reads every row."""
-        if previous is None:
-            previous = self._log_previous(points)
-        increment = self._log_increment(points, previous)
-        is_possible = jnp.isfinite(previous + increment)
-        return LogTerms(previous=previous, increment=jnp.where(is_possible, increment, IMPOSSIBLE))
+    def log_terms(self, points: Array) -> LogTerms:
+        """At `points`, `[width, n]`. It reads every row."""
+        if self.target.memory:
+            earlier = self.target.remembered(replace(self.rows, count=self.first))
+            previous = self._log_base(points) + self._log_likelihood(points, earlier)
+            return self.log_terms_given(points, previous)
+        # The rows before the split are read in long chunks. To fresh particles all rows are new,
+        # and there may be many, so those go before it.
+        split = jnp.where(self.is_fresh, self.rows.count, self.first)
+        before = self._log_likelihood(points, replace(self.rows, count=split))
+        after = self._log_likelihood(points, self.rows, split)
+        return _checked(
+            previous=self._log_base(points) + jnp.where(self.is_fresh, 0, before),
+            increment=jnp.where(self.is_fresh, before, after) + self._log_prior_ratio(points),
+        )
 
-    def _log_previous(self, points: Array) -> Array:
-        earlier = self.target.remembered(replace(self.rows, count=self.first))
-        likelihood = self.target.block_log_likelihood(self.block, points, earlier)
-        return self._log_base(points) + likelihood
+    def log_terms_given(self, points: Array, previous: Array) -> LogTerms:
+        """The same where `previous` is known, so that only the new rows need be read."""
+        if self.target.memory:  # Old rows leave or fade too, so the whole posterior is read again.
+            prior = self.target.block_log_prior(self.block, points)
+            likelihood = self._log_likelihood(points, self.target.remembered(self.rows))
+            return _checked(previous=previous, increment=prior + likelihood - previous)
+        likelihood = self._log_likelihood(points, self.rows, self.first)
+        return _checked(previous=previous, increment=likelihood + self._log_prior_ratio(points))
 
-    def _log_increment(self, points: Array, previous: Array) -> Array:
-        target = self.target
-        if target.memory:  # Old rows leave or fade too, so the whole posterior is read again.
-            remembered = target.remembered(self.rows)
-            likelihood = target.block_log_likelihood(self.block, points, remembered)
-            return target.block_log_prior(self.block, points) + likelihood - previous
-        likelihood = target.block_log_likelihood(self.block, points, self.rows, self.first)
-        if _can_draw_prior(target):
-            return likelihood
-        return likelihood + target.block_log_prior(self.block, points) - self._log_base(points)
+    def _log_likelihood(self, points: Array, rows: Rows, first: Array | None = None) -> Array:
+        return self.target.block_log_likelihood(self.block, points, rows, first)
+
+    def _log_prior_ratio(self, points: Array) -> Array | float:
+        """What fresh particles lack of the prior, if they could not be drawn from it."""
+        if _can_draw_prior(self.target):
+            return 0.0
+        return self.target.block_log_prior(self.block, points) - self._log_base(points)
 
     def _log_base(self, points: Array) -> Array:
         """The prior's part in `previous`: for fresh particles, what they were drawn from."""
@@ -90,6 +100,11 @@ def log_start(target: Target, block: Array, points: Array) -> Array:
     centre = rough.centre[target.blocks][block]
     sd = rough.sd[target.blocks][block]
     return -(((points - centre[:, None]) / sd[:, None]) ** 2).sum(0) / 2
+
+
+def _checked(*, previous: Array, increment: Array) -> LogTerms:
+    is_possible = jnp.isfinite(previous + increment)
+    return LogTerms(previous=previous, increment=jnp.where(is_possible, increment, IMPOSSIBLE))
 
 
 def _can_draw_prior(target: Target) -> bool:

@@ -60,7 +60,9 @@ def _within(axes: tuple[_Axis, ...], loop: _Loop, states: State) -> State:
         return _serve(axes, loop, states)
 
     @run.def_vmap
-    def _(size: int, batched: tuple[_Loop, State], loop: _Loop, states: State) -> tuple[State, ...]:
+    def _(
+        size: int, batched: tuple[_Loop, State], loop: _Loop, states: State
+    ) -> tuple[State, State]:
         def for_every_lane(leaf: Array, is_batched: bool) -> Array:
             return leaf if is_batched else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf)))
 
