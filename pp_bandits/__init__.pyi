@@ -24,8 +24,10 @@ from .inference.auto import Auto as Auto
 from .inference.base import Inference as Inference
 from .inference.base import Sample as Sample
 from .inference.belief import Belief as Belief
+from .inference.block import Block as Block
 from .inference.conjugate import Conjugate as Conjugate
 from .inference.ep import EP as EP
+from .inference.gaussian import GaussianMethod as GaussianMethod
 from .inference.laplace import Laplace as Laplace
 from .inference.mcmc import MCMC as MCMC
 from .inference.nested import NestedLaplace as NestedLaplace

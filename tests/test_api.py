@@ -24,6 +24,7 @@ PUBLIC = TOP | {
     for member in module.__all__
 }
 TARGET = ["constrain", "draw_prior", "log_density", "log_likelihood", "log_prior", "values"]
+BLOCK = ["derivatives", "fitted"]
 
 
 def own_methods(kind):
@@ -32,6 +33,7 @@ def own_methods(kind):
         b for b in kind.__mro__[1:] if b in PUBLIC.values() or "pp_bandits" not in b.__module__
     ]
     names = TARGET if kind is pb.Target else set(dir(kind)) - {n for b in bases for n in dir(b)}
+    names = BLOCK if kind is pb.Block else names
     return [name for name in names if name[0] != "_" and inspect.isroutine(getattr(kind, name))]
 
 
@@ -48,8 +50,8 @@ EXAMPLES = [name for name, value in DOCUMENTED.items() if ">>>" in (value.__doc_
 def undocumented_arguments(value):
     """The arguments that have no entry of their own under `Args:`."""
     function = value.__init__ if inspect.isclass(value) else value
-    # The library alone makes a Target, and a Belief is a protocol.
-    if value is pb.Target or value is pb.Belief or not hasattr(function, "__code__"):
+    # The library alone makes a Target or a Block, and a Belief is a protocol.
+    if value in (pb.Target, pb.Block, pb.Belief) or not hasattr(function, "__code__"):
         return set()
     section = re.search(r"^Args:\n((?: +.*\n?)+)", inspect.getdoc(value), re.MULTILINE)
     entries = re.findall(r"^    \**(\w+):", section[1], re.MULTILINE) if section else ()

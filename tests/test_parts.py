@@ -71,7 +71,7 @@ def test_the_suite_has_every_built_in():
     assert set(POLICIES) == set(pb.policies.__all__)
     classes = (getattr(pb, name) for name in pb.__all__)
     methods = {c.__name__ for c in classes if isinstance(c, type) and issubclass(c, pb.Inference)}
-    assert methods - {"Inference"} <= set(METHODS)
+    assert methods - {"Inference", "GaussianMethod"} <= set(METHODS)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -202,6 +202,7 @@ class Bayes(Policy):
             target_for(self.model, problem.n_arms, problem.n_features, to_fit=True),
             discount=None if self.discount is None or self.discount == 1 else float(self.discount),
             window=self.window,
+            refit_every=self.refit_every,
             draws_asked=problem.draws,
             draws_needed=max(problem.draws, self.rule.draws_needed),
         )

@@ -1,16 +1,33 @@
 """A Gaussian over `theta` whose blocks are independent, as those of separate arms are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import pytree
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import factorise, invert_upper, matmul, matvec, vecmat
+from pp_bandits.kernels.linalg import SMALL, factorise, invert_upper, matmul, matvec, vecmat
 from pp_bandits.kernels.slices import entry
+
+
+class Derivatives(NamedTuple):
+    """An energy, which is minus a log density, with its gradient and Hessian for each block."""
+
+    energy: Array
+    gradient: Array
+    hessian: Array
+
+    def plus(self, other: "Derivatives") -> "Derivatives":
+        return Derivatives(
+            energy=self.energy + other.energy,
+            gradient=self.gradient + other.gradient,
+            hessian=self.hessian + other.hessian,
+        )
 
 
 @pytree("mean", "root")
@@ -24,6 +41,12 @@ class Gaussian:
     mean: Any
     root: Any
     order: tuple[int, ...] | None = None
+
+    @classmethod
+    def of_covariance(cls, mean: Array, covariance: Array) -> "Gaussian":
+        # Reversing the entries makes Cholesky's lower triangle an upper one.
+        reversed_factor, _ = factorise(jnp.flip(covariance, (-2, -1)))
+        return cls(mean, jnp.flip(reversed_factor.mT, (-2, -1)))
 
     def flat(self, blocks: Array) -> Array:
         return blocks.ravel() if self.order is None else blocks.ravel()[np.argsort(self.order)]
@@ -42,6 +65,11 @@ class Gaussian:
     @property
     def sd(self) -> Array:
         return self.flat(jnp.sqrt((self.root**2).sum(-1)))
+
+    @property
+    def covariance(self) -> Array:
+        """Of each block."""
+        return matmul(self.root, self.root.mT)
 
     def at(self, z: Array) -> Array:
         """The `theta` that lies `z` standard deviations from the mean."""
@@ -80,11 +108,40 @@ class Gaussian:
         projected = matmul(columns.T, basis).T
         return projected[-1] + design[:, -1], projected[:-1]
 
-    def fold(self, gradient: Array, hessian: Array) -> "Gaussian":
-        """The product with `exp(-energy)`, given that energy's derivatives in `z` at 0."""
-        shrink = factorise(jnp.eye(hessian.shape[-1])[None] + hessian)[1]
-        root = matmul(self.root, shrink)
-        return replace(self, mean=self.mean - matvec(root, vecmat(gradient, shrink)), root=root)
+    def unwhitened(self, in_z: "Gaussian") -> "Gaussian":
+        """A Gaussian over this one's `z`, as one over `theta`."""
+        mean = self.mean + matvec(self.root, in_z.mean)
+        return replace(self, mean=mean, root=matmul(self.root, in_z.root))
+
+
+Expansion = Callable[[Gaussian], Derivatives]
+"""An energy at a Gaussian's mean, and its derivatives in `z`, where `theta = mean + root @ z`."""
+
+
+def from_natural(precision: Array, shift: Array) -> Gaussian:
+    """The Gaussian with these natural parameters. Its mean is `shift` over the precision."""
+    _, root = factorise(precision)
+    return Gaussian(mean=matvec(root, vecmat(shift, root)), root=root)
+
+
+def quadratic(mean: Array, factor: Array) -> Expansion:
+    """The energy of the Gaussian with this mean, and the precision `factor.T @ factor`."""
+
+    def expansion(at: Gaussian) -> Derivatives:
+        residual = matvec(factor, at.mean - mean)
+        axes = matmul(factor, at.root)
+        return Derivatives(
+            energy=(residual**2).sum() / 2,
+            gradient=vecmat(residual, axes),
+            hessian=matmul(axes.mT, axes),
+        )
+
+    return expansion
+
+
+def identity_like(matrices: Array) -> Array:
+    """`[1, width, width]`, to go with a matrix for each block."""
+    return jnp.eye(matrices.shape[-1])[None]
 
 
 def or_intercept(x: Any) -> Any:
@@ -94,15 +151,27 @@ def or_intercept(x: Any) -> Any:
 
 def sum_rows(
     loadings: Array, members: Array, loss: Array, slope: Array, bend: Array
-) -> tuple[Array, Array, Array]:
+) -> Derivatives:
     """The expansion in `z` of rows whose energies have these values and two derivatives."""
     width, n_rows = loadings.shape
+    if width <= SMALL and not on_cpu():
+        # A GPU stores both sides of a product of matrices, but takes plain sums from their parts.
+        in_blocks = members[:, None] * loadings[None]
+        return Derivatives(
+            energy=(members * loss[None]).sum(),
+            gradient=(in_blocks * slope[None, None]).sum(-1),
+            hessian=(in_blocks[:, :, None] * (loadings * bend[None])[None, None]).sum(-1),
+        )
     # One product makes all the sums. XLA vectorises its columns only in whole eights.
     padding = jnp.zeros((-(width + 2) % 8, n_rows))
     terms = jnp.vstack([loadings * bend[None], slope, loss, padding])
     sums = matmul(spread(jnp.vstack([loadings, jnp.ones(n_rows)]), members), terms.T)
     sums = sums.reshape(len(members), width + 1, -1)
-    return sums[:, -1, width + 1].sum(), sums[:, :-1, width], sums[:, :-1, :width]
+    return Derivatives(
+        energy=sums[:, -1, width + 1].sum(),
+        gradient=sums[:, :-1, width],
+        hessian=sums[:, :-1, :width],
+    )
 
 
 def spread(columns: Array, members: Array) -> Array:

@@ -13,19 +13,27 @@ from pp_bandits.kernels.linalg import matmul
 NODES = {1: 15, 2: 13, 3: 13}
 """Along each axis, by the number of axes."""
 CELLS_A_STEP = 4
-WANTED_DROP, LEAST_DROP, DEEPEST = 7.5, 5.5, 30.0
-"""In log density, from the peak to an edge."""
+WANTED_DROP = 7.5
+"""In log density, from the peak to an edge of a new grid."""
+LEAST_DROP = 5.5
+"""The same, for a grid to be kept."""
+DEEPEST = 30.0
+"""Lower log densities are raised to this depth, or they would make the cubics ring."""
 LEAST_USED = 0.6
+"""The share of each axis that must hold mass, for a grid to be kept."""
+WIDENING = 0.4
+"""The share of its width that a grid gains on a side where mass lies at the edge."""
 
 
 def _cubic(position: Array, n: int) -> Array:
     """The weight of each of `n` nodes, in Lagrange's cubic through the nearest four."""
     first = (jnp.floor(position) - 1).clip(0, n - 4)
-    place, t = jnp.arange(n, dtype=float) - first, position - first
+    place = jnp.arange(n, dtype=float) - first
+    offset = position - first
     weight = jnp.where((place >= 0) & (place < 4), 1.0, 0.0)
     for other in range(4):
         same = place == other
-        weight *= jnp.where(same, 1, (t - other) / jnp.where(same, 1, place - other))
+        weight *= jnp.where(same, 1, (offset - other) / jnp.where(same, 1, place - other))
     return weight
 
 
@@ -71,17 +79,21 @@ class Grid(NamedTuple):
 
     def refitted(self, log_masses: Array) -> tuple["Grid", Array]:
         """A grid that just holds this mass, and whether the present one is good enough."""
-        table, axes = log_masses.reshape(self.cells), range(len(self.low))
+        table = log_masses.reshape(self.cells)
+        axes = range(len(self.low))
         margins = jnp.stack([nn.logsumexp(table, [a for a in axes if a != b]) for b in axes])
         drops = margins.max(1, keepdims=True) - margins
-        inside, width = drops < WANTED_DROP, self.high - self.low
+        inside = drops < WANTED_DROP
+        width = self.high - self.low
 
         def trim(cells: Array) -> Array:
             """The share of the width to cut from the start; to add, if mass lies at the edge."""
             empty = cells.argmax(1).astype(float)
-            return jnp.where(empty > 0, (empty - 1) / self.cells[0], -0.4)
+            return jnp.where(empty > 0, (empty - 1) / self.cells[0], -WIDENING)
 
-        below, above = trim(inside), trim(inside[:, ::-1])
+        trimmed = Grid(
+            low=self.low + trim(inside) * width, high=self.high - trim(inside[:, ::-1]) * width
+        )
         holds = (drops[:, 0] > LEAST_DROP) & (drops[:, -1] > LEAST_DROP)
         used = inside.astype(float).mean(1) >= LEAST_USED
-        return Grid(self.low + below * width, self.high - above * width), (holds & used).all()
+        return trimmed, (holds & used).all()

@@ -1,86 +1,120 @@
-"""Find the Gaussian whose mean and curvature agree with the energy's, averaged over itself.
+"""Iterate an update of a Gaussian to its fixed point, at a rate that shortens when it overshoots.
 
-It is Newton's method on averages: natural-gradient steps (Khan and Rue 2023), in the coordinates
-that the current Gaussian whitens. Steps shorten by themselves when they overshoot.
+Variational inference and expectation propagation each supply the update. At the fixed point, the
+whitened gradient is 0 and the whitened Hessian is the identity.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.newton import ROUNDING_STEPS, Expansion, Limits, Optimum, where
-from pp_bandits.kernels.linalg import factorise, matmul, matvec
+from pp_bandits.gaussian.blocks import Derivatives, Expansion, Gaussian, identity_like
+from pp_bandits.gaussian.newton import (
+    BACKTRACK,
+    Limits,
+    Optimum,
+    is_lost_in_rounding,
+    iterate,
+    where,
+)
+from pp_bandits.kernels.linalg import matmul, matvec
 
 SLACK = 1.0
 """How far the free energy may rise in a step. Expectation propagation does not minimise it."""
+
+Update = Callable[[Derivatives, Array], Gaussian]
+"""From the derivatives and each block's rate: the next Gaussian, in the last one's `z`."""
 
 
 class _Point(NamedTuple):
     gaussian: Gaussian
     free_energy: Array
-    gradient: Array
-    excess: Array
-    """The Hessian less the identity. It and the gradient are 0 at the answer."""
+    derivatives: Derivatives
+
+    @property
+    def excess(self) -> Array:
+        """The Hessian less the identity."""
+        return self.derivatives.hessian - identity_like(self.derivatives.hessian)
 
 
 class _Search(NamedTuple):
     last: _Point
+    """The last point that was accepted."""
     trial: Optimum
     rate: Array
-    turns: Array
+    steps: Array
 
 
-def _inner(one: _Point, other: _Point) -> Array:
-    """Fisher's inner product of two steps, for each block."""
-    return (one.gradient * other.gradient).sum(-1) + (one.excess * other.excess).sum((-2, -1)) / 2
-
-
-def _step(point: _Point, rate: Array) -> tuple[Gaussian, Array]:
-    """The next Gaussian, and its free energy if the energy were quadratic."""
-    at, identity = point.gaussian, jnp.eye(point.excess.shape[-1])[None]
-    shrink = factorise(identity + rate[:, None, None] * point.excess)[1]
-    shift = -rate[:, None] * matvec(shrink, matvec(shrink.mT, point.gradient))
-    moved = replace(at, mean=at.mean + matvec(at.root, shift), root=matmul(at.root, shrink))
-    spread = matmul(shrink, shrink.mT) + shift[:, None] * shift[..., None] - identity
-    change = (point.gradient * shift).sum() + ((identity + point.excess) * spread).sum() / 2
-    return moved, point.free_energy + change + at.log_determinant() - moved.log_determinant()
-
-
-def match(averages: Expansion, start: Gaussian, limits: Limits) -> Optimum:
+def fixed_point(expansion: Expansion, update: Update, start: Gaussian, limits: Limits) -> Optimum:
     """The result's `energy` is the free energy: the mean energy, less the log determinant."""
-    epsilon = float(jnp.finfo(start.mean.dtype).eps)
-    no, identity = jnp.array(False), jnp.eye(start.mean.shape[-1])[None]
 
-    def turn(search: _Search) -> _Search:
-        at, last = search.trial.gaussian, search.last
-        energy, gradient, hessian = averages(at)
-        point = _Point(at, energy - at.log_determinant(), gradient, hessian - identity)
-        accepted = point.free_energy <= last.free_energy + SLACK + 1e-5 * jnp.abs(energy)
-        accepted &= jnp.isfinite(point.free_energy + _inner(point, point).sum())
+    def try_step(search: _Search) -> _Search:
+        at = search.trial.gaussian
+        last = search.last
+        derivatives = expansion(at)
+        point = _Point(at, derivatives.energy - at.log_determinant(), derivatives)
+        highest = last.free_energy + SLACK + 1e-5 * jnp.abs(derivatives.energy)
+        is_finite = jnp.isfinite(point.free_energy + _inner_product(point, point).sum())
+        is_accepted = (point.free_energy <= highest) & is_finite
+
         # The share of the last step that is still to go gives the secant rule for its length.
-        left = _inner(point, last) / jnp.maximum(_inner(last, last), 1e-20)
-        rate = jnp.minimum(search.rate / (1 - left).clip(0.5, 4), 1)
-        point, rate = where(accepted, (point, rate), (last, search.rate / 4))
-        moved, free_energy = _step(point, rate)
-        allowed = limits.at(search.turns)
-        step = jnp.abs(matvec(at.root, gradient)).max(-1)
-        rounded = step <= ROUNDING_STEPS * epsilon * jnp.abs(at.mean).max(-1)
-        still = (rounded | ((gradient**2).sum(-1) < allowed**2)).all()
-        settled = jnp.abs(point.excess).max() < allowed
-        converged = accepted & still & settled & jnp.isfinite(free_energy)
-        return _Search(point, Optimum(moved, free_energy, converged, no), rate, search.turns + 1)
+        to_go = _inner_product(point, last) / jnp.maximum(_inner_product(last, last), 1e-20)
+        secant_rate = jnp.minimum(search.rate / (1 - to_go).clip(0.5, 4), 1)
+        rate = jnp.where(is_accepted, secant_rate, search.rate / BACKTRACK)
+        accepted = where(is_accepted, point, last)
 
-    def unfinished(search: _Search) -> Array:
-        # With no finite point to step back to, more turns would change nothing.
-        hopeful = (search.turns == 0) | jnp.isfinite(search.last.free_energy)
-        return ~search.trial.converged & (search.turns < limits.max_steps) & hopeful
+        in_z = update(accepted.derivatives, rate)
+        free_energy = _predicted_free_energy(accepted, in_z)
+        converged = is_accepted & _is_fixed(point, limits.at(search.steps))
+        trial = Optimum(
+            gaussian=accepted.gaussian.unwhitened(in_z),
+            energy=free_energy,
+            converged=converged & jnp.isfinite(free_energy),
+            flat=jnp.array(False),
+        )
+        return _Search(last=accepted, trial=trial, rate=rate, steps=search.steps + 1)
 
-    infinite = jnp.full((), jnp.inf, float)
-    first = _Point(start, infinite, jnp.zeros_like(start.mean), jnp.zeros_like(start.root))
-    unknown = Optimum(start, infinite, no, no)
-    search = _Search(first, unknown, jnp.ones(len(start.mean)), jnp.int32(0))
-    last, trial, *_ = lax.while_loop(unfinished, turn, search)
-    return where(trial.converged, trial, Optimum(last.gaussian, last.free_energy, no, no))
+    def is_unfinished(search: _Search) -> Array:
+        # With no finite point to step back to, more steps would change nothing.
+        is_hopeful = (search.steps == 0) | jnp.isfinite(search.last.free_energy)
+        return ~search.trial.converged & (search.steps < limits.max_steps) & is_hopeful
+
+    unknown = Optimum.unknown(start)
+    no_pull = Derivatives(
+        energy=unknown.energy,
+        gradient=jnp.zeros_like(start.mean),
+        hessian=jnp.broadcast_to(identity_like(start.root), start.root.shape),
+    )
+    first = _Search(
+        last=_Point(start, unknown.energy, no_pull),
+        trial=unknown,
+        rate=jnp.ones(len(start.mean)),
+        steps=jnp.int32(0),
+    )
+    end = iterate(try_step, is_unfinished, first, limits)
+    unconverged = unknown._replace(gaussian=end.last.gaussian, energy=end.last.free_energy)
+    return where(end.trial.converged, end.trial, unconverged)
+
+
+def _is_fixed(point: _Point, tolerance: Array) -> Array:
+    gradient = point.derivatives.gradient
+    is_rounded = is_lost_in_rounding(matvec(point.gaussian.root, gradient), point.gaussian.mean)
+    is_still = is_rounded | ((gradient**2).sum(-1) < tolerance**2)
+    return is_still.all() & (jnp.abs(point.excess).max() < tolerance)
+
+
+def _inner_product(one: _Point, other: _Point) -> Array:
+    """Fisher's, of the steps from two points, for each block."""
+    of_means = (one.derivatives.gradient * other.derivatives.gradient).sum(-1)
+    return of_means + (one.excess * other.excess).sum((-2, -1)) / 2
+
+
+def _predicted_free_energy(point: _Point, in_z: Gaussian) -> Array:
+    """After a step to `in_z`, if the energy were quadratic."""
+    _, gradient, hessian = point.derivatives
+    second_moment = matmul(in_z.root, in_z.root.mT) + in_z.mean[:, None] * in_z.mean[..., None]
+    growth = second_moment - identity_like(hessian)
+    change = (gradient * in_z.mean).sum() + (hessian * growth).sum() / 2
+    return point.free_energy + change - in_z.log_determinant()

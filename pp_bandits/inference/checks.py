@@ -5,7 +5,7 @@ Half of the draws are spread wider than the approximation, or its missing tails 
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,23 @@ from pp_bandits.kernels.random import fork
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
 
-IN_A_FIT, IN_A_LOOP = (2400, 16), (800, 6)
-"""How many draws, and how many searches for another mode."""
-FIT_LIMIT, LOOP_LIMIT = 0.15, 0.25
+
+class Effort(NamedTuple):
+    draws: int
+    searches: int
+    """For another mode."""
+
+
+IN_A_FIT = Effort(draws=2400, searches=16)
+IN_A_LOOP = Effort(draws=800, searches=6)
+FIT_LIMIT = 0.15
+LOOP_LIMIT = 0.25
+"""The largest errors that pass, of a mean in sds and of a log sd."""
 FEWEST_EFFECTIVE = 0.02
-APART_SDS, NEGLIGIBLE_VARIANCE = 3.0, 0.1
+APART_SDS = 3.0
+"""Modes nearer than this count as one."""
+NEGLIGIBLE_VARIANCE = 0.1
+"""As a share of the best mode's: what another may add and be ignored."""
 
 
 class Errors(NamedTuple):
@@ -61,55 +73,83 @@ class Errors(NamedTuple):
         )
 
 
-def estimate(
-    posterior: Posterior, target: Target, rows: Rows, key: Array, draws: int, searches: int
-) -> Errors:
-    own = posterior.draws(fork(key, 0), draws)
-    centre, spread = own.mean(0, keepdims=True), 1 + 1.5 / math.sqrt(target.size)
-    thetas = own.at[draws // 2 :].set(centre + spread * (own[draws // 2 :] - centre))
-    both = jnp.concatenate([thetas, centre + (thetas - centre) / spread])
-    narrow, wide = jax.vmap(cast(Any, posterior.log_prob))(both).reshape(2, -1)
-    proposal = jnp.logaddexp(narrow, wide - target.size * math.log(spread))
-    truth = log_densities(target.structure, rows, thetas)
-    true_weights, own_weights = (
-        nn.softmax(jnp.where(jnp.isnan(each), -jnp.inf, each) - proposal)[:, None]
-        for each in (truth, narrow)
-    )
+class _Moments(NamedTuple):
+    """Under some weights, `[1, values]`; and each draw's influence on them, `[draws, values]`."""
 
-    values = jnp.hstack([v.reshape(draws, -1) for v in jax.vmap(target.constrain)(thetas).values()])
-    values = jnp.nan_to_num(values - values[:1], posinf=0, neginf=0)
+    mean: Array
+    variance: Array
+    influence_on_mean: Array
+    influence_on_log_sd: Array
 
-    def moments(weights: Array) -> tuple[Array, ...]:
-        """The mean and variance, and each draw's influence on the mean and on the log sd."""
+    @classmethod
+    def of(cls, values: Array, weights: Array) -> "_Moments":
         mean = (weights * values).sum(0, keepdims=True)
         squares = (jnp.sqrt(weights) * (values - mean)) ** 2
         variance = squares.sum(0, keepdims=True) + 1e-30
-        return mean, variance, weights * (values - mean), (squares / variance - weights) / 2
+        return cls(
+            mean=mean,
+            variance=variance,
+            influence_on_mean=weights * (values - mean),
+            influence_on_log_sd=(squares / variance - weights) / 2,
+        )
 
-    true, ours = moments(true_weights), moments(own_weights)
-    sd = jnp.sqrt(true[1])
+
+def estimate(
+    posterior: Posterior, target: Target, rows: Rows, key: Array, draws: int, searches: int
+) -> Errors:
+    """Weigh one set of draws to the true posterior and to this one, and compare their moments."""
+    assert posterior.log_prob is not None
+    plain = posterior.draws(fork(key, 0), draws)
+    centre = plain.mean(0, keepdims=True)
+    stretch = 1 + 1.5 / math.sqrt(target.size)
+    half = draws // 2
+    thetas = plain.at[half:].set(centre + stretch * (plain[half:] - centre))
+
+    unstretched = centre + (thetas - centre) / stretch
+    log_probs = jax.vmap(posterior.log_prob)(jnp.concatenate([thetas, unstretched]))
+    log_narrow, log_wide = log_probs.reshape(2, -1)
+    log_proposal = jnp.logaddexp(log_narrow, log_wide - target.size * math.log(stretch))
+
+    def weights_for(log_density: Array) -> Array:
+        known = jnp.where(jnp.isnan(log_density), -jnp.inf, log_density)
+        return nn.softmax(known - log_proposal)[:, None]
+
+    sites = jax.vmap(target.constrain)(thetas)
+    values = jnp.hstack([site.reshape(draws, -1) for site in sites.values()])
+    values = jnp.nan_to_num(values - values[:1], posinf=0, neginf=0)
+    true_weights = weights_for(log_densities(target.structure, rows, thetas))
+    true = _Moments.of(values, true_weights)
+    approximate = _Moments.of(values, weights_for(log_narrow))
+
     # Both sides use the same draws, so most of their noise cancels.
-    size = jnp.abs(jnp.vstack([(ours[0] - true[0]) / sd, jnp.log(ours[1] / true[1]) / 2]))
-    influence = jnp.stack([(ours[2] - true[2]) / sd, ours[3] - true[3]])
+    sd = jnp.sqrt(true.variance)
+    shift = (approximate.mean - true.mean) / sd
+    log_sd_ratio = jnp.log(approximate.variance / true.variance) / 2
+    on_shift = (approximate.influence_on_mean - true.influence_on_mean) / sd
+    on_log_sd_ratio = approximate.influence_on_log_sd - true.influence_on_log_sd
+
     other_mode = jnp.array(False)
     if not (target.structure.convex or target.scales):
-        other_mode = _has_other_mode(target, rows, own, fork(key, 1), searches)
-    effective = 1 / (true_weights**2).sum() / draws
-    return Errors(size, jnp.sqrt((influence**2).sum(1)), effective, other_mode)
+        other_mode = _has_other_mode(target, rows, plain, fork(key, 1), searches)
+    return Errors(
+        size=jnp.abs(jnp.vstack([shift, log_sd_ratio])),
+        se=jnp.sqrt((jnp.stack([on_shift, on_log_sd_ratio]) ** 2).sum(1)),
+        effective=1 / (true_weights**2).sum() / draws,
+        other_mode=other_mode,
+    )
 
 
 def _has_other_mode(target: Target, rows: Rows, draws: Array, key: Array, searches: int) -> Array:
     """Whether the draws miss the best mode, or a second one would add to the variance."""
-    found = modes.search_widely(target.structure, rows, key, searches, tolerance=0.2, max_steps=60)
-    mass = jax.vmap(lambda each: each.log_determinant())(found.gaussian) - found.energy
-    mass = jnp.where(found.converged, mass, -jnp.inf)
-    best = jax.tree.map(lambda each: each[mass.argmax()], found.gaussian)
-    apart = jnp.abs(found.gaussian.mean[:, 0] - best.mean) / best.sd[None]
-    distance = apart.max(-1)
-    added = jnp.exp(mass - mass.max()) * distance**2
-    missed = (jnp.abs(draws.mean(0) - best.centre) > APART_SDS * draws.std(0)).any()
-    second = ((distance > APART_SDS) & (added > NEGLIGIBLE_VARIANCE)).any()
-    return found.converged.any() & (missed | second)
+    optima = modes.search_widely(target.structure, rows, key, searches, tolerance=0.2, max_steps=60)
+    log_mass = jax.vmap(lambda each: each.log_determinant())(optima.gaussian) - optima.energy
+    log_mass = jnp.where(optima.converged, log_mass, -jnp.inf)
+    best = jax.tree.map(lambda each: each[log_mass.argmax()], optima.gaussian)
+    distance = (jnp.abs(optima.gaussian.mean[:, 0] - best.mean) / best.sd[None]).max(-1)
+    added_variance = jnp.exp(log_mass - log_mass.max()) * distance**2
+    misses_best = (jnp.abs(draws.mean(0) - best.centre) > APART_SDS * draws.std(0)).any()
+    has_second = ((distance > APART_SDS) & (added_variance > NEGLIGIBLE_VARIANCE)).any()
+    return optima.converged.any() & (misses_best | has_second)
 
 
 @jax.tree_util.register_dataclass

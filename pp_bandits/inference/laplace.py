@@ -1,37 +1,59 @@
-"""The Laplace approximation: a full-covariance Gaussian at the mode, in unconstrained space."""
+"""The Laplace approximation (Bishop 2006, section 4.4), in unconstrained space.
 
-from dataclasses import dataclass
-from typing import Any
+The energy is minus the log posterior. Find its minimum, the mode, by Newton's method, and take the
+curvature there: the posterior is about Normal(mode, inverse of the Hessian).
+
+Derivatives are taken in `z`, where `theta = mean + root @ z` under the latest Gaussian, and
+`root @ root.T` is its covariance. So each step also brings the curvature up to date, and the last
+step leaves the answer.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.newton import Optimum
-from pp_bandits.inference import modes
+from pp_bandits.core.programs import kernel
+from pp_bandits.gaussian import newton
+from pp_bandits.gaussian.blocks import Expansion, Gaussian
+from pp_bandits.gaussian.newton import Curvature, NewtonStep, Optimum
+from pp_bandits.inference import posteriors
+from pp_bandits.inference.block import Block, Purpose
 from pp_bandits.inference.gaussian import GaussianMethod
-from pp_bandits.inference.schedule import Solver
-from pp_bandits.model.rows import Rows
-from pp_bandits.model.structure import Structure
-
-CONVEX_TOLERANCE, LOOP_TOLERANCE, EXACT_TOLERANCE = 0.12, 0.2, 0.01
+from pp_bandits.inference.schedule import GaussianState
+from pp_bandits.kernels.linalg import matmul, matvec, vecmat
+from pp_bandits.model.target import Target
 
 
-def _at_mode(
-    solver: Solver, structure: Structure, rows: Rows, start: Gaussian, first_row: Array, fold: Any
-) -> Optimum:
-    def search() -> Optimum:
-        tolerance = CONVEX_TOLERANCE if structure.convex else LOOP_TOLERANCE
-        tolerance = EXACT_TOLERANCE if solver.exact else tolerance
-        return modes.find_mode(structure, rows, start, tolerance, solver.max_steps, first_row, fold)
+def take_curvature(at: Gaussian, curvature: Curvature) -> Gaussian:
+    """The Gaussian with the same mean, whose covariance is the inverse of the Hessian there."""
+    return replace(at, root=matmul(at.root, curvature.inverse_factor))
 
-    if fold is None or fold.ndim:
-        return search()
-    first_single = jnp.where(fold, first_row, rows.count)
-    if (folded := structure.fold_singly(start, rows, first_single)) is None:
-        return search()
-    quick = Optimum(folded[0], jnp.zeros(()), jnp.array(True), jnp.array(False))
-    return lax.cond(fold & folded[1], lambda: quick, search)
+
+def newton_step(
+    expansion: Expansion, factor: Callable[[Array], Curvature], at: Gaussian
+) -> NewtonStep:
+    """The move `-inverse(Hessian) @ gradient`, from the mean of `at`."""
+    energy, gradient, hessian = expansion(at)
+    curvature = factor(hessian)
+    gaussian = take_curvature(at, curvature)
+    move_in_sds = -vecmat(gradient, curvature.inverse_factor)
+    return NewtonStep(
+        gaussian=gaussian,
+        energy=energy,
+        curvature=curvature,
+        move=matvec(gaussian.root, move_in_sds),
+        decrement=(move_in_sds**2).sum(-1),
+    )
+
+
+def find_mode(block: Block, tolerance: float) -> Optimum:
+    """Repeat Newton's step from the block's last fit. The result has the curvature at the mode."""
+    step = functools.partial(newton_step, block.expansion(), _factoring(block))
+    limits = block.limits(tolerance, ONE_STEP_TOLERANCE)
+    return newton.damped(step, block.start, limits, convex=block.structure.convex)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,4 +78,50 @@ class Laplace(GaussianMethod):
         ('laplace-glm', ('chain', 'draw', 'checkpoint', 'arm', 'feature'))
     """
 
-    _name, _fit = "laplace", staticmethod(_at_mode)
+    def fit(self, block: Block) -> Optimum:
+        return laplace(block)
+
+    def posterior(self, target: Target, state: GaussianState) -> posteriors.Gaussian:
+        return posteriors.Gaussian(**vars(state.gaussian), at_mode=True)
+
+    def path(self, target: Target) -> str:
+        return f"laplace-{target.structure.name}"
+
+
+# Tuning and shortcuts. A tolerance bounds the last step, in sds.
+
+EXACT_TOLERANCE = 0.01
+CONVEX_TOLERANCE = 0.12
+LOOP_TOLERANCE = 0.2
+SEARCH_TOLERANCE = 0.5
+ONE_STEP_TOLERANCE = 0.7
+
+
+@kernel()
+def laplace(block: Block) -> Optimum:
+    """`find_mode`, unless the same step can be taken more cheaply for one new row at a time."""
+    by_newton = functools.partial(find_mode, block, _tolerance(block))
+    if block.is_fold is None:
+        return by_newton()
+    first_row = jnp.where(block.is_fold, block.first_row, block.rows.count)
+    singly = block.structure.fold_singly(block.start, block.rows, first_row)
+    if singly is None:
+        return by_newton()
+    gaussian, is_reliable = singly
+    folded = Optimum.unknown(gaussian)._replace(converged=jnp.array(True))
+    return lax.cond(block.is_fold & is_reliable, lambda: folded, by_newton)
+
+
+def _tolerance(block: Block) -> float:
+    if block.purpose is Purpose.EXACT:
+        return EXACT_TOLERANCE
+    if block.purpose is Purpose.SEARCH:
+        return SEARCH_TOLERANCE
+    return CONVEX_TOLERANCE if block.structure.convex else LOOP_TOLERANCE
+
+
+def _factoring(block: Block) -> Callable[[Array], Curvature]:
+    """Escaping a saddle makes a GPU wait, so a quick fold leaves that to a full fit."""
+    if block.structure.convex or block.purpose is Purpose.QUICK:
+        return newton.factor_convex
+    return newton.factor_any

@@ -1,58 +1,61 @@
-"""Find posterior modes, and the Gaussians at them."""
+"""Laplace's search for a mode, in the service of other methods."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pp_bandits.core.programs import kernel
 from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.newton import Limits, Optimum, minimise
+from pp_bandits.gaussian.newton import Optimum
+from pp_bandits.inference.block import ROWS_AT_ONCE, Block, Purpose
+from pp_bandits.inference.laplace import find_mode, laplace
+from pp_bandits.inference.restarts import starting_points
 from pp_bandits.kernels import random
-from pp_bandits.model.rows import Rows
+from pp_bandits.kernels.lockstep import when
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows
 from pp_bandits.model.structure import Structure
 
-ONE_STEP_TOLERANCE = 0.7
+STARTING_TOLERANCE = 0.1
+"""In sds, for a mode from which another method goes on."""
 
 
-def find_mode(
-    structure: Structure,
-    rows: Rows,
-    start: Gaussian,
-    tolerance: float,
-    max_steps: Any,
-    first_row: Any = 0,
-    fold: Array | None = None,
-) -> Optimum:
-    """The mode nearest `start`, given the rows from `first_row` on.
+def from_a_safe_start(iterate: Callable[[Gaussian], Optimum], block: Block) -> Optimum:
+    """Iterate from the block's last fit; or from the mode, if that fit may be far off.
 
-    Where `fold` is true, `start` stands in for the prior and all earlier rows.
+    Averages over a Gaussian that is far too wide can overflow, which Newton's method cannot.
     """
-    base = structure.prior_expansion(None if fold is None else start, fold)
 
-    def expansion(at: Gaussian) -> tuple[Array, ...]:
-        own = structure.total(structure.expansion, at, rows, first_row, structure.chunk)
-        return jax.tree.map(jnp.add, base(at), own)
+    def mode_near(start: Gaussian) -> Gaussian:
+        return find_mode(replace(block, start=start), STARTING_TOLERANCE).gaussian
 
-    # If new rows barely move the Gaussian, the energy is all but quadratic, and one step will do.
-    first = tolerance if fold is None else jnp.where(fold.all(), ONE_STEP_TOLERANCE, tolerance)
-    return minimise(expansion, start, Limits(tolerance, first, max_steps), convex=structure.convex)
+    match block.purpose:
+        case Purpose.SEARCH:  # Only the basin matters.
+            return laplace(block)
+        case Purpose.EXACT:
+            return iterate(mode_near(block.start))
+        case Purpose.LOOP:
+            return iterate(when(jnp.asarray(block.is_cold), mode_near, block.start))
+        case Purpose.QUICK:
+            return iterate(block.start)
 
 
 @kernel("n", "tolerance", "max_steps")
-def search_widely(structure: Structure, rows: Rows, key: Array, n: int, **options: Any) -> Optimum:
+def search_widely(
+    structure: Structure, rows: Rows, key: Array, n: int, *, tolerance: float, max_steps: int
+) -> Optimum:
     """The modes reached from `n` draws of the prior, along a first axis; one, if convex."""
-    prior = structure.start(key)
-    starts = prior.mean[None]
-    if not structure.convex:
-        bank = jnp.asarray(structure.starts)
-        picks = (random.uniforms(random.fork(key, 0), n) * len(bank)).astype(jnp.int32)
-        reach = 3 * prior.sd[None]
-        starts = bank[picks].clip(prior.mean - reach, prior.mean + reach)[:, None]
 
-    def search(at: Array) -> Optimum:
-        return find_mode(structure, rows, replace(prior, mean=at), **options)
+    def search(start: Gaussian) -> Optimum:
+        block = Block(
+            whole=structure,
+            rows=rows,
+            start=start,
+            purpose=Purpose.SEARCH,
+            max_steps=max_steps,
+            rows_at_once=max(ROWS_AT_ONCE // n, LARGEST_CHUNK),
+        )
+        return find_mode(block, tolerance)
 
-    return random.each(search, starts)
+    return random.each(search, starting_points(structure, key, n))

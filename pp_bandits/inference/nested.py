@@ -4,13 +4,14 @@ At each node the other parameters get a variational Gaussian, whose free energy 
 evidence. Laplace's Gaussian there would leave ten times the error.
 """
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import NDArray
 
 from pp_bandits.core import validate
 from pp_bandits.core.programs import kernel
@@ -19,18 +20,24 @@ from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.gaussian.grid import CELLS_A_STEP, DEEPEST, NODES, Grid
 from pp_bandits.gaussian.newton import Optimum, where
 from pp_bandits.inference.base import Inference
+from pp_bandits.inference.block import Block, Purpose
 from pp_bandits.inference.posterior import Posterior
 from pp_bandits.inference.schedule import has_grown
-from pp_bandits.inference.variational import EXACTLY, IN_A_LOOP, fit_averages
+from pp_bandits.inference.variational import variational
 from pp_bandits.kernels import random
+from pp_bandits.kernels.lockstep import largest_of_any_run
 from pp_bandits.kernels.random import fork
 from pp_bandits.model.density import Density
-from pp_bandits.model.rows import Rows, normalised
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows, normalised
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
 
-MOST_GRIDS, MOST_NUMBERS = 10, 20_000_000
+MOST_GRIDS = 10
+"""How many grids a refit may try."""
+MOST_NUMBERS = 20_000_000
+"""In all the nodes' covariances together."""
 NEGLIGIBLE = 8.0
+"""A node whose log evidence is this far below the best need not converge."""
 
 
 @pytree("density", "values")
@@ -39,14 +46,15 @@ class Conditional:
     """A density with the entries `held` fixed; as much of one as a generic `Structure` reads."""
 
     density: Density
-    values: Any
+    values: Array | None
     held: tuple[int, ...]
 
     @property
-    def free(self) -> Any:
+    def free(self) -> NDArray[np.int_]:
         return np.setdiff1d(np.arange(self.density.outline.size), self.held)
 
     def whole(self, rest: Array) -> Array:
+        assert self.values is not None
         return jnp.concatenate([rest, self.values])[np.argsort([*self.free, *self.held])]
 
     def log_prior(self, rest: Array) -> Array:
@@ -59,7 +67,7 @@ class Conditional:
         return self.density.row_likelihood(self.whole(rest), *row)
 
     @property
-    def probe(self) -> tuple[Any, ...]:
+    def probe(self) -> tuple[Array, ...]:
         theta, *rows = self.density.probe
         return theta[self.free], *rows
 
@@ -84,21 +92,29 @@ class Mixture(NamedTuple):
 class NestedState(NamedTuple):
     mixture: Mixture
     log_masses: Array
+    """Of the grid's cells."""
     cumulative: Array
     up_to_date: Array
+    """Whether the last refit succeeded, so that new rows may be folded in."""
     rows_at_full_fit: Array
     failed_fits: Array
 
+    @classmethod
+    def of(
+        cls, mixture: Mixture, *, up_to_date: Array, rows_at_full_fit: Array, failed_fits: Array
+    ) -> "NestedState":
+        log_masses = mixture.grid.log_masses(mixture.log_evidence)
+        return cls(
+            mixture=mixture,
+            log_masses=log_masses,
+            cumulative=jnp.exp(log_masses).cumsum(),
+            up_to_date=up_to_date,
+            rows_at_full_fit=rows_at_full_fit,
+            failed_fits=failed_fits,
+        )
+
     def health(self) -> dict[str, Array]:
         return {"failed_fits": self.failed_fits}
-
-
-class _Search(NamedTuple):
-    start: Mixture
-    found: Mixture
-    fold: Array
-    good: Array
-    turns: Array
 
 
 def obstacle(target: Target) -> str | None:
@@ -140,14 +156,23 @@ class NestedLaplace(Inference):
     def init(self, target: Target, key: Array) -> NestedState:
         if reason := obstacle(target):
             raise ValueError(f"NestedLaplace cannot run: {reason}")
-        start, view = target.structure.start(key), _view(target)
-        held, free = np.array(view.held), view.free
-        centre, reach = start.centre[held], 3 * jnp.minimum(start.sd[held], 2)
-        grid = Grid(centre - reach, centre + reach)
-        one = Gaussian(start.centre[free][None], jnp.diag(start.sd[free])[None])
-        gaussians = jax.vmap(lambda _: one)(grid.nodes)
-        mixture = Mixture(grid, gaussians, jnp.zeros(len(grid.nodes)))
-        return NestedState(*_weighed(mixture), jnp.array(False), *[jnp.zeros((), jnp.int32)] * 2)
+        prior = target.structure.start(key)
+        view = _view(target)
+        held = np.array(view.held)
+        reach = 3 * jnp.minimum(prior.sd[held], 2)
+        grid = Grid(low=prior.centre[held] - reach, high=prior.centre[held] + reach)
+        of_the_rest = Gaussian(prior.centre[view.free][None], jnp.diag(prior.sd[view.free])[None])
+        mixture = Mixture(
+            grid=grid,
+            gaussians=jax.vmap(lambda _: of_the_rest)(grid.nodes),
+            log_evidence=jnp.zeros(len(grid.nodes)),
+        )
+        return NestedState.of(
+            mixture,
+            up_to_date=jnp.array(False),
+            rows_at_full_fit=jnp.zeros((), jnp.int32),
+            failed_fits=jnp.zeros((), jnp.int32),
+        )
 
     def refit(self, target: Target, state: NestedState, rows: Rows, key: Array) -> NestedState:
         return _advance(_view(target), state, normalised(rows), None, self.max_steps)
@@ -182,7 +207,8 @@ class _OverGrid(Posterior):
     state: NestedState
 
     def draw(self, key: Array) -> Array:
-        mixture, cumulative = self.state.mixture, self.state.cumulative
+        mixture = self.state.mixture
+        cumulative = self.state.cumulative
         grid = mixture.grid
         levels = random.uniforms(fork(key, 0), 1 + len(grid.low))
         method = "compare_all" if len(grid.low) == 1 else "scan"
@@ -202,56 +228,116 @@ class _OverGrid(Posterior):
         return jnp.where(inside, log_mass + rest, -jnp.inf)
 
 
+class _Attempt(NamedTuple):
+    optimum: Optimum
+    is_cold: Array
+    is_wanted: Array
+
+
+def _fit_node(block: Block) -> Optimum:
+    """The variational Gaussian, from the node's last one; and if that fails, from the mode."""
+    if block.purpose is Purpose.EXACT:  # Such a fit always starts from the mode.
+        return variational(block)
+
+    def try_fit(last: _Attempt) -> _Attempt:
+        new = variational(replace(block, is_cold=last.is_cold))
+        optimum = where(last.optimum.converged, last.optimum, new)
+        is_wanted = largest_of_any_run(~optimum.converged) & ~last.is_cold
+        return _Attempt(optimum, is_cold=jnp.array(True), is_wanted=is_wanted)
+
+    first = _Attempt(
+        Optimum.unknown(block.start), is_cold=jnp.array(False), is_wanted=jnp.array(True)
+    )
+    return lax.while_loop(lambda attempt: attempt.is_wanted, try_fit, first).optimum
+
+
+def _fit_nodes(
+    view: Conditional,
+    start: Mixture,
+    rows: Rows,
+    first: Array | None,
+    is_fold: Array,
+    max_steps: int,
+) -> tuple[Mixture, Array]:
+    """Each node's Gaussian and evidence, and whether all the nodes that matter converged."""
+
+    def at_node(node: tuple[Array, Gaussian]) -> Optimum:
+        scales, gaussian = node
+        density = cast(Density, changed(view, values=scales))
+        block = Block(
+            whole=Structure(density, prior=gaussian, starts=None),
+            rows=rows,
+            start=gaussian,
+            purpose=Purpose.EXACT,
+            max_steps=max_steps,
+            rows_at_once=LARGEST_CHUNK,  # A GPU holds them for every node.
+        )
+        if first is not None:
+            first_row = jnp.where(is_fold, first, 0)
+            block = replace(block, purpose=Purpose.LOOP, first_row=first_row, is_fold=is_fold)
+        return _fit_node(block)
+
+    optima = random.each(at_node, (start.grid.nodes, start.gaussians))
+    log_evidence = -optima.energy
+    if first is not None:
+        # A fold's free energy is that of the new rows, under a prior that is not normalised.
+        earlier = start.log_evidence - jax.vmap(Gaussian.log_determinant)(start.gaussians)
+        log_evidence += jnp.where(is_fold, earlier, 0)
+    log_evidence = jnp.where(jnp.isfinite(log_evidence), log_evidence, -jnp.inf)
+    log_evidence -= log_evidence.max()
+    converged = (optima.converged | (log_evidence < -NEGLIGIBLE)).all()
+    log_evidence = jnp.where(jnp.isfinite(log_evidence), log_evidence, -DEEPEST)
+    return Mixture(start.grid, optima.gaussian, log_evidence), converged
+
+
+class _Search(NamedTuple):
+    start: Mixture
+    fitted: Mixture
+    is_fold: Array
+    is_good: Array
+    grids: Array
+
+
 @kernel("max_steps")
 def _advance(
     view: Conditional, state: NestedState, rows: Rows, first: Array | None, max_steps: int
 ) -> NestedState:
-    """`state` stands for the rows before `first`. Without that, all are fitted, and finely."""
+    """Fit the nodes, and move the grid until it holds their mass.
+
+    `state` stands for the rows before `first`. Without that, all are fitted, and finely.
+    """
+
+    def try_grid(search: _Search) -> _Search:
+        fitted, converged = _fit_nodes(view, search.start, rows, first, search.is_fold, max_steps)
+        grid, holds = fitted.grid.refitted(fitted.grid.log_masses(fitted.log_evidence))
+        gaussians = jax.vmap(lambda node: fitted.given(fitted.grid.position(node)))(grid.nodes)
+        return _Search(
+            start=where(holds, fitted, Mixture(grid, gaussians, fitted.log_evidence)),
+            fitted=fitted,
+            is_fold=jnp.array(False),
+            is_good=holds & converged,
+            grids=search.grids + 1,
+        )
+
+    def is_unfinished(search: _Search) -> Array:
+        return ~search.is_good & (search.grids < MOST_GRIDS)
+
     is_due = jnp.array(first is None) | has_grown(rows.count, state.rows_at_full_fit)
-
-    def fit(start: Mixture, fold: Array | None) -> tuple[Mixture, Array]:
-        """Fit every node, and say whether all that matter converged."""
-        first_row = 0 if fold is None or first is None else jnp.where(fold, first, 0)
-        grade = EXACTLY if fold is None else IN_A_LOOP
-
-        def at_node(node: tuple[Array, Gaussian]) -> Optimum:
-            density: Any = changed(view, values=node[0])
-            problem = Structure(density, node[1], None), rows, node[1], first_row, fold
-            return fit_averages(*problem, grade=grade, max_steps=max_steps)
-
-        found = random.each(at_node, (start.grid.nodes, start.gaussians))
-        evidence = -found.energy
-        if fold is not None:
-            earlier = start.log_evidence - jax.vmap(Gaussian.log_determinant)(start.gaussians)
-            evidence += jnp.where(fold, earlier, 0)
-        evidence = jnp.where(jnp.isfinite(evidence), evidence, -jnp.inf)
-        evidence -= evidence.max()
-        converged = (found.converged | (evidence < -NEGLIGIBLE)).all()
-        evidence = jnp.where(jnp.isfinite(evidence), evidence, -DEEPEST)
-        return Mixture(start.grid, found.gaussian, evidence), converged
-
-    def turn(search: _Search) -> _Search:
-        found, converged = fit(search.start, None if first is None else search.fold)
-        grid, holds = found.grid.refitted(found.grid.log_masses(found.log_evidence))
-        gaussians = jax.vmap(lambda node: found.given(found.grid.position(node)))(grid.nodes)
-        onward = where(holds, found, Mixture(grid, gaussians, found.log_evidence))
-        return _Search(onward, found, jnp.array(False), holds & converged, search.turns + 1)
-
-    fold, no = ~is_due & state.up_to_date, jnp.array(False)
-    start = _Search(state.mixture, state.mixture, fold, no, jnp.int32(0))
-    _, found, _, good, _ = lax.while_loop(lambda s: ~s.good & (s.turns < MOST_GRIDS), turn, start)
-    return NestedState(
-        *_weighed(where(good, found, state.mixture)),
-        up_to_date=good,
+    start = _Search(
+        start=state.mixture,
+        fitted=state.mixture,
+        is_fold=~is_due & state.up_to_date,
+        is_good=jnp.array(False),
+        grids=jnp.int32(0),
+    )
+    end = lax.while_loop(is_unfinished, try_grid, start)
+    return NestedState.of(
+        where(end.is_good, end.fitted, state.mixture),
+        up_to_date=end.is_good,
         rows_at_full_fit=jnp.where(is_due, rows.count, state.rows_at_full_fit),
-        failed_fits=state.failed_fits + (~good).astype(jnp.int32),
+        failed_fits=state.failed_fits + (~end.is_good).astype(jnp.int32),
     )
 
 
 def _view(target: Target) -> Conditional:
     return Conditional(target.density, None, scale_entries(target))
-
-
-def _weighed(mixture: Mixture) -> tuple[Mixture, Array, Array]:
-    log_masses = mixture.grid.log_masses(mixture.log_evidence)
-    return mixture, log_masses, jnp.exp(log_masses).cumsum()

@@ -10,7 +10,7 @@ from pp_bandits.gaussian.quadrature import points
 from pp_bandits.inference.posterior import Posterior
 from pp_bandits.kernels import best, random, select
 from pp_bandits.kernels.beta import beta_logits, beta_quantiles
-from pp_bandits.kernels.linalg import factorise, matmul
+from pp_bandits.kernels.linalg import matmul
 from pp_bandits.model.analysis import degree
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
@@ -50,9 +50,7 @@ class Gaussian(Posterior):
         at_mode: bool = False,
     ) -> None:
         if root is None:
-            # Reversing the entries makes Cholesky's lower triangle an upper one.
-            reversed_factor, _ = factorise(jnp.flip(jnp.asarray(covariance, float), (-2, -1)))
-            root = jnp.flip(reversed_factor.mT, (-2, -1))
+            root = blocks.Gaussian.of_covariance(mean, jnp.asarray(covariance, float)).root
         mean = jnp.atleast_2d(jnp.asarray(mean, float))
         self.blocks = blocks.Gaussian(mean, root.reshape(*mean.shape, -1), order)
         self.at_mode = at_mode

@@ -1,62 +1,85 @@
-"""The one schedule on which a Gaussian follows its rows, at a cost linear in their number.
+"""The plan by which a Gaussian follows its rows, at a cost linear in their number.
 
 Each block is on its own: an arm's weights where arms are independent, else all the weights. New
 rows are folded into a block. It visits all its rows again in a round of full fits, which comes when
 the run's rows have grown by a tenth, and so at once for all the runs in lockstep. It does so sooner
-if an arm's rows have grown by half, its predictors have moved far, or a fold fails. If that fails
-too, it starts anew from the prior.
+if an arm's rows have grown by half. `refits.py` carries the plan out, and makes a task dearer if it
+fails.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core.programs import kernel
-from pp_bandits.core.runtime import on_cpu
 from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.newton import Optimum, where
-from pp_bandits.inference import modes
-from pp_bandits.inference.weights import log_densities
-from pp_bandits.kernels.lockstep import largest_of_any_run
-from pp_bandits.kernels.slices import entry, with_entry
-from pp_bandits.model.rows import Rows, fading, rows_at
-from pp_bandits.model.structure import Structure
+from pp_bandits.kernels.slices import entry
+from pp_bandits.model.rows import Rows, fading, latest_rows
 
-REST, FOLD, FULL, RESTART = range(4)
-"""What a block is to do next, from the cheapest."""
-SAMPLED_ROWS, MOST_DRIFT = 32, 0.2
+# A block's tasks, from the cheapest.
+REST = 0
+FOLD = 1
+"""Fit the new rows alone, with the last fit as their prior."""
+FULL = 2
+"""Fit all the rows, starting from the last fit."""
+RESTART = 3
+"""Fit all the rows, starting from the prior or from the best of several searches."""
+
+# Growth by one part in so many.
+A_HALF = 2
+A_TENTH = 10
+A_TWENTIETH = 20
+
 FADED_AT_FULL_FIT = 0.62
-RESTART_ROWS, RESTART_STEPS = 192, 20
+"""Under a discount, a full fit is due once the last one's rows weigh no more than this."""
 
 
-class Solver(NamedTuple):
-    """`fit(solver, structure, rows, start, first_row, fold)` fits the rows from `first_row` on.
+class Counters(NamedTuple):
+    """How many rows there were, when each kind of work was last done."""
 
-    Where `fold` holds, `start` stands for all before them. An `exact` solver gets None for it.
-    """
+    pulls: Array
+    """Each arm's rows, at the last refit."""
+    pulls_at_full_fit: Array
+    rows_at_full_fit: Array
+    """The run's rows, at each block's last full fit."""
+    rows_at_round: Array
+    rows_at_restart: Array
+    """One more than the run's rows, so that 0 is never."""
 
-    fit: Callable[..., Optimum]
-    exact: bool
-    restarts: int
-    max_steps: int
+    @classmethod
+    def zeros(cls, n_arms: int, n_blocks: int) -> "Counters":
+        return cls(
+            pulls=jnp.zeros(n_arms, jnp.int32),
+            pulls_at_full_fit=jnp.zeros(n_arms, jnp.int32),
+            rows_at_full_fit=jnp.zeros(n_blocks, jnp.int32),
+            rows_at_round=jnp.zeros((), jnp.int32),
+            rows_at_restart=jnp.zeros((), jnp.int32),
+        )
+
+    def after(self, plan: "Plan", done: Array) -> "Counters":
+        """`done` is the dearest task that each block came to."""
+        was_full = done >= FULL
+        has_restarted = (done == RESTART).any()
+        return Counters(
+            pulls=plan.pulls,
+            pulls_at_full_fit=jnp.where(was_full, plan.pulls, self.pulls_at_full_fit),
+            rows_at_full_fit=jnp.where(was_full, plan.n_rows, self.rows_at_full_fit),
+            rows_at_round=jnp.where(plan.is_round, plan.n_rows, self.rows_at_round),
+            rows_at_restart=jnp.where(has_restarted, plan.n_rows + 1, self.rows_at_restart),
+        )
 
 
 class GaussianState(NamedTuple):
     gaussian: Gaussian
     latest: Gaussian
     """Where the last search ended, and the next begins. It is `gaussian` unless that fit failed."""
-    failed: Array
-    pulls: Array
-    pulls_at_full_fit: Array
-    rows_at_full_fit: Array
-    rows_at_round: Array
     anchor: Array
     """The mean at each block's last full fit."""
-    rows_at_restart: Array
+    failed: Array
+    """Whether each block's last fit failed."""
+    counters: Counters
     failed_fits: Array
     flat_fits: Array
     unsuited_fits: Array | None = None
@@ -64,155 +87,94 @@ class GaussianState(NamedTuple):
 
     @classmethod
     def at(cls, start: Gaussian, n_arms: int) -> "GaussianState":
-        none, by_arm, by_block = (jnp.zeros(n, jnp.int32) for n in ((), n_arms, len(start.mean)))
-        counts = by_arm, by_arm, by_block, none
-        return cls(start, start, by_block > 0, *counts, start.mean, *[none] * 3)
+        n_blocks = len(start.mean)
+        return cls(
+            gaussian=start,
+            latest=start,
+            anchor=start.mean,
+            failed=jnp.zeros(n_blocks, bool),
+            counters=Counters.zeros(n_arms, n_blocks),
+            failed_fits=jnp.zeros((), jnp.int32),
+            flat_fits=jnp.zeros((), jnp.int32),
+        )
 
     def health(self) -> dict[str, Array]:
         gaussian = self.gaussian
-        rounded = jnp.finfo(gaussian.mean.dtype).eps * jnp.abs(gaussian.centre) > 2 * gaussian.sd
+        rounding = jnp.finfo(gaussian.mean.dtype).eps * jnp.abs(gaussian.centre)
         counts = {"failed_fits": self.failed_fits, "flat_fits": self.flat_fits}
         if self.unsuited_fits is not None:
             counts["unsuited_fits"] = self.unsuited_fits
-        return counts | {"rounded_fits": rounded.any().astype(jnp.int32)}
+        return counts | {"rounded_fits": (rounding > 2 * gaussian.sd).any().astype(jnp.int32)}
 
 
-class _Work(NamedTuple):
-    gaussian: Gaussian
-    to_do: Array
-    done: Array
-    failed: Array
-    flat: Array
+class Plan(NamedTuple):
+    tasks: Array
+    """REST, FOLD, FULL or RESTART, for each block."""
+    is_round: Array
+    n_rows: Array
+    pulls: Array
 
 
-def has_grown(count: Array, at_full_fit: Array, part: Any = 10) -> Array:
-    return (count > at_full_fit) & (count - at_full_fit >= at_full_fit // part)
-
-
-@kernel("solver", "room")
-def advance(
-    solver: Solver,
-    structure: Structure,
+@kernel("searches", "fold_rows")
+def plan(
     state: GaussianState,
     rows: Rows,
     first: Array,
-    key: Array,
-    discount: Any = None,
-    room: int = 0,
-) -> GaussianState:
-    """`state` stands for the rows before `first`. A `discount` reaches the last `room` rows."""
-    count, n_blocks, start, oldest = rows.count, len(state.failed), state.latest, jnp.int32(0)
+    discount: Array | float | None,
+    *,
+    searches: bool,
+    fold_rows: int | None,
+) -> Plan:
+    """What each block is to do, when `state` stands for the rows before `first`.
 
-    def pull(row: Array, pulls: Array) -> Array:
-        return pulls + jax.nn.one_hot(entry(rows.arm, row), len(pulls), dtype=jnp.int32)
-
-    before, is_round = jnp.where(first > 0, state.pulls, 0), has_grown(count, state.rows_at_round)
-    pulls = lax.fori_loop(first, count, pull, before) if len(rows.arm) else before
-    part = jnp.where(is_round, 20, 2).astype(jnp.int32)
-    has_rows, is_due = pulls > before, has_grown(pulls, state.pulls_at_full_fit, part)
-    if n_blocks == 1:
-        has_rows, is_due = has_rows.any()[None], is_due.any()[None]
-    if discount is not None:
-        rows, oldest, start = _faded(structure, start, rows, first, discount, room)
-        is_due |= fading(discount, count - state.rows_at_full_fit) < FADED_AT_FULL_FIT
-    is_due |= state.failed | (first == 0) | solver.exact
-    to_do = jnp.where(is_due, FULL, has_rows.astype(jnp.int32))
-    if solver.restarts and not structure.convex:
-        to_do = jnp.where(has_grown(count + 1, state.rows_at_restart, 2), RESTART, to_do)
-
-    spaced = jnp.linspace(oldest.astype(float), first.astype(float), SAMPLED_ROWS, endpoint=False)
-    drift = structure.drift_on(rows, spaced.astype(jnp.int32))
-    dearest = RESTART if structure.convex or solver.restarts else FULL
-
-    def attempt(part: Structure, at: Gaussian, level: Array, anchor: Array) -> _Work:
-        """On some blocks. Those that are to rest take part as folds of no rows."""
-        wanted = largest_of_any_run((level == RESTART).any())
-        anew = lax.cond(wanted, lambda: _restart(solver, part, at, rows, key), lambda: at)
-        fold, own_rows = level <= FOLD, rows
-        first_rows = jnp.where(level == FOLD, first, jnp.where(fold, count, oldest))
-        if len(level) > 1:  # Only the rows that some block needs, moved to the front.
-            index, first_rows = jnp.arange(len(rows.arm), dtype=jnp.int32), first_rows[rows.arm]
-            needed, first_rows = (index >= first_rows) & (index < count), jnp.zeros(1, jnp.int32)
-            own_rows = rows_at(rows, jnp.flatnonzero(needed, size=len(needed)))
-            own_rows = replace(own_rows, count=needed.sum(dtype=jnp.int32))
-        folds = None if solver.exact else fold if len(level) > 1 else fold[0]
-        begin = _by_block(level == RESTART, anew, at)
-        found = solver.fit(solver, part, own_rows, begin, first_rows.min(), folds)
-        # A fold keeps the curvature that old rows had where they were last visited. If a surprise
-        # has since moved the predictors far, as a rare success does, they are visited again.
-        moved = (level == FOLD) & (drift(found.gaussian, anchor) > MOST_DRIFT)
-        failed = (level > REST) & ~found.converged
-        again = jnp.where((moved | failed) & (level < dearest), level + 1, REST)
-        # A failed search from the prior must not undo what earlier ones have gained.
-        is_kept = (level > REST) & ~(failed & (level == RESTART) & structure.convex)
-        return _Work(_by_block(is_kept, found.gaussian, at), again, level, failed, found.flat)
-
-    def all_blocks(work: _Work) -> _Work:
-        new = attempt(structure, work.gaussian, work.to_do, state.anchor)
-        failed = jnp.where(work.to_do > REST, new.failed, work.failed)
-        return new._replace(done=jnp.maximum(new.done, work.done), failed=failed)
-
-    def next_block(work: _Work) -> _Work:
-        arm = work.to_do.argmax().astype(jnp.int32)
-        level, anchor = entry(work.to_do, arm)[None], entry(state.anchor, arm)[None]
-        new = attempt(structure.of_arm(arm), work.gaussian.block(arm), level, anchor)
-        own = replace(new.gaussian, order=start.order), *new[1:-1]
-        placed = jax.tree.map(lambda a, b: with_entry(a, b[0], arm), work[:-1], own)
-        return _Work._make((*placed, new.flat))
-
-    # A GPU would rather spread each row over all the blocks than sort the rows.
-    step = next_block if n_blocks > 1 and on_cpu() else all_blocks
-    work = _Work(start, to_do, 0 * to_do, jnp.zeros(n_blocks, bool), jnp.array(False))
-    work = lax.while_loop(lambda work: (work.to_do > REST).any(), step, work)
-    full, restarted = work.done >= FULL, (work.done == RESTART).any()
-    return GaussianState(
-        gaussian=_by_block(work.failed, state.gaussian, work.gaussian),
-        latest=work.gaussian,
-        failed=work.failed,
-        pulls=pulls,
-        pulls_at_full_fit=jnp.where(full, pulls, state.pulls_at_full_fit),
-        rows_at_full_fit=jnp.where(full, count, state.rows_at_full_fit),
-        rows_at_round=jnp.where(is_round | (first == 0), count, state.rows_at_round),
-        anchor=jnp.where(full[:, None], work.gaussian.mean, state.anchor),
-        rows_at_restart=jnp.where(restarted, count + 1, state.rows_at_restart),
-        failed_fits=state.failed_fits + work.failed.any().astype(jnp.int32),
-        flat_fits=state.flat_fits + (work.flat & ~work.failed.any()).astype(jnp.int32),
-        unsuited_fits=state.unsuited_fits,
-    )
-
-
-def _by_block(condition: Array, if_true: Gaussian, if_false: Gaussian) -> Gaussian:
-    return jax.vmap(where)(condition, if_true, if_false)
-
-
-def _faded(
-    structure: Structure, last: Gaussian, rows: Rows, first: Array, discount: Array, room: int
-) -> tuple[Rows, Array, Gaussian]:
-    """The weighted rows, the oldest that matters, and the fit with its own rows faded.
-
-    Under a Gaussian prior, fading the rows is blending the Gaussian with that prior.
+    `searches` says whether a better mode is to be sought from time to time. `fold_rows` is the most
+    rows that a fold can take, if there is such a limit.
     """
-    count, room = rows.count, min(room, len(rows.arm))
-    _, slope, bend = structure.prior_expansion()(last)
-    lost = 1 - fading(discount, count - first)
-    faded = last.fold(lost * slope, lost * (bend - jnp.eye(bend.shape[-1])[None]))
-    offset = jnp.maximum(count - room, 0)
-    latest = fading(discount, count - 1 - offset - jnp.arange(room, dtype=jnp.int32))
-    weight = lax.dynamic_update_slice_in_dim(jnp.zeros(len(rows.arm)), latest, offset, 0)
-    # Earlier rows have a five-hundredth of the weight.
-    reach = jnp.minimum(jnp.log(0.002) / jnp.log(discount), count.astype(float)).astype(jnp.int32)
-    return replace(rows, weight=weight), jnp.maximum(count - reach - 1, offset), faded
+    counters = state.counters
+    is_afresh = first == 0
+    pulls_before = jnp.where(is_afresh, 0, counters.pulls)
+    pulls = _with_new_pulls(pulls_before, rows, first, fold_rows)
+
+    is_round = has_grown(rows.count, counters.rows_at_round, A_TENTH)
+    growth_for_full_fit = jnp.where(is_round, A_TWENTIETH, A_HALF).astype(jnp.int32)
+    is_due = has_grown(pulls, counters.pulls_at_full_fit, growth_for_full_fit)
+    has_new_rows = pulls > pulls_before
+    if len(state.failed) == 1:  # One block has all the arms.
+        is_due = is_due.any()[None]
+        has_new_rows = has_new_rows.any()[None]
+
+    is_due |= is_afresh | state.failed
+    if discount is not None:
+        is_due |= fading(discount, rows.count - counters.rows_at_full_fit) < FADED_AT_FULL_FIT
+    if fold_rows is not None:
+        is_due |= rows.count - first > fold_rows
+
+    tasks = jnp.where(is_due, FULL, jnp.where(has_new_rows, FOLD, REST)).astype(jnp.int32)
+    if searches:
+        is_time_to_search = has_grown(rows.count + 1, counters.rows_at_restart, A_HALF)
+        tasks = jnp.where(is_time_to_search, RESTART, tasks)
+    return Plan(tasks=tasks, is_round=is_round | is_afresh, n_rows=rows.count, pulls=pulls)
 
 
-def _restart(solver: Solver, structure: Structure, now: Gaussian, rows: Rows, key: Array) -> Any:
-    """Search on the latest rows, which is enough to find a basin, and judge on all of them."""
-    if structure.convex:
-        return structure.start(key)
-    first_row = 0 if solver.exact else jnp.maximum(rows.count - RESTART_ROWS, 0)
-    options = {"tolerance": 0.5, "max_steps": solver.max_steps if solver.exact else RESTART_STEPS}
-    n = max(1, solver.restarts)
-    found = modes.search_widely(structure, rows, key, n, first_row=first_row, **options)
-    starts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), now, found.gaussian)
-    density = log_densities(structure, rows, jax.vmap(lambda start: start.centre)(starts))
-    best = jnp.where(jnp.isnan(density), -jnp.inf, density).argmax()
-    return jax.tree.map(lambda each: each[best], starts)
+def has_grown(count: Array, at_full_fit: Array, part: Array | int = A_TENTH) -> Array:
+    """Whether a count has grown by one part in `part`."""
+    return (count > at_full_fit) & (count - at_full_fit >= at_full_fit // part)
+
+
+def _with_new_pulls(pulls: Array, rows: Rows, first: Array, fold_rows: int | None) -> Array:
+    if not len(rows.arm):
+        return pulls
+
+    def one_hot(arm: Array) -> Array:
+        return jax.nn.one_hot(arm, len(pulls), dtype=jnp.int32)
+
+    if fold_rows is None:
+        return lax.fori_loop(
+            first, rows.count, lambda row, total: total + one_hot(entry(rows.arm, row)), pulls
+        )
+    # Rows beyond a fold's reach go uncounted. They get a full fit now, and counts that are too low
+    # only bring the next ones sooner.
+    latest = latest_rows(rows, fold_rows)
+    age = latest.count - jnp.arange(len(latest.arm), dtype=jnp.int32)
+    is_new = (age > 0) & (age <= rows.count - first)
+    return pulls + jnp.where(is_new[:, None], one_hot(latest.arm), 0).sum(0, dtype=jnp.int32)

@@ -1,73 +1,130 @@
-"""Gaussian variational inference (Opper and Archambeau 2009), with no noise and no step size."""
+"""Gaussian variational inference (Opper and Archambeau 2009), with no noise and no step size.
+
+The energy is minus the log posterior. The Gaussian q that is nearest the posterior, in
+Kullback-Leibler divergence, is the fixed point of
+
+    E_q[gradient of the energy] = 0        precision of q = E_q[Hessian of the energy].
+
+So average the gradient and the Hessian over q, move q to match them, and repeat. All of it is in
+`z`, where `theta = mean + root @ z`, so that q is always a standard normal.
+"""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.matching import match
-from pp_bandits.gaussian.newton import Limits, Optimum, where
-from pp_bandits.gaussian.quadrature import Grade
-from pp_bandits.inference import modes
+from pp_bandits.core.programs import kernel
+from pp_bandits.gaussian.blocks import (
+    Derivatives,
+    Expansion,
+    Gaussian,
+    from_natural,
+    identity_like,
+    quadratic,
+)
+from pp_bandits.gaussian.matching import fixed_point
+from pp_bandits.gaussian.newton import Optimum, where
+from pp_bandits.gaussian.quadrature import Nodes, Site, hermite, points
+from pp_bandits.inference.block import Block, Purpose
 from pp_bandits.inference.gaussian import GaussianMethod
-from pp_bandits.inference.schedule import Solver
-from pp_bandits.kernels.lockstep import largest_of_any_run, when
-from pp_bandits.model.rows import Rows
-from pp_bandits.model.structure import FEW_ROWS, Structure
+from pp_bandits.inference.modes import from_a_safe_start
+from pp_bandits.kernels.linalg import invert_upper, matmul
+from pp_bandits.model.rows import LARGEST_CHUNK, Rows
+from pp_bandits.model.structure import FEW_ROWS
+from pp_bandits.model.target import Target
 
-LOOP_TOLERANCE, ONE_STEP_TOLERANCE, EXACT_TOLERANCE = 0.1, 0.3, 0.005
-IN_A_LOOP = Grade(nodes=12, points=48)
-EXACTLY = Grade(nodes=48, points=256)
-
-
-def fit_averages(
-    structure: Structure,
-    rows: Rows,
-    start: Gaussian,
-    first_row: Any,
-    fold: Array | None,
-    *,
-    grade: Grade,
-    max_steps: int,
-) -> Optimum:
-    """The Gaussian that agrees with its own averages. Without `fold`, it is found from the mode."""
-    base = structure.prior_averages(None if fold is None else start, fold, grade)
-    tolerance = EXACT_TOLERANCE if fold is None else LOOP_TOLERANCE
-    first = tolerance if fold is None else jnp.where(fold.all(), ONE_STEP_TOLERANCE, tolerance)
-    size = FEW_ROWS if structure.has_one_predictor else structure.chunk
-
-    def averages(at: Gaussian) -> tuple[Array, ...]:
-        term = functools.partial(structure.averages, grade=grade)
-        return jax.tree.map(jnp.add, base(at), structure.total(term, at, rows, first_row, size))
-
-    def search(at: Gaussian) -> Optimum:
-        return match(averages, at, Limits(tolerance, first, max_steps))
-
-    def mode(at: Gaussian) -> Gaussian:
-        found = modes.find_mode(structure, rows, at, LOOP_TOLERANCE, max_steps, first_row, fold)
-        return found.gaussian
-
-    if fold is None:
-        return search(mode(start))
-
-    # Averages over a Gaussian that is far too wide can overflow, so a second try is from the mode.
-    def attempt(carry: tuple[Array, Optimum, Array]) -> tuple[Array, Optimum, Array]:
-        tries, last, _ = carry
-        found = where(last.converged, last, search(when(tries > 0, mode, start)))
-        return tries + 1, found, largest_of_any_run(~found.converged) & (tries == 0)
-
-    no = jnp.array(False)
-    nothing = Optimum(start, jnp.full((), jnp.inf, float), no, no)
-    return lax.while_loop(lambda carry: carry[2], attempt, (jnp.int32(0), nothing, ~no))[1]
+# Step 1: the averaged gradient and Hessian. There is one way to take them for each kind of term.
 
 
-def _closest(solver: Solver, *problem: Any) -> Optimum:
-    grade = EXACTLY if solver.exact else IN_A_LOOP
-    return fit_averages(*problem, grade=grade, max_steps=solver.max_steps)
+def average_at_points(log_density: Callable[[Array], Array], q: Gaussian, n: int) -> Derivatives:
+    """For any smooth term. By Stein's lemma, E[Hessian] = E[z gradient']."""
+    z = jnp.asarray(points(q.mean.size, n), float)
+    thetas = q.mean + matmul(z, q.root[0].T)
+    values, slopes = jax.vmap(jax.value_and_grad(log_density))(thetas)
+    gradients = -matmul(slopes, q.root[0])
+    gradient = gradients.mean(0, keepdims=True)
+    hessian = matmul(z.T, gradients - gradient) / len(z)
+    return Derivatives(-values.mean(), gradient, (hessian + hessian.T)[None] / 2)
+
+
+def average_along_predictor(losses: Array, nodes: Nodes) -> tuple[Array, Site]:
+    """For rows that each read one predictor, from their losses at its nodes, `[nodes, n]`.
+
+    By Stein's lemma, E[loss'] = E[z loss] and E[loss''] = E[(z**2 - 1) loss].
+    """
+    central = losses[len(losses) // 2]  # Taken out for the sake of rounding.
+    mean, by_z, by_z_squared = matmul(nodes.weights.T * nodes.powers, losses - central[None])
+    return mean + central, Site(slope=by_z, bend=by_z_squared - mean)
+
+
+def average_quadratic(at_mean: Derivatives) -> Derivatives:
+    """For a quadratic term, whose averaged derivatives are those at the mean."""
+    trace = jnp.diagonal(at_mean.hessian, axis1=-2, axis2=-1).sum()
+    return at_mean._replace(energy=at_mean.energy + trace / 2)
+
+
+def averaged_prior(block: Block, n_points: int) -> Expansion:
+    """The prior's term; or in a fold, that of the last fit, which takes its place."""
+    if block.structure.convex:  # A GLM, whose prior is Gaussian.
+        prior = block.prior_expansion()
+        return lambda q: average_quadratic(prior(q))
+    of_prior = functools.partial(average_at_points, block.structure.density.log_prior, n=n_points)
+    is_fold = block.is_fold
+    if is_fold is None:
+        return of_prior
+    last_fit = quadratic(block.start.mean, invert_upper(block.start.root))
+    return lambda q: where(is_fold, average_quadratic(last_fit(q)), of_prior(q))
+
+
+def averaged_rows(block: Block, tuning: "Tuning", q: Gaussian) -> Derivatives:
+    """The rows' term."""
+    structure = block.structure
+
+    def of_chunk(q: Gaussian, chunk: Rows, weight: Array) -> Derivatives:
+        if structure.is_quadratic:
+            return average_quadratic(structure.expansion(q, chunk, weight))
+        if not structure.has_one_predictor:
+            return average_at_points(structure.log_likelihood_of(chunk, weight), q, tuning.points)
+        nodes = hermite(tuning.nodes)
+        predictors = structure.predictors(q, chunk)
+        loss, site = average_along_predictor(predictors.losses_at(nodes, weight), nodes)
+        return predictors.sum_sites(loss, site)
+
+    if structure.has_one_predictor:
+        return block.total(of_chunk, q, FEW_ROWS)
+    # Each row is held at every point, so fewer fit in a GPU's memory.
+    return replace(block, rows_at_once=LARGEST_CHUNK).total(of_chunk, q, structure.chunk)
+
+
+# Step 2: move q to match the averages.
+
+
+def match_averages(averages: Derivatives, rate: Array) -> Gaussian:
+    """A natural-gradient step (Khan and Rue 2023). At a rate of 1, it is Newton's on averages."""
+    identity = identity_like(averages.hessian)
+    precision = identity + rate[:, None, None] * (averages.hessian - identity)
+    return from_natural(precision, shift=-rate[:, None] * averages.gradient)
+
+
+# Step 3: repeat both until q no longer moves.
+
+
+@kernel()
+def variational(block: Block) -> Optimum:
+    """The result's `energy` is the free energy, which is minus the bound on the log evidence."""
+    tuning = EXACTLY if block.purpose is Purpose.EXACT else IN_A_LOOP
+    prior = averaged_prior(block, tuning.points)
+    limits = block.limits(tuning.tolerance, ONE_STEP_TOLERANCE)
+
+    def averages(q: Gaussian) -> Derivatives:
+        return prior(q).plus(averaged_rows(block, tuning, q))
+
+    return from_a_safe_start(lambda q: fixed_point(averages, match_averages, q, limits), block)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,4 +141,22 @@ class Variational(GaussianMethod):
         max_steps: The number of iterations after which a fit counts as failed.
     """
 
-    _name, _fit = "variational", staticmethod(_closest)
+    def fit(self, block: Block) -> Optimum:
+        return variational(block)
+
+    def path(self, target: Target) -> str:
+        return f"variational-{target.structure.name}"
+
+
+class Tuning(NamedTuple):
+    nodes: int
+    """For an average along a predictor."""
+    points: int
+    """For an average in all directions."""
+    tolerance: float
+    """On the last step, in sds."""
+
+
+IN_A_LOOP = Tuning(nodes=12, points=48, tolerance=0.1)
+EXACTLY = Tuning(nodes=48, points=256, tolerance=0.005)
+ONE_STEP_TOLERANCE = 0.3

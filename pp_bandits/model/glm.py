@@ -10,23 +10,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from numpy.typing import NDArray
 
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import changed, pytree
-from pp_bandits.gaussian import quadrature
-from pp_bandits.gaussian.blocks import Gaussian, or_intercept, spread, sum_rows
-from pp_bandits.gaussian.newton import Expansion, where
-from pp_bandits.gaussian.quadrature import Grade
+from pp_bandits.gaussian.blocks import (
+    Derivatives,
+    Expansion,
+    Gaussian,
+    or_intercept,
+    quadratic,
+    spread,
+    sum_rows,
+)
+from pp_bandits.gaussian.quadrature import Predictors
 from pp_bandits.gaussian.sequential import fold_row
 from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.slices import entry
 from pp_bandits.model.logits import logistic_loss
 from pp_bandits.model.rows import Rows, by_column, rows_at, sum_of_arm
-from pp_bandits.model.structure import FEW_ROWS, Structure, Term, quadratic
+from pp_bandits.model.structure import FEW_ROWS, Drift, Structure, Term
 
-PAGE, WIDE_BLOCK = 128, 16
+PAGE = 128
+WIDE_BLOCK = 16
+"""From this width, rows are folded one at a time, which needs no matrix to be factored."""
 
 
 @pytree("density", "prior", "starts", "prior_factor", "gains")
@@ -96,11 +105,10 @@ class GLM(Structure):
 
         return jax.vmap(of_row)(rows.x, rows.arm, rows.reward)
 
-    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Gaussian, Array], Array]:
+    def drift_on(self, rows: Rows, sample: Array) -> Drift:
         if self.is_quadratic or not len(rows.arm):  # Its curvature is the same everywhere.
-            return lambda at, anchor: jnp.zeros(len(anchor))
-        slopes = self.design(rows_at(rows, sample))[None, :, :-1]
-        return lambda at, anchor: jnp.sqrt((matvec(slopes, at.mean - anchor) ** 2).mean(-1))
+            return Partial(_no_drift)
+        return Partial(_typical_shift, self.design(rows_at(rows, sample))[None, :, :-1])
 
     def total(self, term: Term, at: Any, rows: Rows, first: Any, size: int) -> Any:
         if self._arm is None or not len(rows.arm):
@@ -175,7 +183,7 @@ class GLM(Structure):
 
         return likelihood
 
-    def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
+    def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> Derivatives:
         members = self.members(chunk, at)
         predictor, loadings = at.project(self.design(chunk), members)
         return sum_rows(loadings, members * weight[None], *self.family(predictor, chunk.reward))
@@ -185,48 +193,55 @@ class GLM(Structure):
             return None
 
         def fold(number: Array, so_far: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
-            one = by_column(lambda column: entry(column, number)[None], rows)
-            row = by_column(lambda column: column[0], one)
+            chunk = by_column(lambda column: entry(column, number)[None], rows)
+            row = by_column(lambda column: column[0], chunk)
 
-            def derivatives(predictor: Array) -> list[Array]:
-                return [row.weights * each for each in self.family(predictor, row.reward)[1:]]
+            def derivatives(predictor: Array) -> tuple[Array, Array]:
+                _, slope, bend = self.family(predictor, row.reward)
+                return row.weights * slope, row.weights * bend
 
-            def take(before: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
+            def take_row(before: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
+                gaussian, all_reliable = before
                 block = jnp.minimum(row.arm, len(at.mean) - 1)
-                after, settled = fold_row(before[0], block, self.design(one)[0], derivatives)
-                return after, before[1] & settled
+                folded, is_reliable = fold_row(gaussian, block, self.design(chunk)[0], derivatives)
+                return folded, all_reliable & is_reliable
 
-            return take(so_far) if self._arm is None else when(row.arm == self._arm, take, so_far)
+            if self._arm is None:
+                return take_row(so_far)
+            return when(row.arm == self._arm, take_row, so_far)
 
-        start = replace(at, root=at.root.mT), jnp.array(True)
-        after, settled = lax.fori_loop(first, rows.count, fold, start)
-        return replace(after, root=after.root.mT), settled & jnp.isfinite(after.mean).all()
+        transposed = replace(at, root=at.root.mT)
+        after, all_reliable = lax.fori_loop(first, rows.count, fold, (transposed, jnp.array(True)))
+        return replace(after, root=after.root.mT), all_reliable & jnp.isfinite(after.mean).all()
 
-    def prior_expansion(self, instead: Gaussian | None = None, chosen: Any = False) -> Expansion:
-        own = self.start().mean, jnp.asarray(self.prior_factor)
-        if instead is not None and jnp.ndim(chosen):
-            own = jax.vmap(where)(chosen, (instead.mean, invert_upper(instead.root)), own)
-        elif instead is not None:
-            own = lax.cond(chosen, lambda: (instead.mean, invert_upper(instead.root)), lambda: own)
-        return quadratic(*own)
+    def prior_expansion(self) -> Expansion:
+        return quadratic(self.start().mean, jnp.asarray(self.prior_factor))
+
+    def prior_or(self, instead: Gaussian, is_chosen: Array) -> Expansion:
+        mean = jnp.where(is_chosen, instead.mean, self.start().mean)
+        factor = jnp.where(is_chosen, invert_upper(instead.root), self.prior_factor)
+        return quadratic(mean, factor)
 
     @property
     def has_one_predictor(self) -> bool:
         return True
 
-    def averages(self, at: Gaussian, chunk: Rows, weight: Array, grade: Grade) -> tuple[Array, ...]:
-        if self.is_quadratic:
-            return quadrature.of_quadratic(lambda own: self.expansion(own, chunk, weight))(at)
+    def predictors(self, at: Gaussian, chunk: Rows) -> Predictors:
+        def loss(at_nodes: Array) -> Array:
+            return self.family(at_nodes, chunk.reward[None])[0]
+
         members = self.members(chunk, at)
+        mean, loadings = at.project(self.design(chunk), members)
+        return Predictors(mean, loadings, members, loss)
 
-        def losses(predictors: Array) -> Array:
-            return self.family(predictors, chunk.reward[None])[0]
 
-        projection = at.project(self.design(chunk), members)
-        return quadrature.along_predictors(losses, *projection, members, weight, grade)
+def _no_drift(at: Gaussian, anchor: Array) -> Array:
+    return jnp.zeros(len(anchor))
 
-    def prior_averages(self, instead: Gaussian | None, chosen: Any, grade: Grade) -> Expansion:
-        return quadrature.of_quadratic(self.prior_expansion(instead, chosen))
+
+def _typical_shift(slopes: Array, at: Gaussian, anchor: Array) -> Array:
+    """The root mean square shift of the predictors with these slopes."""
+    return jnp.sqrt((matvec(slopes, at.mean - anchor) ** 2).mean(-1))
 
 
 def _normal(residual: Array, reward: Array) -> tuple[Array, Array, Array]:

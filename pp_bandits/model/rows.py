@@ -1,13 +1,14 @@
 """The observations so far, in buffers of fixed size, so that nothing recompiles as they fill."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pp_bandits.core.runtime import on_cpu
 from pp_bandits.kernels.lockstep import largest_of_any_run
 from pp_bandits.kernels.slices import entry, with_entry
 
@@ -45,6 +46,14 @@ def by_column(function: Callable[[Array], Array], rows: Rows) -> Rows:
 
 def rows_at(rows: Rows, index: Array) -> Rows:
     return by_column(lambda column: column.at[index].get(mode="clip"), rows)
+
+
+def latest_rows(rows: Rows, n: int) -> Rows:
+    """The last `n` rows, or as many as there are, in buffers of that size."""
+    n = min(n, len(rows.arm))
+    first = jnp.maximum(rows.count - n, 0)
+    latest = by_column(lambda column: lax.dynamic_slice_in_dim(column, first, n), rows)
+    return replace(latest, count=rows.count - first)
 
 
 def padded(rows: Rows, is_data: Array) -> Rows:
@@ -85,6 +94,10 @@ def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size:
     def add(done: Array, total: Any) -> Any:
         return jax.tree.map(jnp.add, total, chunk_before(rows.count - done * size))
 
+    if size == len(rows.arm) and not on_cpu():
+        # One chunk needs no loop, at which a GPU would wait. With no rows, it may hold anything.
+        total = chunk_before(rows.count)
+        return jax.tree.map(lambda part: jnp.where(rows.count > first, part, 0), total)
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_before, rows.count))
     is_whole = isinstance(first, int) and not first
     span = rows.count if is_whole else largest_of_any_run(rows.count - first)

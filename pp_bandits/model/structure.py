@@ -9,22 +9,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from numpy.typing import NDArray
 
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import pytree
-from pp_bandits.gaussian import quadrature
-from pp_bandits.gaussian.blocks import Gaussian
-from pp_bandits.gaussian.newton import Expansion, where
-from pp_bandits.gaussian.quadrature import Grade
+from pp_bandits.gaussian.blocks import Derivatives, Expansion, Gaussian, quadratic
+from pp_bandits.gaussian.newton import where
+from pp_bandits.gaussian.quadrature import Predictors
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import invert_upper, matmul, matvec, vecmat
+from pp_bandits.kernels.linalg import invert_upper, matmul, matvec
 from pp_bandits.model.density import Density
 from pp_bandits.model.predictor import one_predictor
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, sum_chunks
 
-FEW_ROWS, MANY_ROWS = 32, 64
+FEW_ROWS = 32
+MANY_ROWS = 64
+"""The sizes of a CPU's chunks, for terms that cost little to start and for those that cost more."""
 Term = Callable[..., Any]
+Drift = Callable[[Gaussian, Array], Array]
+"""How far each block's mean has moved from an anchor. It is a pytree, so it passes through jit."""
 
 
 @pytree("density", "prior", "starts")
@@ -73,17 +77,16 @@ class Structure:
         prior = jax.tree.map(jnp.asarray, self.prior)
         return replace(prior, mean=prior.blocks(prior.at(nudge)))
 
-    def drift_on(self, rows: Rows, sample: Array) -> Callable[[Gaussian, Array], Array]:
+    def drift_on(self, rows: Rows, sample: Array) -> Drift:
         """How far each block's move from an anchor shifts these rows' predictors.
 
         With no predictor to go by, it is the largest move of a parameter, unless that is slight
         beside its sd.
         """
-        unit = jnp.minimum(jnp.asarray(self.prior.sd), 1)
-        return lambda at, old: (abs(at.mean - old) / jnp.maximum(unit, at.sd / 2)[None]).max(-1)
+        return Partial(_largest_move, jnp.minimum(jnp.asarray(self.prior.sd), 1))
 
     def total(self, term: Term, at: Any, rows: Rows, first: Any, size: int) -> Any:
-        """The sum of `term`, such as `expansion` or `averages`, over the rows from `first` on."""
+        """The sum of `term`, such as `expansion`, over the rows from `first` on."""
         # A GPU waits for the host after each chunk.
         size = size if on_cpu() else LARGEST_CHUNK
         return sum_chunks(functools.partial(term, at), rows, first, size)
@@ -122,10 +125,13 @@ class Structure:
         """`total_likelihood` with its gradient, to be taken at point after point."""
         return lambda theta: self.total_likelihood(theta, rows, jax.value_and_grad)
 
-    def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> tuple[Array, ...]:
+    def log_likelihood_of(self, chunk: Rows, weight: Array) -> Callable[[Array], Array]:
+        """The whole chunk's log likelihood, as a function of `theta`."""
+        return functools.partial(self._weighted, chunk=chunk, weight=weight)
+
+    def expansion(self, at: Gaussian, chunk: Rows, weight: Array) -> Derivatives:
         """The chunk's energy, and its gradient and Hessian in `z`, at `at.mean + at.root @ z`."""
-        total = functools.partial(self._weighted, chunk=chunk, weight=weight)
-        return _differentiate(total, at, always=chunk.count > 0)
+        return _differentiate(self.log_likelihood_of(chunk, weight), at, always=chunk.count > 0)
 
     def fold_singly(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array] | None:
         """Where it is quick: Laplace's step for each row from `first`, and if all went well."""
@@ -135,37 +141,32 @@ class Structure:
     def has_one_predictor(self) -> bool:
         return one_predictor(self.density) is not None
 
-    def averages(self, at: Gaussian, chunk: Rows, weight: Array, grade: Grade) -> tuple[Array, ...]:
-        """As `expansion`, but averaged over the Gaussian."""
-        density, rows = self.density, (chunk.x, chunk.arm, chunk.reward)
-        if (cut := one_predictor(density)) is None:
-            return quadrature.at_points(lambda t: self._weighted(t, chunk, weight), at, grade)
+    def predictors(self, at: Gaussian, chunk: Rows) -> Predictors:
+        """The rows' linear predictors under a Gaussian, if the model `has_one_predictor`."""
+        cut = one_predictor(self.density)
+        assert cut is not None
+        columns = chunk.x, chunk.arm, chunk.reward
 
-        def losses(predictors: Array) -> Array:
-            each_row = jax.vmap(functools.partial(cut.log_likelihood, density))
-            return -jax.vmap(lambda at_node: each_row(at_node, *rows))(predictors)
+        def loss(at_nodes: Array) -> Array:
+            each_row = jax.vmap(functools.partial(cut.log_likelihood, self.density))
+            return -jax.vmap(lambda at_node: each_row(at_node, *columns))(at_nodes)
 
-        def predictors(theta: Array) -> Array:
-            return jax.vmap(functools.partial(cut.predictor, density, theta))(*rows)
+        def predict(theta: Array) -> Array:
+            return jax.vmap(functools.partial(cut.predictor, self.density, theta))(*columns)
 
-        mean, along = jax.linearize(predictors, at.mean[0])
-        projection = mean, jax.vmap(along)(at.root[0].T), jnp.ones((1, len(weight)))
-        return quadrature.along_predictors(losses, *projection, weight, grade)
+        mean, along = jax.linearize(predict, at.mean[0])
+        loadings = jax.vmap(along)(at.root[0].T)
+        return Predictors(mean, loadings, members=jnp.ones((1, len(mean))), loss=loss)
 
-    def prior_averages(self, instead: Gaussian | None, chosen: Any, grade: Grade) -> Expansion:
-        """As `prior_expansion`, but averaged over the Gaussian."""
-        own = functools.partial(quadrature.at_points, self.density.log_prior, grade=grade)
-        if instead is None:
-            return own
-        other = quadrature.of_quadratic(quadratic(instead.mean, invert_upper(instead.root)))
-        return lambda at: where(chosen, other(at), own(at))
+    def prior_expansion(self) -> Expansion:
+        """The prior's part of the energy."""
+        return functools.partial(_differentiate, self.density.log_prior)
 
-    def prior_expansion(self, instead: Gaussian | None = None, chosen: Any = False) -> Expansion:
-        """The prior's part of the energy; or, if `chosen`, that of a Gaussian `instead`."""
-        if instead is None:
-            return lambda at: _differentiate(self.density.log_prior, at)
-        other = quadratic(instead.mean, invert_upper(instead.root))
-        return lambda at: where(chosen, other(at), _differentiate(self.density.log_prior, at))
+    def prior_or(self, instead: Gaussian, is_chosen: Array) -> Expansion:
+        """As `prior_expansion`; or if `is_chosen`, the energy of a Gaussian `instead`."""
+        of_gaussian = quadratic(instead.mean, invert_upper(instead.root))
+        of_prior = self.prior_expansion()
+        return lambda at: where(is_chosen, of_gaussian(at), of_prior(at))
 
 
 @pytree("density", "prior", "starts", "shapes")
@@ -189,20 +190,29 @@ class NormalArms(Structure):
     shapes: Any
 
 
-def quadratic(mean: Array, factor: Array) -> Expansion:
-    def expansion(at: Gaussian) -> tuple[Array, ...]:
-        residual, axes = matvec(factor, at.mean - mean), matmul(factor, at.root)
-        return (residual**2).sum() / 2, vecmat(residual, axes), matmul(axes.mT, axes)
-
-    return expansion
+def _largest_move(unit: Array, at: Gaussian, anchor: Array) -> Array:
+    return (abs(at.mean - anchor) / jnp.maximum(unit, at.sd / 2)[None]).max(-1)
 
 
-def _differentiate(log_density: Any, at: Gaussian, always: Any = True) -> tuple[Array, ...]:
+def _differentiate(
+    log_density: Callable[[Array], Array], at: Gaussian, always: Array | None = None
+) -> Derivatives:
     """The expansion of minus any smooth log density, by automatic differentiation."""
     energy_and_slope = jax.value_and_grad(lambda theta: -log_density(theta))
     (energy, slope), along = jax.linearize(energy_and_slope, at.mean[0])
     axes = at.root[0].T
-    # A branch that is always taken stops XLA from redoing every exp and log for each axis.
-    bends = lax.cond(always, lambda: jax.vmap(along)(axes)[1], lambda: jnp.zeros_like(axes))
+
+    def bends_along_axes() -> Array:
+        return jax.vmap(along)(axes)[1]
+
+    if always is not None and on_cpu():
+        # A branch that is always taken stops XLA from redoing every exp and log for each axis.
+        bends = lax.cond(always, bends_along_axes, lambda: jnp.zeros_like(axes))
+    else:
+        bends = bends_along_axes()
     hessian = matmul(axes, bends.T)
-    return energy, matvec(axes, slope)[None], (hessian + hessian.T)[None] / 2
+    return Derivatives(
+        energy=energy,
+        gradient=matvec(axes, slope)[None],
+        hessian=(hessian + hessian.T)[None] / 2,
+    )

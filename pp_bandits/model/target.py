@@ -23,7 +23,15 @@ from pp_bandits.model.structure import Structure
 
 NEGLIGIBLE_WEIGHT = 1e-4
 ROWS_AT_POINTS, NEW_ROWS_AT_POINTS = 10, 4
-_SHAPING = ("scales", "needs_audit", "discount", "window", "draws_asked", "draws_needed")
+_SHAPING = (
+    "scales",
+    "needs_audit",
+    "discount",
+    "window",
+    "draws_asked",
+    "draws_needed",
+    "refit_every",
+)
 
 
 @pytree("structure", "forward", static=_SHAPING)
@@ -53,6 +61,8 @@ class Target:
     draws_asked: int = 0
     """By the runner, as `Problem.draws`."""
     draws_needed: int = 1
+    refit_every: int = 1
+    """A policy's. A GPU lays out a fold for that many new rows."""
 
     @property
     def memory(self) -> int:

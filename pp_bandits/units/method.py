@@ -4,6 +4,7 @@ Rows are converted on the way in, and the posterior on the way out. So the metho
 well-scaled problem whatever the rewards' unit and origin, and need not know that units exist.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from pp_bandits.core.records import Observation
 from pp_bandits.inference.base import Inference, Sample, total_counts
 from pp_bandits.inference.posterior import DRAWS_FOR_MOMENTS, Posterior
 from pp_bandits.kernels.linalg import matmul
-from pp_bandits.kernels.lockstep import when
+from pp_bandits.kernels.lockstep import largest_of_any_run, when
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.slices import entry
 from pp_bandits.model.conflict import DRAWS_FOR_CONFLICTS, conflicts
@@ -105,7 +106,11 @@ class InStandardUnits(Inference):
             return self._converted(regression, before, now.units, rows, oldest, fork(key, 0))
 
         has_moved = now.is_far_from(state.standard.units, summary.arms.pulls)
-        standard = when(has_moved, convert, state.standard)
+        # For runs in lockstep, `when` chooses between whole buffers. So first ask if any has moved.
+        convert_if_moved = functools.partial(when, has_moved, convert)
+        standard = when(largest_of_any_run(has_moved), convert_if_moved, state.standard)
+        # This is the same count, but visibly one for all runs, so rows are sliced and not gathered.
+        standard = standard._replace(rows=replace(standard.rows, count=rows.count))
         first = jnp.where(has_moved, 0, first)
         fitted = self.method.extend(
             regression.standard, standard.state, standard.rows, first, fork(key, 1)

@@ -97,6 +97,7 @@ def standard_target(target: Target) -> Target:
         target_for(model, target.n_arms, width),
         discount=target.discount,
         window=target.window,
+        refit_every=target.refit_every,
         draws_asked=target.draws_asked,
         draws_needed=target.draws_needed,
     )
