@@ -116,7 +116,9 @@ def _require_same_problem(approx: xr.DataTree, reference: xr.DataTree) -> None:
     if not same_signature(*signatures) or set(latent_sites(approx)) != set(latent_sites(reference)):
         models = f"{approx.attrs['model']} and {reference.attrs['model']}"
         raise ValueError(f"the two fits are of different models or priors: {models}")
-    ours, theirs = (fit["posterior"]["checkpoint"].values.tolist() for fit in (approx, reference))
+    ours, theirs = (
+        fit["posterior"].coords["checkpoint"].values.tolist() for fit in (approx, reference)
+    )
     if ours != theirs:
         raise ValueError(f"the two fits have different checkpoints: {ours} and {theirs}")
     if reference["posterior"].sizes["chain"] < 2:

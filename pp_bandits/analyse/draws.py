@@ -5,12 +5,13 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
+from typing import SupportsInt
 
 import numpy as np
 import xarray as xr
 from scipy import special
 
-from pp_bandits.core.arrays import Floats
+from pp_bandits.core.arrays import Floats, Variable
 
 TAIL = 0.05
 MAX_R_HAT = 1.01
@@ -131,11 +132,11 @@ class Summary(Draws):
         return counts
 
 
-def counted_troubles(counts: Mapping[str, int], n_draws: int) -> list[str]:
+def counted_troubles(counts: Mapping[str, SupportsInt], n_draws: int) -> list[str]:
     troubles = []
     for kind, count in counts.items():
         allowed = MAX_DIVERGENT * n_draws if kind == "divergences" else 0
-        if count > allowed:
+        if int(count) > allowed:
             in_words = f"{count} {kind.replace('_', ' ')}"
             troubles.append("it did not converge" if kind == "failed_fits" else in_words)
     return troubles

@@ -46,7 +46,7 @@ def ips(weights: Floats, reward: Floats, least: float = 0) -> Estimate:
 def snips(weights: Floats, reward: Floats) -> Estimate:
     if not weights.any():
         return Estimate(ess=0.0)
-    value = np.average(reward, weights=weights)
+    value = float(np.average(reward, weights=weights))
     se = np.linalg.norm(weights * (reward - value)) / weights.sum()
     return _weighted(value, se, weights)
 

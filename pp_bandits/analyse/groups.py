@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from jax import Array
 
 from pp_bandits.analyse.draws import flat_draws
 from pp_bandits.analyse.marginals import LINKS
@@ -16,7 +17,7 @@ Groups = dict[str, dict[str, Any]]
 """By group and name: bare arrays, or anything else that xarray takes as a variable."""
 
 
-def by_draw(values: Numbers, dims: tuple[str, ...] = ()) -> Variable:
+def by_draw(values: Numbers | Array, dims: tuple[str, ...] = ()) -> Variable:
     """From `[checkpoint, chain, draw, ...]`."""
     return ("chain", "draw", "checkpoint", *dims), np.moveaxis(values, 0, 2)
 

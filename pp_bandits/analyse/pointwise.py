@@ -24,7 +24,7 @@ PREDICTIVE_STREAM = int(np.iinfo(np.int32).max)
 def pointwise(
     target: Target,
     thetas: Floats,
-    rows: Sequence[Numbers],
+    rows: Sequence[Numbers | Array],
     seed: int,
     *,
     log_likelihood: bool,

@@ -40,8 +40,9 @@ def study(log: xr.Dataset, source: str, bounds: list[float]) -> Report:
         )
     findings += ["Each interval is at 95% by itself, with no allowance for the number of them."]
     report = Report(
-        f"{source}: {counted(estimate.attrs['rows'], 'decision')}. Each interval holds under adaptive "
-        f"allocation and at any stopping time, provided that {estimate.attrs['assumes']}.",
+        f"{source}: {counted(estimate.attrs['rows'], 'decision')}. Each interval holds under "
+        "adaptive allocation and at any stopping time, provided that "
+        f"{estimate.attrs['assumes']}.",
         figures={"estimate_arms": arm_values(estimate, f"Arms valued on {source}")},
         results={"estimate": estimate},
         findings=findings,

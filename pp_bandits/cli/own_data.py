@@ -62,7 +62,7 @@ def _of_rewards(
     options: Options, rewards: list[str] | None, source: Table, selection: Selection
 ) -> _Task:
     env = rewards_from(source, rewards, selection)
-    model = _model_for(options, env.rewards, env.n_arms, env.n_features)
+    model = _model_for(options, env.rewards, env.n_arms, env.n_features, linear={})
     return _Task(
         env=env,
         learners=_learners(options, model, env.rewards, env.n_arms, env.n_features),
@@ -154,11 +154,11 @@ def model_for_log(
 ) -> Model:
     _require_order(options, log["arm_name"].values.tolist(), order)
     sizes = log.sizes["arm_name"], log.sizes["feature"]
-    return _model_for(options, log["reward"].values, *sizes, **linear)
+    return _model_for(options, log["reward"].values, *sizes, linear)
 
 
 def _model_for(
-    options: Options, reward: Floats, n_arms: int, n_features: int, **linear: object
+    options: Options, reward: Floats, n_arms: int, n_features: int, linear: dict[str, object]
 ) -> Model:
     default = "logistic" if np.isin(reward, (0, 1)).all() else "linear"
     return options.named_model(n_arms, n_features, default, linear=linear)

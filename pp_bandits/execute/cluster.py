@@ -34,7 +34,7 @@ def exchange(batches: dict[int, Batch]) -> dict[int, Batch]:
         for label, array in flatten(batch).items()
     }
     archive = io.BytesIO()
-    np.savez(archive, **given)
+    np.savez(archive, allow_pickle=False, **given)
 
     taken: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
     for data in from_the_others(archive.getvalue()):

@@ -161,7 +161,7 @@ class Results:
     def _variable(self, group: str, name: str) -> xr.Variable:
         values = self._arrays[group][name]
         if group == "outcome" and name in _WORDS:
-            values = np.array(_WORDS[name])[values]
+            values = np.array(_WORDS[name])[values.astype(int)]
         elif group not in _COUNTED_FROM_NOTHING and (lacking := self._lacking(group, name)):
             values = values if values.dtype.kind == "f" else values.astype(float)
             values[lacking] = np.nan

@@ -21,8 +21,8 @@ State = TypeVar("State")
 Result = TypeVar("Result")
 
 LANES_A_SLOT = 32
-FEWEST_SLOTS = 128
-"""With a thousand threads each, so many fill a GPU. Fewer would only add turns."""
+FEWEST_SLOTS = 256
+"""With a thousand rows or particles each, so many fill a GPU. Fewer would only add turns."""
 
 
 class _Loop(NamedTuple):

@@ -1,7 +1,7 @@
 """The observations so far, in buffers of fixed size, so that nothing recompiles as they fill."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -49,6 +49,14 @@ def rows_at(rows: Rows, index: Array) -> Rows:
     return by_column(lambda column: column.at[index].get(mode="clip"), rows)
 
 
+def latest_rows(rows: Rows, n: int) -> Rows:
+    """The last `n` rows, or as many as there are, in buffers of that size."""
+    n = min(n, len(rows.arm))
+    first = jnp.maximum(rows.count - n, 0)
+    latest = by_column(lambda column: lax.dynamic_slice_in_dim(column, first, n), rows)
+    return replace(latest, count=rows.count - first)
+
+
 def padded(rows: Rows, is_data: Array) -> Rows:
     """With the first row. A model may be NaN on others, and a masked NaN spoils a gradient."""
     return by_column(lambda c: jnp.where(is_data.reshape(-1, *[1] * (c.ndim - 1)), c, c[:1]), rows)
@@ -87,6 +95,10 @@ def sum_chunks(term: Callable[[Rows, Array], Any], rows: Rows, first: Any, size:
     def add(done: Array, total: Any) -> Any:
         return jax.tree.map(jnp.add, total, chunk_before(rows.count - done * size))
 
+    if size == len(rows.arm) and not on_cpu():
+        # One chunk needs no loop, at which a GPU would wait. With no rows, it may hold anything.
+        total = chunk_before(rows.count)
+        return jax.tree.map(lambda part: jnp.where(rows.count > first, part, 0), total)
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_before, rows.count))
     is_whole = isinstance(first, int) and not first
     span = rows.count if is_whole else largest_of_any_run(rows.count - first)

@@ -60,7 +60,7 @@ def draw_intervals(
     collection = _collection(draws, panels, columns, aes={"y": ["row"]}, y=list(heights))
     colour = {"color": look["color"]}
     point = {"marker": look["marker"], "size": 16, "facecolor": "white", "width": 1}
-    visuals: Look = {"trunk": colour, "twig": colour, "point_estimate": colour | point}
+    visuals: dict[Any, Any] = {"trunk": colour, "twig": colour, "point_estimate": colour | point}
     arviz_plots.plot_forest(
         xr.DataTree.from_dict({"posterior": draws}),
         labels=[],

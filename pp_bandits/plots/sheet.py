@@ -131,7 +131,7 @@ class Sheet:
         self, entries: Collection[tuple[str, Artist | Container]], title: str | None
     ) -> None:
         texts = [literal(text, 28) for text, _ in entries]
-        handles = [handle for _, handle in entries]
+        handles: list[Any] = [handle for _, handle in entries]
         lines = [line for text in texts for line in text.split("\n")]
         if not self.is_ours:
             # Inside a panel, an entry without a frame could pass for data.

@@ -44,7 +44,7 @@ def _settings() -> Any:
     }
 
 
-def percent(share: float, _position: int | None) -> str:
+def percent(share: float, _position: float | None) -> str:
     return f"{100 * share:.4g}%"
 
 
