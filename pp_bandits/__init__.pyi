@@ -4,6 +4,7 @@ from . import models as models
 from . import plots as plots
 from . import policies as policies
 from . import posteriors as posteriors
+from . import problems as problems
 from . import rules as rules
 from . import tables as tables
 from .analyse.compare import compare as compare
@@ -32,6 +33,7 @@ from .inference.laplace import Laplace as Laplace
 from .inference.mcmc import MCMC as MCMC
 from .inference.nested import NestedLaplace as NestedLaplace
 from .inference.nuts import NUTS as NUTS
+from .inference.scaled import Scaled as Scaled
 from .inference.smc import SMC as SMC
 from .inference.svi import SVI as SVI
 from .inference.variational import Variational as Variational
@@ -44,6 +46,7 @@ from .run.assess import assess as assess
 from .run.calibrate import calibrate as calibrate
 from .run.check import check as check
 from .run.replay import replay as replay
+from .run.scorecard import scorecard as scorecard
 from .run.simulate import simulate as simulate
 from .run.stored import load as load
 from .run.sweep import sweep as sweep

@@ -28,6 +28,7 @@ LAYERS = [
     "policies",
     "io",
     "envs",
+    "problems",
     "tables",
     "execute",
     "analyse",

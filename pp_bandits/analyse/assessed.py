@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from pp_bandits.analyse.judging import ERRORS
-from pp_bandits.analyse.metrics import over_seeds, paired_regret, regret, with_dims
+from pp_bandits.analyse.metrics import over_seeds, with_dims
 from pp_bandits.core import validate
 
 SHARED = "shared"
@@ -70,37 +70,3 @@ def coverage(runs: xr.Dataset, *, level: float = 0.9) -> xr.Dataset:
     ranks = with_dims(runs["rank"], "parameter")
     inside = (abs(ranks - 0.5) <= level / 2).where(ranks.notnull())
     return over_seeds(inside.sum("parameter") / inside.count("parameter"))
-
-
-def table(runs: xr.Dataset, *, baseline: str | None = None) -> pd.DataFrame:
-    """A paper's table, in tidy form: the regrets, and whatever `pb.assess` has judged.
-
-    Args:
-        runs: The result of `pb.assess`, `pb.simulate` or `pb.sweep`, `(policy, seed, step)`.
-        baseline: A policy to subtract, seed by seed, for the quantity `extra regret`.
-
-    Returns:
-        The columns `policy`, `checkpoint`, `quantity`, `mean` and `se`, after those of a sweep. The
-        quantities are `regret`, those of `errors`, `90% coverage`, and the share `judged` of the
-        runs that were still playing.
-    """
-    runs = with_dims(runs, "policy")
-    final = {"regret": regret(runs)}
-    if baseline:
-        final["extra regret"] = paired_regret(runs, baseline=baseline)
-    last_step = runs["step"].values[-1:]
-    parts = {name: metric.expand_dims(checkpoint=last_step) for name, metric in final.items()}
-    if "mean_shift" in runs:
-        summary = errors(runs)
-        for name in summary["quantity"].values:
-            parts[name] = summary.sel(quantity=name, drop=True)
-        parts["judged"] = over_seeds(runs["judged"].where(runs["p_best"].notnull().any("arm_name")))
-    if "rank" in runs:
-        parts["90% coverage"] = coverage(runs)
-    keys = [*(str(dim) for dim in final["regret"]["mean"].dims), "checkpoint"]
-    frames = {
-        str(name): with_dims(part, "checkpoint")[["mean", "se"]].to_dataframe(keys)[["mean", "se"]]
-        for name, part in parts.items()
-    }
-    tidy = pd.concat(frames, names=["quantity"]).dropna(subset="mean").reset_index()
-    return tidy[[*keys, "quantity", "mean", "se"]]

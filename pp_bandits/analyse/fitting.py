@@ -61,6 +61,7 @@ class Request(NamedTuple):
     extras: Mapping[str, bool] = MappingProxyType({})
     discount: float | None = None
     window: int | None = None
+    lower_is_better: bool = False
 
     @property
     def n_arm_features(self) -> int:
@@ -215,7 +216,8 @@ def _summarise(
     shown = _shown_rows(request)
     x = np.asarray(rows.x)[shown]
     contexts = contexts_from(target, x, request.n_arm_features, DECISION_ROWS)
-    summarise_one = executable(Summariser(target), thetas[0], contexts)
+    directed = replace(target, lower_is_better=request.lower_is_better)
+    summarise_one = executable(Summariser(directed), thetas[0], contexts)
     each = map_in_parallel(lambda draws: summarise_one(draws, contexts), thetas)
     sites, p_best, counts = jax.tree.map(lambda *parts: np.stack(parts), *each)
     return _Summary(sites, p_best[:, : len(shown)], counts)

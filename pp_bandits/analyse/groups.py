@@ -19,7 +19,7 @@ Groups = dict[str, dict[str, Any]]
 
 def by_draw(values: Numbers | Array, dims: tuple[str, ...] = ()) -> Variable:
     """From `[checkpoint, chain, draw, ...]`."""
-    return ("chain", "draw", "checkpoint", *dims), np.moveaxis(values, 0, 2)
+    return ("chain", "draw", "checkpoint", *dims), np.moveaxis(np.asarray(values), 0, 2)
 
 
 def posterior(target: Target, sites: Mapping[str, Numbers]) -> dict[str, Variable]:

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from scipy import special
 
 from pp_bandits.core import validate
-from pp_bandits.core.records import ENDINGS
 
 Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 
@@ -80,6 +79,36 @@ def paired_regret(runs: xr.Dataset, *, baseline: str, by_step: bool = False) -> 
     return over_seeds(final - final.sel(policy=baseline, drop=True))
 
 
+def simple_regret(runs: xr.Dataset) -> xr.Dataset:
+    """How far the recommended arm's mean falls short of the best arm's.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep` with `recommend`, `(policy, seed, budget)`.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy, budget)`.
+    """
+    return over_seeds(_scores(runs, "simple_regret"))
+
+
+def correct_selection(runs: xr.Dataset) -> xr.Dataset:
+    """The share of recommendations that name an arm with the best mean.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep` with `recommend`, `(policy, seed, budget)`.
+
+    Returns:
+        `mean`, `se`, `lower` and `upper`, each `(policy, budget)`.
+    """
+    return over_seeds(_scores(runs, "correct_selection"))
+
+
+def _scores(runs: xr.Dataset, name: str) -> xr.DataArray:
+    if name not in runs:
+        raise ValueError("these runs hold no recommendations; simulate them with recommend=[...]")
+    return runs[name]
+
+
 def reward(runs: xr.Dataset, *, edges: Sequence[int] | None = None) -> xr.Dataset:
     """The mean reward a step, which for 0/1 rewards is the share right.
 
@@ -139,58 +168,6 @@ def arm_shares(runs: xr.Dataset, *, where: xr.DataArray | None = None) -> xr.Dat
     pulls = [((runs["arm"] == arm) & member).sum("step") for arm in range(runs.sizes["arm_name"])]
     by_arm = xr.concat(pulls, runs["arm_name"]).transpose(..., "arm_name")
     return over_seeds(by_arm / size.where(size > 0))
-
-
-def trial(runs: xr.Dataset) -> xr.Dataset:
-    """A trial design's operating characteristics.
-
-    Args:
-        runs: The result of `pb.simulate` or `pb.sweep` with a `pb.Trial` among the policies,
-            `(policy, seed, step)`.
-
-    Returns:
-        `mean`, `se`, `lower` and `upper`, each `(policy, quantity)`. The quantities `winner` and
-        `right winner` are the shares of trials that declared one, and that declared the arm whose
-        mean is higher than every other's. Then come `size`, and each arm's `share of` it.
-        Then the share of each ending: `superiority`, `futility`, `equivalence` and `limit`;
-        `control beaten`, in which some arm took the first control's place, however the trial then
-        ended; the size's percentiles `size 10%`, `size 50%` and `size 90%`; and the `bias` and the
-        `rmse` of the chosen arm's estimate. What a policy lacks, such as a control, is NaN.
-    """
-    if "right_winner" not in runs:
-        raise ValueError("these runs have no pb.Trial among their policies")
-    declared = (runs["winner"] >= 0).where(runs["winner"].notnull())
-    of_runs = {"winner": declared, "right winner": runs["right_winner"], "size": runs["size"]}
-    for arm in runs["arm_name"].values:
-        of_runs[f"share of {arm}"] = runs["pulls"].sel(arm_name=arm, drop=True) / runs["size"]
-    summaries = {name: over_seeds(values) for name, values in of_runs.items()}
-    if "ending" in runs:  # Runs that were stored before format 3 have none.
-        ending = runs["ending"]
-        for name in ENDINGS[1:]:
-            summaries[name] = over_seeds((ending == name).where(ending != ""))
-    if "control_beaten" in runs:
-        summaries["control beaten"] = over_seeds(runs["control_beaten"])
-    summaries |= {
-        f"size {level}%": _percentile(runs["size"], level / 100) for level in (10, 50, 90)
-    }
-    if "estimate_error" in runs:
-        squares = over_seeds(runs["estimate_error"] ** 2)
-        rmse = squares.clip(0) ** 0.5
-        summaries["bias"] = over_seeds(runs["estimate_error"])
-        summaries["rmse"] = rmse.assign(se=squares["se"] / (2 * rmse["mean"]))
-    whole = xr.concat(summaries.values(), "quantity", coords="minimal", compat="override")
-    return whole.assign_coords(quantity=list(summaries)).transpose(..., "quantity")
-
-
-def _percentile(values: xr.DataArray, level: float) -> xr.Dataset:
-    """With the interval that order statistics give, and a quarter of its width as the error."""
-    values = with_dims(values, "seed")
-    reach = 1.96 * np.sqrt(level * (1 - level) / values.sizes["seed"])
-    levels = np.clip([level, level - reach, level + reach], 0, 1)
-    quantiles = values.quantile(levels, "seed", method="inverted_cdf")
-    mean, lower, upper = (quantiles.isel(quantile=at, drop=True) for at in range(3))
-    lower, upper = (end.where(values.count("seed") > 1) for end in (lower, upper))
-    return xr.Dataset({"mean": mean, "se": (upper - lower) / 3.92, "lower": lower, "upper": upper})
 
 
 def sliding(runs: xr.Dataset, total: str, window: int, at: NDArray[np.int_]) -> xr.Dataset:

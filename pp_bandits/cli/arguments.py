@@ -102,9 +102,26 @@ _FLAGS = {
         "MARGIN,P: drop an arm that leads the control by less; P may be one a look"
     ),
     "--equivalence": _numbers("MARGIN,P: drop an arm that is as near as this; P may be one a look"),
+    "--success": _numbers(
+        "MARGIN,P: in place of --superiority, the lead over the control that an arm must have; "
+        "repeat it for more criteria; a negative margin asks for non-inferiority",
+        action="append",
+    ),
+    "--promote": _flag("an arm that beats the control takes its place", action="store_true"),
+    "--lower-is-better": _flag("the outcome is a harm or a cost", action="store_true"),
+    "--joins": _flag("ARM:N, for each arm that opens after N patients", "LIST", action="extend"),
+    "--method": _flag(
+        "file.py:name, or a built-in such as laplace; repeat it for more", "LIST", action="extend"
+    ),
+    "--problems": _flag(
+        "such as rare,ordinal,file.py:name (default: all the standard ones)", "LIST"
+    ),
+    "--judged": _flag("the number of runs to hold against NUTS", "N", default=16),
     "--sds": _numbers("for a normal outcome: its sd, or each arm's"),
     "--calibrate": _flag(
-        "find the superiority that gives the first scenario this share of winners", "P"
+        "find the threshold that gives the first scenario this share of false successes; or "
+        "without a control, of winners",
+        "P",
     ),
     "--bounds": _numbers("the rewards' least and greatest", default="0,1"),
     "--by": _flag("also report by the groups in this column", "COL"),
@@ -161,7 +178,12 @@ _COMMANDS = {
     "trial": (
         "the operating characteristics of an adaptive trial",
         "--means! --sds --arms --looks --delay --floor --power --superiority --inferiority "
-        "--control --futility --equivalence --calibrate --steps --checkpoint",
+        "--control --success --futility --equivalence --promote --lower-is-better --joins "
+        "--calibrate --steps --checkpoint",
+    ),
+    "scorecard": (
+        "where an inference method fails, on standard problems",
+        "--method! --problems --judged --checkpoint",
     ),
     "estimate": (
         "each arm's value from a log, with intervals that hold under adaptive allocation",

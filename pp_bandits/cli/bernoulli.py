@@ -7,7 +7,7 @@ import numpy as np
 import pp_bandits as pb
 from pp_bandits.cli.options import Options, checkpoints, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
-from pp_bandits.plots.digits import counted, given, last_place, rounded
+from pp_bandits.core.numerals import counted, given, last_place, rounded
 from pp_bandits.plots.studies import beta_posteriors
 
 MEANS = (0.60, 0.20, 0.40, 0.15, 0.30, 0.50, 0.25, 0.45, 0.35, 0.90)

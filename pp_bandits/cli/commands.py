@@ -15,7 +15,17 @@ import jax
 import matplotlib as mpl
 
 import pp_bandits as pb
-from pp_bandits.cli import arguments, bernoulli, cache, design, dose, estimates, own_data, trust
+from pp_bandits.cli import (
+    arguments,
+    bernoulli,
+    cache,
+    card,
+    design,
+    dose,
+    estimates,
+    own_data,
+    trust,
+)
 from pp_bandits.cli.options import Options, announce
 from pp_bandits.cli.report import Json, Report, plain_json
 from pp_bandits.cli.wording import with_flags
@@ -125,6 +135,8 @@ def _study(name: str, args: argparse.Namespace) -> Callable[[], Report]:
         return lambda: bernoulli.study(options, (args.means or [bernoulli.MEANS])[0])
     if name == "table":
         return lambda: own_data.table(options, args, format)
+    if name == "scorecard":
+        return lambda: card.study(options, args)
     if name == "trial":
         return lambda: design.study(options, args)
     if name in ("dose", "compare") and not args.log:

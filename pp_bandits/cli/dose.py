@@ -14,8 +14,8 @@ from pp_bandits.cli.options import Options, checkpoints, recorded
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table, reward_table
 from pp_bandits.core.arrays import Floats
 from pp_bandits.core.contracts import Model
+from pp_bandits.core.numerals import counted
 from pp_bandits.model import sites
-from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import words
 from pp_bandits.plots.studies import calibration
 

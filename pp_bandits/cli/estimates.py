@@ -6,7 +6,7 @@ import xarray as xr
 import pp_bandits as pb
 from pp_bandits.cli.report import Report
 from pp_bandits.core import validate
-from pp_bandits.plots.digits import counted
+from pp_bandits.core.numerals import counted
 from pp_bandits.plots.studies import arm_values
 
 

@@ -95,11 +95,9 @@ class Options:
         spec = self.model or default
         file, _, function = spec.rpartition(":")
         if file:
-            with explained(file):
-                defined = runpy.run_path(str(existing_file(file)))
-            if not callable(defined.get(function)):
+            if not callable(model := defined_in(file, function)):
                 raise ValueError(f"{file} defines no function {function!r}")
-            return defined[function]  # type: ignore[no-any-return]
+            return model  # type: ignore[no-any-return]
         name = spec.casefold()
         if name == "beta":
             return pb.models.BetaBernoulli(n_arms)
@@ -111,6 +109,15 @@ class Options:
         learns_scales = self.inference in ("nested", "auto", "smc", "nuts")
         settings = {"hierarchical": {"scale": None} if learns_scales else {}} | settings
         return getattr(pb.models, name.title())(n_arms, n_features, **settings.get(name, {}))  # type: ignore[no-any-return]
+
+
+def defined_in(file: str, name: str) -> Any:
+    """What a user's script binds to this name."""
+    with explained(file):
+        defined = runpy.run_path(str(existing_file(file)))
+    if name not in defined:
+        raise ValueError(f"{file} defines no function or object {name!r}")
+    return defined[name]
 
 
 def spacing(env: pb.Environment, steps: int, n_seeds: int) -> int:

@@ -18,12 +18,12 @@ from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_
 from pp_bandits.core import validate
 from pp_bandits.core.arrays import Floats, Integers
 from pp_bandits.core.contracts import Model
+from pp_bandits.core.numerals import measured
 from pp_bandits.envs.labelled import Labelled, RewardTable
 from pp_bandits.envs.readers import Selection, labelled_from, rewards_from
 from pp_bandits.io.tables.features import MAX_CATEGORIES
 from pp_bandits.io.tables.numbers import looks_numeric
 from pp_bandits.io.tables.table import Table
-from pp_bandits.plots.digits import measured
 from pp_bandits.plots.studies import estimates
 from pp_bandits.run.replay import propensities
 

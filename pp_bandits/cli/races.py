@@ -14,8 +14,8 @@ import pp_bandits as pb
 from pp_bandits.cli.dose import NUTS_SEEDS, SEEDS, Patients
 from pp_bandits.cli.options import METHODS, Options, announce, spacing
 from pp_bandits.cli.report import Report, columns, policy_data, ranking, regret_table
+from pp_bandits.core.numerals import counted
 from pp_bandits.plots.curves import setting
-from pp_bandits.plots.digits import counted
 from pp_bandits.plots.studies import headline, race
 
 RARE_MEANS = [0.1] + [0.01] * 9

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from pp_bandits import plots
 from pp_bandits.analyse import metrics
+from pp_bandits.core.numerals import last_place, measured
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import atomic
-from pp_bandits.plots.digits import last_place, measured
 
 Json = dict[str, Any]
 """What `--json` prints, nested to any depth. `plain_json` converts the arrays in it."""
@@ -28,7 +28,9 @@ OF_A_TRIAL = (
     "right_winner",
     "ending",
     "chosen",
+    "control",
     "control_beaten",
+    "false_success",
     "estimate",
     "estimate_error",
 )
@@ -44,15 +46,25 @@ class Report:
     results: dict[str, xr.Dataset | xr.DataTree] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
     data: Json = field(default_factory=dict)
+    passages: list[str] = field(default_factory=list)
+    """Printed as they are."""
+    unshown_tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    """Files, by their whole names."""
+    width: int = 100
 
     def table(self, name: str, title: str, rows: pd.DataFrame) -> None:
         self.tables[name] = title, rows
 
     def write(self, folder: Path) -> None:
-        for name, (_, table) in self.tables.items():
+        shown = {name: table for name, (_, table) in self.tables.items()}
+        for name, table in (shown | self.unshown_tables).items():
             safe = table.reset_index().apply(_as_texts).rename(columns=_as_text)
             with atomic(folder / f"{name}.csv") as scratch:
                 safe.to_csv(scratch, index=False)
+        for name, text in self.texts.items():
+            with atomic(folder / name) as scratch:
+                scratch.write_text(text, encoding="utf-8")
         for name, result in self.results.items():
             netcdf.save(result, folder / f"{name}.nc")
         for name, figure in self.figures.items():
@@ -60,8 +72,11 @@ class Report:
 
     def text(self) -> str:
         tables = [f"{title}\n{_readable(table)}" for title, table in self.tables.values()]
-        findings = [textwrap.fill(f"- {f}", 100, subsequent_indent="  ") for f in self.findings]
-        return "\n\n".join([textwrap.fill(self.heading, 100), *tables, "\n".join(findings)]).strip()
+        findings = (
+            textwrap.fill(f"- {each}", self.width, subsequent_indent="  ") for each in self.findings
+        )
+        heading = textwrap.fill(self.heading, self.width)
+        return "\n\n".join([heading, *self.passages, *tables, "\n".join(findings)]).strip()
 
 
 def columns(summary: xr.Dataset, name: str = "", rows: str = "policy") -> pd.DataFrame:

@@ -15,10 +15,10 @@ from pp_bandits.cli.dose import Patients
 from pp_bandits.cli.options import METHODS, Options, announce, checkpoints
 from pp_bandits.cli.report import Report
 from pp_bandits.core.contracts import Model
+from pp_bandits.core.numerals import counted
 from pp_bandits.inference.nested import obstacle
 from pp_bandits.model.reading import target_for
 from pp_bandits.model.target import Target
-from pp_bandits.plots.digits import counted
 from pp_bandits.plots.reports import cost
 
 

@@ -94,6 +94,7 @@ class Policy(ABC):
 
     Attributes:
         refit_every: The number of updates between calls of `refit`.
+        lower_is_better: True if it seeks the lowest mean, so that runs judge it by that.
 
     Examples:
         >>> class WinStayLoseShift(pb.Policy):
@@ -112,6 +113,7 @@ class Policy(ABC):
     """
 
     refit_every: int = 1
+    lower_is_better: bool = False
     learns: ClassVar[bool] = True
     """False if choices ignore the rewards seen, so that importance weighting can value them."""
     sees_means: ClassVar[bool] = False
@@ -169,6 +171,16 @@ class Policy(ABC):
             key: A JAX random key for this refit.
         """
         return state
+
+    def recommend(self, state: State, context: Context, key: Array) -> Array | None:
+        """Return the arm that it would keep for good; by default None, for its most pulled.
+
+        Args:
+            state: The run's state, just after a refit.
+            context: A round's context, whose `available` must be honoured.
+            key: A JAX random key.
+        """
+        return None
 
     def accepts(self, state: State, reward: Array) -> Array:
         """Return a mask of the rewards that the policy can learn from; by default the finite ones.

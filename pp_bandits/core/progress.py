@@ -25,3 +25,8 @@ def progress_of(total: int, done: int, is_shown: bool) -> Iterator[Callable[[int
             print(f"{done:,} of {total:,} runs", file=sys.stderr, flush=True)
 
     yield advance
+
+
+def say_progress(done: int, total: int, next_piece: str) -> None:
+    """For work in a few long pieces."""
+    print(f"{done + 1:,} of {total:,}: {next_piece}", file=sys.stderr, flush=True)

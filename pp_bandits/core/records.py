@@ -23,6 +23,7 @@ class Problem:
         draws: How many posterior draws the probabilities that will be read of the policy need, such
             as an agent's propensities; 0 if none will be.
         is_open_ended: Whether `capacity` will grow when it is reached, as an agent's does.
+        lower_is_better: Whether the policy is to seek the lowest mean, as a trial may ask.
         arm_names: The arms' names, for a policy whose settings mention one.
     """
 
@@ -32,6 +33,7 @@ class Problem:
     n_arm_features: int = 0
     draws: int = 0
     is_open_ended: bool = False
+    lower_is_better: bool = False
     arm_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
@@ -152,6 +154,7 @@ class Observation:
 
 
 OPEN, SUPERIORITY, FUTILITY, EQUIVALENCE, LIMIT = range(5)
+INFERIORITY = SUPERIORITY
 ENDINGS = "", "superiority", "futility", "equivalence", "limit"
 REASONS = "", "inferiority", "futility", "equivalence"
 """How a trial ended, and why an arm was dropped. Compiled code holds their positions."""

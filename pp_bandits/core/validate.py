@@ -73,6 +73,13 @@ def broadcasts(
     return array
 
 
+def flag(name: str, value: object) -> bool:
+    """Text such as "no" would count as true."""
+    if not (isinstance(value, bool | np.bool_ | Integral) and value in (0, 1)):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def instance(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         given = f"the class {value.__name__}; call it" if isinstance(value, type) else repr(value)

@@ -16,6 +16,8 @@ from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
 
+NEWTON_STEPS = 3
+
 
 class Tally(NamedTuple):
     """The number of observations, and each arm's pulls and total reward."""
@@ -23,6 +25,10 @@ class Tally(NamedTuple):
     t: Array
     pulls: Array
     rewards: Sum
+
+    @property
+    def means(self) -> Array:
+        return self.rewards.value / self.pulls.astype(float)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +45,7 @@ class _OnSampleMeans(Policy):
         return Tally(t=state.t + 1, pulls=state.pulls + pulled.astype(jnp.int32), rewards=rewards)
 
     def _scores(self, state: Tally) -> Array:
-        return state.rewards.value / state.pulls.astype(float)
+        return state.means
 
     def choose_in(self, state: Tally, context: Context, key: Array) -> Choice:
         scores = jnp.where(state.pulls > 0, self._scores(state), jnp.inf)
@@ -53,6 +59,10 @@ class _OnSampleMeans(Policy):
         if self.random_ties:
             return select.among(best, key)
         return select.certain(select.first_of(best), len(scores))
+
+    def recommend(self, state: Tally, context: Context, key: Array) -> Array:
+        # An untried arm's mean is NaN, which never wins.
+        return select.any_best(state.means, key, context.offered(len(state.pulls)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +124,43 @@ class UCB1(_OnSampleMeans):
 def _upper_bounds(state: Tally, c: float) -> Array:
     pulls = state.pulls.astype(float)
     t = state.t.astype(float)
-    return state.rewards.value / pulls + c * jnp.sqrt(jnp.log(t + 1) / 2 / pulls)
+    return state.means + c * jnp.sqrt(jnp.log(t + 1) / 2 / pulls)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KLUCB(_OnSampleMeans):
+    """KL-UCB (Garivier and Cappé 2011), for rewards from 0 to 1.
+
+    It pulls each arm once. After t observations, an arm's bound is the highest mean q with
+    `pulls * KL(sample mean, q) <= log(t + 1)`, where KL is the divergence of two Bernoullis.
+
+    Args:
+        random_ties: Whether to break ties at random. Otherwise the first arm takes them.
+    """
+
+    def accepts(self, state: Tally, reward: Array) -> Array:
+        return (reward >= 0) & (reward <= 1)
+
+    def _scores(self, state: Tally) -> Array:
+        level = jnp.log(state.t.astype(float) + 1) / state.pulls.astype(float)
+        return kl_upper_bound(state.means, level)
+
+
+@kernel()
+def kl_upper_bound(mean: Array, level: Array) -> Array:
+    """The q above the mean p with KL(p, q) = level, by Newton's method.
+
+    The divergence is convex in `u = log((1 - p) / (1 - q))`, so steps from above never overshoot.
+    """
+    p = mean.clip(1e-12, 1 - 2.0**-24)
+    # Each of these bounds on q - p follows from a lower bound on the divergence.
+    gap = jnp.minimum(level + jnp.sqrt(level * (level + 2 * p)), jnp.sqrt(2 * level * (1 - p)))
+    u = jnp.fmin(-jnp.log1p(-gap / (1 - p)), (level - p * jnp.log(p)) / (1 - p))
+    for _ in range(NEWTON_STEPS):
+        gap = (p - 1) * jnp.expm1(-u)
+        divergence = (1 - p) * u - p * jnp.log1p(gap / p)
+        u -= (divergence - level) * (p + gap) / gap
+    return jnp.where(mean < 1, p + (p - 1) * jnp.expm1(-u), 1)
 
 
 class _Stateless(Policy):
@@ -167,3 +213,6 @@ class Oracle(_Stateless):
     def choose_in(self, state: Array, context: Context, key: Array) -> Choice:
         means = jnp.where(context.offered(len(state)), context.x, -jnp.inf)
         return select.certain(means.argmax(), len(state))
+
+    def recommend(self, state: Array, context: Context, key: Array) -> Array:
+        return self.choose_in(state, context, key).arm

@@ -1,6 +1,6 @@
 """The policy made of a model, an inference method and a rule."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -17,7 +17,9 @@ from pp_bandits.core.records import Choice, Context, Observation, Problem
 from pp_bandits.decide.rule import Rule, checked_choice
 from pp_bandits.inference.base import Drawn, Inference
 from pp_bandits.inference.belief import Belief
+from pp_bandits.inference.mirrored import Mirrored
 from pp_bandits.inference.posterior import Posterior
+from pp_bandits.kernels import select
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.model.conflict import DRAWS_FOR_CONFLICTS, can_conflict, conflicts
 from pp_bandits.model.reading import target_for
@@ -49,6 +51,7 @@ class BayesState:
     posterior: State
     rows_fitted: Array
     probe: Probe | None = None
+    lower_is_better: bool = field(default=False, metadata={"static": True})
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,13 @@ class Bayes(Policy):
         with explained(f"{name}.init"):
             posterior = jax.tree.map(jnp.asarray, method.init(target, key))
         rows = target.empty_rows(problem.capacity if method.needs_rows(target) else 0)
-        state = BayesState(target=target, rows=rows, posterior=posterior, rows_fitted=rows.count)
+        state = BayesState(
+            target=target,
+            rows=rows,
+            posterior=posterior,
+            rows_fitted=rows.count,
+            lower_is_better=problem.lower_is_better or self.lower_is_better,
+        )
         if target.needs_audit or isinstance(self.posterior(state), Drawn):
             probe = Probe(theta=jnp.zeros(target.size), nan_values=jnp.int32(0))
             state = replace(state, probe=probe)
@@ -127,9 +136,10 @@ class Bayes(Policy):
             context: The round's context.
             key: A JAX random key, for whatever is estimated from draws.
         """
+        posterior = self.posterior(state)
         return Belief(
-            self.posterior(state),
-            state.target,
+            Mirrored(posterior) if state.lower_is_better else posterior,
+            replace(state.target, lower_is_better=state.lower_is_better),
             context,
             t=state.rows.count,
             key=key,
@@ -139,6 +149,10 @@ class Bayes(Policy):
     def choose_in(self, state: BayesState, context: Context, key: Array) -> Choice:
         belief = self.belief(state, context, fork(key, 0))
         return checked_choice(self.rule, belief, fork(key, 1))
+
+    def recommend(self, state: BayesState, context: Context, key: Array) -> Array:
+        belief = self.belief(state, context, fork(key, 0))
+        return select.any_best(belief.rewards, fork(key, 1), belief.available)
 
     def update(self, state: BayesState, observation: Observation) -> BayesState:
         target = state.target

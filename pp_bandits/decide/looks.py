@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.core.records import EQUIVALENCE, FUTILITY, OPEN, SUPERIORITY
+from pp_bandits.core.records import EQUIVALENCE, FUTILITY, INFERIORITY, OPEN, SUPERIORITY
 from pp_bandits.inference.belief import Belief
 
 OUT_OF_REACH = 2.0
@@ -27,6 +27,8 @@ class Thresholds(NamedTuple):
     """What one look holds the probabilities against. docs/trials.md gives the rules."""
 
     superiority: Array
+    success: tuple[Margin, ...]
+    """If there are any, they take the place of `superiority`."""
     inferiority: Array
     futility: Margin | None
     equivalence: Margin | None
@@ -35,6 +37,7 @@ class Thresholds(NamedTuple):
         shift = jnp.where(condition, OUT_OF_REACH, 0.0)
         return Thresholds(
             superiority=self.superiority + shift,
+            success=tuple(criterion.raised_by(shift) for criterion in self.success),
             inferiority=self.inferiority - shift,
             futility=self.futility.raised_by(shift) if self.futility else None,
             equivalence=self.equivalence.raised_by(shift) if self.equivalence else None,
@@ -46,9 +49,14 @@ class Verdict(NamedTuple):
 
     reasons: Array
     """Why each arm was dropped, as a position in `REASONS`; 0 if this look did not drop it."""
+    succeeded: Array
+    """A mask of the arms that beat the control at this look."""
+    remaining: Array
+    """A mask of the judged arms that stay open."""
     leader: Array
     """The control if there is one, and otherwise the arm likeliest to be best."""
     ending: Array
+    """As it would be if no arm had succeeded before, and none were yet to join."""
 
 
 class _Race(NamedTuple):
@@ -63,6 +71,24 @@ class _Contest(NamedTuple):
 
     active: Array
     control: Array
+    promoted: Array
+
+
+def with_fixed_control(belief: Belief, limits: Thresholds, control: Array) -> Verdict:
+    """Hold each arm against the control by itself. It succeeds, is dropped or stays open."""
+    is_control = _only(control, belief.n_arms)
+    rivals = belief.available & ~is_control
+    p_better = _column(belief.p_ahead(), control)
+
+    succeeded = rivals if limits.success else rivals & (p_better > limits.superiority)
+    for criterion in limits.success:
+        succeeded &= _column(belief.p_ahead(criterion.size), control) > criterion.probability
+    inferior = rivals & ~succeeded & (p_better < limits.inferiority)
+
+    verdict = _drop_by_margins(belief, limits, control, rivals & ~succeeded & ~inferior)
+    return verdict._replace(
+        reasons=jnp.where(inferior, INFERIORITY, verdict.reasons), succeeded=succeeded
+    )
 
 
 def without_control(belief: Belief, limits: Thresholds) -> Verdict:
@@ -90,19 +116,28 @@ def without_control(belief: Belief, limits: Thresholds) -> Verdict:
 
     active = jnp.where(has_won, _only(leader, belief.n_arms), race.active)
     return Verdict(
-        reasons=_dropped_as_inferior(belief, active),
+        reasons=INFERIORITY * (belief.available & ~active).astype(jnp.int32),
+        succeeded=jnp.zeros_like(active),
+        remaining=active,
         leader=leader,
         ending=jnp.where(has_won, SUPERIORITY, ending),
     )
 
 
-def against_control(belief: Belief, limits: Thresholds, control: Array) -> Verdict:
+def with_promotion(belief: Belief, limits: Thresholds, control: Array) -> Verdict:
     """Settle who is the control, and then drop its rivals for equivalence and for futility."""
     contest = _promoted(belief, limits, control)
-    control = contest.control
-    reasons = _dropped_as_inferior(belief, contest.active)
-    rivals = contest.active & ~_only(control, belief.n_arms)
+    rivals = contest.active & ~_only(contest.control, belief.n_arms)
+    verdict = _drop_by_margins(belief, limits, contest.control, rivals)
+    inferior = belief.available & ~contest.active
+    return verdict._replace(
+        reasons=jnp.where(inferior, INFERIORITY, verdict.reasons), succeeded=contest.promoted
+    )
 
+
+def _drop_by_margins(belief: Belief, limits: Thresholds, control: Array, rivals: Array) -> Verdict:
+    """Drop these rivals of the control for equivalence, and then for futility."""
+    reasons = jnp.zeros(belief.n_arms, jnp.int32)
     # If no rival is left, the trial ends for the reason that the last of them was dropped.
     ending = jnp.full((), SUPERIORITY, jnp.int32)
     for reason, margin, probability_of in (
@@ -115,7 +150,13 @@ def against_control(belief: Belief, limits: Thresholds, control: Array) -> Verdi
             reasons = jnp.where(dropped, reason, reasons)
             rivals &= ~dropped
             ending = jnp.where(dropped.any(), reason, ending)
-    return Verdict(reasons=reasons, leader=control, ending=jnp.where(rivals.any(), OPEN, ending))
+    return Verdict(
+        reasons=reasons,
+        succeeded=jnp.zeros_like(rivals),
+        remaining=rivals | _only(control, belief.n_arms),
+        leader=control,
+        ending=jnp.where(rivals.any(), OPEN, ending),
+    )
 
 
 def _promoted(belief: Belief, limits: Thresholds, control: Array) -> _Contest:
@@ -132,15 +173,14 @@ def _promoted(belief: Belief, limits: Thresholds, control: Array) -> _Contest:
         are_surest = (p_better > limits.superiority) & (p_better > p_better.max() - ROUNDING)
         highest = jnp.where(are_surest, ahead.sum(1), -1).argmax().astype(jnp.int32)
         successor = jnp.where(is_beaten, highest, contest.control)
-        return _Contest(active=active & ~(is_control & is_beaten), control=successor)
+        return _Contest(
+            active=active & ~(is_control & is_beaten),
+            control=successor,
+            promoted=contest.promoted | (is_beaten & _only(successor, len(active))),
+        )
 
-    start = _Contest(active=belief.available, control=control)
+    start = _Contest(belief.available, control, promoted=jnp.zeros_like(belief.available))
     return lax.fori_loop(0, belief.n_arms, challenge, start)
-
-
-def _dropped_as_inferior(belief: Belief, active: Array) -> Array:
-    """Inferiority has the same position among the reasons as superiority among the endings."""
-    return SUPERIORITY * (belief.available & ~active).astype(jnp.int32)
 
 
 def _p_equivalent(ahead: Array, control: Array) -> Array:

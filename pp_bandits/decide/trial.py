@@ -1,11 +1,11 @@
-"""An adaptive trial round a Bayesian policy: its allocation, and the bookkeeping of its looks."""
+"""An adaptive trial round a Bayesian policy: its design, its allocation and its looks."""
 
 import functools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,32 +15,33 @@ from numpy.typing import ArrayLike
 
 from pp_bandits.core import validate
 from pp_bandits.core.conformance import choice_of
+from pp_bandits.core.contracts import Policy, State
 from pp_bandits.core.overrides import overrides
-from pp_bandits.core.records import LIMIT, OPEN, SUPERIORITY, Choice, Context, Observation, Problem
+from pp_bandits.core.records import LIMIT, SUPERIORITY, Choice, Context, Observation, Problem
 from pp_bandits.core.trees import changed
-from pp_bandits.decide import protocol
-from pp_bandits.decide.bayes import ENOUGH_OF_THE_DRAWS, Bayes, BayesState
-from pp_bandits.decide.looks import Margin, Thresholds, Verdict, against_control, without_control
-from pp_bandits.decide.protocol import ByLook
+from pp_bandits.decide import protocol, resolution
+from pp_bandits.decide.bayes import ENOUGH_OF_THE_DRAWS, Bayes, BayesState, bayes_states
+from pp_bandits.decide.effects import Estimate
+from pp_bandits.decide.looks import (
+    Margin,
+    Thresholds,
+    with_fixed_control,
+    with_promotion,
+    without_control,
+)
+from pp_bandits.decide.protocol import Arm, ByLook, MarginByLook
 from pp_bandits.decide.rules import floored
-from pp_bandits.decide.wrapper import Wrapper
+from pp_bandits.decide.standing import Joining, Standing, TrialState
+from pp_bandits.decide.wrapper import Wrapper, layers
 from pp_bandits.gaussian.newton import where
 from pp_bandits.inference.belief import Belief
-from pp_bandits.internals.degree import degree
 from pp_bandits.internals.reading import reads_argument
 from pp_bandits.kernels import select
-from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.sums import Sum
-from pp_bandits.model.rows import Rows, sum_chunks
-from pp_bandits.model.structure import MANY_ROWS
 
-DRAWS = (2000, 32_000, 512_000)
-"""A few sizes, so that a sweep over thresholds compiles few programs."""
-DRAWS_IN_A_TAIL = 10
-"""The fewest draws that must be expected beyond a threshold, for a look to resolve it."""
-DRAWS_FOR_AN_ESTIMATE = 64
+USUAL_SUPERIORITY = 0.99
 
 # The random streams under a look's key.
 _REFIT_STREAM = 0
@@ -49,77 +50,22 @@ _SHARES_STREAM = 2
 _ESTIMATE_STREAM = 3
 
 
-class Standing(NamedTuple):
-    """What the last look found, which stays as it is once the trial has stopped."""
-
-    ending: Array
-    """A position in `ENDINGS`, which is `OPEN` while the trial goes on."""
-    leader: Array
-    """The control if there is one, and otherwise the arm likeliest to be best."""
-    first_control: Array
-    dropped_at: Array
-    """For each arm, the number of outcomes at the look that dropped it, or 0."""
-    dropped_for: Array
-    """For each arm, a position in `REASONS`, or 0 while it remains."""
-    shares: Array
-    """The allocation until the next look, where it is the same for every patient."""
-    n_rows: Array
-    """The number of outcomes that the look saw."""
-    estimate: Array
-    """The leader's mean reward; or draws of `theta`, where that differs from patient to patient."""
-
-    @property
-    def is_open(self) -> Array:
-        return self.ending == OPEN
-
-    @property
-    def remaining(self) -> Array:
-        """A mask of the arms that no look has dropped."""
-        return self.dropped_for == 0
-
-    def after(self, verdict: Verdict, shares: Array, n_rows: Array, estimate: Array) -> "Standing":
-        return Standing(
-            ending=verdict.ending,
-            leader=verdict.leader,
-            first_control=self.first_control,
-            dropped_at=jnp.where(verdict.reasons > 0, n_rows, self.dropped_at),
-            dropped_for=self.dropped_for + verdict.reasons,
-            shares=shares,
-            n_rows=n_rows,
-            estimate=estimate,
-        )
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, kw_only=True)
-class TrialState:
-    inner: BayesState
-    looks_made: Array
-    standing: Standing
-    total_x: Sum
-    checksum: Array
-    """Of the rows. It seeds a look's draws, so that every reader of a log decides alike."""
-    blind_looks: Array | None
-    """Those that had too few draws to decide anything, if the posterior can."""
-    allocates_alike: bool = field(metadata={"static": True})
-    """Whether every patient between two looks has the same chances."""
-
-
 class Trial(Wrapper):
     """A policy that runs an adaptive trial, with interim analyses, arm dropping and early stopping.
 
     Patients are allocated equally, within any floors, until the first interim analysis, or look.
-    From then on `policy` allocates them, and is refitted at each look. With covariates, a look
-    compares the arms for a patient whose covariates are the mean of those seen so far. Each
-    threshold and margin is one number, or one for each look; margins are on the scale of mean
-    rewards. `pb.metrics.trial` summarises the runs, and docs/trials.md gives the rules in order.
+    From then on `policy` allocates them, and is refitted at each look. With a control, each other
+    arm succeeds, is dropped or stays open by itself. With covariates, a look compares the arms for
+    a patient whose covariates are the mean of those seen so far. Each threshold and margin is one
+    number, or one for each look; margins are on the scale of mean rewards. `pb.metrics.trial`
+    summarises the runs, and docs/trials.md gives the rules in order.
 
     Args:
-        policy: A `pb.Bayes`. The looks take the place of its `refit_every`.
+        policy: A `pb.Bayes`, or a wrapper of one. The looks take the place of its `refit_every`.
         looks: The numbers of known outcomes at which to look, `[n_looks]`, in increasing order.
-        superiority: An arm wins, and the trial stops, when its probability of being the best
-            remaining arm is over this, from 0.5 to 1. With a control, an arm takes the control's
-            place when its probability of beating it is over this, and the last arm left wins.
+        superiority: From 0.5 to 1, and by default 0.99. An arm succeeds when its probability of
+            beating the control is over this. Without a control, an arm wins and the trial stops
+            when its probability of being the best remaining arm is over this.
         inferiority: An arm is dropped when that probability is under this, from 0 to 0.5. Without
             a control, the last rivals are dropped only under `1 - superiority`, since that makes a
             winner too.
@@ -129,67 +75,120 @@ class Trial(Wrapper):
         equivalence: `(margin, probability)`. An arm is dropped when it lies within the margin of
             the control, with more than the probability. Without a control, the trial stops when
             all the remaining arms lie so near each other.
+        success: In place of `superiority`, a list of `(margin, probability)`. An arm succeeds when
+            it leads the control by every margin with more than its probability. A negative margin
+            asks for non-inferiority.
+        promote: Whether an arm that beats the control takes its place, so that the last arm left
+            wins.
+        lower_is_better: Whether the outcome is a harm or a cost. To lead is then to lie lower.
+        joins: For each arm that opens late, by name or position, the number of patients before it.
 
     Examples:
-        >>> policy = pb.Bayes(pb.models.BetaBernoulli(2), pb.Conjugate(), pb.rules.Thompson())
-        >>> trial = pb.Trial(policy, looks=[50, 100])
-        >>> runs = pb.simulate(pb.envs.Bernoulli([0.1, 0.9]), {"trial": trial}, steps=100, seeds=8)
-        >>> first = runs.sel(policy="trial", seed=0)
-        >>> int(first["winner"]), int(first["size"])
-        (1, 50)
+        >>> policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Proportional())
+        >>> trial = pb.Trial(policy, looks=[100, 200], control=0)
+        >>> env = pb.envs.Bernoulli([0.1, 0.9, 0.9])
+        >>> first = pb.simulate(env, {"trial": trial}, steps=200, seeds=1).squeeze()
+        >>> first["succeeded"].values.tolist(), int(first["size"])
+        ([False, True, True], 100)
     """
 
-    policy: Bayes
     passes_rows_on = True
+    _has_own_state = True
     # Set only when given, so that the descriptions in earlier agents' files still match.
-    control: int | str | None = None
-    futility: tuple[ByLook, ByLook] | None = None
-    equivalence: tuple[ByLook, ByLook] | None = None
+    superiority: ByLook = USUAL_SUPERIORITY
+    control: Arm | None = None
+    futility: MarginByLook | None = None
+    equivalence: MarginByLook | None = None
+    success: Sequence[MarginByLook] = ()
+    promote: bool = False
+    joins: Mapping[Arm, int] | None = None
 
     def __init__(
         self,
-        policy: Bayes,
+        policy: Policy,
         *,
         looks: Iterable[int],
-        superiority: ArrayLike = 0.99,
+        superiority: ArrayLike | None = None,
         inferiority: ArrayLike = 0.01,
-        control: int | str | None = None,
+        control: Arm | None = None,
         futility: tuple[ArrayLike, ArrayLike] | None = None,
         equivalence: tuple[ArrayLike, ArrayLike] | None = None,
+        success: Sequence[tuple[ArrayLike, ArrayLike]] | None = None,
+        promote: bool = False,
+        lower_is_better: bool = False,
+        joins: Mapping[Arm, int] | None = None,
     ) -> None:
-        validate.instance("a trial's policy", policy, Bayes)
+        *wrappers, core = layers(policy)
+        validate.instance("a trial's policy", core, Bayes)
+        if any(isinstance(wrapper, Trial) for wrapper in wrappers):
+            raise ValueError("a trial's policy cannot be another trial")
+        protocol.require_consistent(
+            has_control=control is not None,
+            has_superiority=superiority is not None,
+            has_success=success is not None,
+            has_futility=futility is not None,
+            promote=promote,
+        )
         self.policy = policy
         self.looks = protocol.checked_looks(looks)
-        self.superiority = protocol.by_look("superiority", superiority, len(self.looks), 0.5, 1)
-        self.inferiority = protocol.by_look("inferiority", inferiority, len(self.looks), 0, 0.5)
+        n_looks = len(self.looks)
+        if success is None:
+            given = USUAL_SUPERIORITY if superiority is None else superiority
+            self.superiority = protocol.by_look("superiority", given, n_looks, 0.5, 1)
+        self.inferiority = protocol.by_look("inferiority", inferiority, n_looks, 0, 0.5)
         if control is not None:
             self.control = control
-        elif futility is not None:
-            raise ValueError("futility is a lead too small over a control, so it needs control=")
         if futility is not None:
-            self.futility = protocol.checked_margin("futility", futility, len(self.looks))
+            self.futility = protocol.checked_margin("futility", futility, n_looks)
         if equivalence is not None:
-            self.equivalence = protocol.checked_margin("equivalence", equivalence, len(self.looks))
+            self.equivalence = protocol.checked_margin("equivalence", equivalence, n_looks)
+        if success is not None:
+            self.success = protocol.checked_success(success, n_looks)
+        if validate.flag("promote", promote):
+            self.promote = True
+        if validate.flag("lower_is_better", lower_is_better):
+            self.lower_is_better = True
+        if joins is not None:
+            self.joins = protocol.checked_joins(joins, self.looks[-1])
 
     @property
     def refit_every(self) -> int:  # type: ignore[override]
         return math.gcd(*self.looks.tolist())
 
+    def _keeps_control(self, n_arms: int) -> bool:
+        """With one rival the two rules agree, and a beaten control is recorded as dropped."""
+        is_a_duel = n_arms == 2 and not self.success
+        return self.control is not None and not self.promote and not is_a_duel
+
+    # Starting.
+
     def init(self, problem: Problem, key: Array) -> TrialState:
         self._require_suitable(problem)
-        draws = self._draws_needed()
-        inner = self.policy.init(replace(problem, draws=draws or DRAWS[0]), key)
-        belief = self.policy.belief(inner, Context(x=jnp.zeros(problem.n_features)), key)
-        self._require_resolution(belief, draws)
+        probabilities = (probability for _, probability in self._margins)
+        draws = resolution.draws_needed([self.superiority, self.inferiority, *probabilities])
+        asked = replace(
+            problem, draws=draws or resolution.DRAWS[0], lower_is_better=self.lower_is_better
+        )
+        inner = self.policy.init(asked, key)
+        bayes = _bayes_state(inner)
+        belief = self._bayes.belief(bayes, Context(x=jnp.zeros(problem.n_features)), key)
+        compares_pairs = bool(self._margins) or self.control is not None
+        resolution.require_resolution(belief, draws, compares_pairs=compares_pairs)
 
+        joining = self._joining(problem)
+        by_stage = joining.open_by_stage if joining else belief.available[None]
+        control = protocol.position_of("control", self.control or 0, problem)
+        shares = jax.vmap(self._equal_shares)(by_stage)
         zero = jnp.zeros((), jnp.int32)
-        standing = self._first_standing(problem, inner, zero)
         # A posterior whose worth in draws is a plain number always has enough of them.
         can_be_blind = not isinstance(belief.effective_draws, float)
         return TrialState(
             inner=inner,
+            own=self.init_own(problem, key),
+            n_outcomes=zero,
             looks_made=zero,
-            standing=standing,
+            standing=Standing.before_any_look(control, shares, Estimate.unknown(bayes)),
+            joining=joining,
             total_x=Sum.zeros((problem.n_features,)),
             checksum=jnp.uint32(0),
             blind_looks=zero if can_be_blind else None,
@@ -197,8 +196,13 @@ class Trial(Wrapper):
         )
 
     @property
-    def _margins(self) -> list[tuple[ByLook, ByLook]]:
-        return [margin for margin in (self.futility, self.equivalence) if margin]
+    def _bayes(self) -> Bayes:
+        *_, core = layers(self.policy)
+        return cast(Bayes, core)
+
+    @property
+    def _margins(self) -> list[MarginByLook]:
+        return [margin for margin in (*self.success, self.futility, self.equivalence) if margin]
 
     def _require_suitable(self, problem: Problem) -> None:
         if problem.n_arms < 2:
@@ -216,74 +220,72 @@ class Trial(Wrapper):
                 f"{problem.capacity:,}"
             )
 
-    def _draws_needed(self) -> int | None:
-        """The fewest of `DRAWS` that resolve the most extreme threshold, if any do."""
-        highs = np.hstack([self.superiority, *(probability for _, probability in self._margins)])
-        tails = np.append(1 - highs, self.inferiority)
-        # A threshold of exactly 0 or 1 is never crossed, so it needs no draws.
-        thinnest = tails[tails > 0].min(initial=1)
-        return next((draws for draws in DRAWS if draws * thinnest >= DRAWS_IN_A_TAIL), None)
-
-    def _require_resolution(self, belief: Belief, draws: int | None) -> None:
-        """Refuse thresholds that this posterior's chances are too coarse to be held against."""
-        if draws is None:
-            compares_pairs = bool(self._margins) or self.control is not None
-            lacks_link = compares_pairs and not belief.target.structure.link
-            if lacks_link or not belief.posterior.marginals(belief.target, belief.x):
-                raise ValueError(
-                    "this posterior's chances come from draws, which cannot resolve a threshold "
-                    f"within {DRAWS_IN_A_TAIL / DRAWS[-1]:.0e} of 0 or 1"
-                )
-        elif 2 * belief.posterior.most_draws < draws:
-            raise ValueError(
-                "a trial's thresholds need more posterior draws than this method keeps; give it "
-                f"{draws:,}, as NUTS does by default"
-            )
-
-    def _first_standing(self, problem: Problem, inner: BayesState, zero: Array) -> Standing:
-        """Before any look, every arm remains, with equal shares within any floors."""
-        n_arms = problem.n_arms
-        undropped = jnp.zeros(n_arms, jnp.int32)
-        position = 0 if self.control is None else protocol.control_position(self.control, problem)
-        shares = floored(self.policy.rule, jnp.full(n_arms, 1 / n_arms, float), undropped == 0)
-        shape = (DRAWS_FOR_AN_ESTIMATE, inner.target.size) if _varies_by_patient(inner) else ()
-        no_estimate = jnp.full(shape, jnp.nan, float)
-        control = zero + position
-        return Standing(
-            ending=zero + OPEN,
-            leader=control,
-            first_control=control,
-            dropped_at=undropped,
-            dropped_for=undropped,
-            shares=shares,
-            n_rows=zero,
-            estimate=no_estimate,
+    def _joining(self, problem: Problem) -> Joining | None:
+        if not self.joins:
+            return None
+        times = np.array(protocol.joining_times(self.joins, self.control, problem), np.int32)
+        return Joining(
+            opens_at=jnp.asarray(times),
+            stage_starts=jnp.asarray(np.unique(times)),
+            has_outcomes=jnp.zeros(problem.n_arms, bool),
         )
+
+    def _equal_shares(self, arms: Array) -> Array:
+        return floored(self._bayes.rule, arms.astype(float) / arms.sum(dtype=float), arms)
+
+    def _allocates_alike(self, belief: Belief, key: Array) -> bool:
+        """Without covariates or a clock, a rule's chances change only when the posterior does."""
+        has_own_choice = any(
+            overrides(layer, Wrapper if isinstance(layer, Wrapper) else Bayes, method)
+            for layer in layers(self.policy)
+            for method in ("choose", "choose_in")
+        )
+        if belief.x.size or has_own_choice:
+            return False
+
+        def chances(t: Array) -> Array:
+            return self._bayes.rule.probs(changed(belief, t=t), key)
+
+        return not reads_argument(chances, belief.t)
+
+    # Each patient.
 
     def choose_in(self, state: TrialState, context: Context, key: Array) -> Choice:
         if context.available is not None:
             raise ValueError("a trial decides which arms are open, so it cannot take `available`")
         standing = state.standing
-        fixed = select.by_chances(standing.shares, fork(key, 0))
+        shares = standing.shares[0]
+        open_arms = standing.remaining
+        if joining := state.joining:
+            n_patients = state.n_outcomes + (0 if context.pending is None else context.pending)
+            shares = standing.shares[joining.stage(n_patients)]
+            open_arms &= joining.opens_at <= n_patients
+
+        fixed = select.by_chances(shares, fork(key, 0))
         if state.allocates_alike:
             return fixed
-        context = replace(context, available=standing.remaining)
+        context = replace(context, available=open_arms)
         adaptive = choice_of(self.policy, state.inner, context, fork(key, 1))
         is_adapting = (state.looks_made > 0) & standing.is_open
-        arm = jnp.where(is_adapting, adaptive.arm, fixed.arm)
         if adaptive.probs is None:
-            return Choice(arm=arm)
+            return Choice(arm=jnp.where(is_adapting, adaptive.arm, fixed.arm))
         return where(is_adapting, adaptive, fixed)
 
     def update(self, state: TrialState, observation: Observation) -> TrialState:
-        inner = self.policy.update(state.inner, observation)
         bits = lax.bitcast_convert_type(jnp.asarray(observation.reward, jnp.float32), jnp.uint32)
-        checksum = 31 * state.checksum + (bits >> 7) + observation.arm.astype(jnp.uint32)
-        total_x = state.total_x.add(observation.x)
-        return replace(state, inner=inner, total_x=total_x, checksum=checksum)
+        return replace(
+            state,
+            inner=self.policy.update(state.inner, observation),
+            n_outcomes=state.n_outcomes + 1,
+            joining=state.joining and state.joining.after(observation.arm),
+            total_x=state.total_x.add(observation.x),
+            checksum=31 * state.checksum + (bits >> 7) + observation.arm.astype(jnp.uint32),
+        )
+
+    # Each look.
 
     def refit(self, state: TrialState, key: Array) -> TrialState:
-        passed = (jnp.asarray(self.looks) <= state.inner.rows.count).sum(dtype=jnp.int32)
+        passed = (jnp.asarray(self.looks) <= state.n_outcomes).sum(dtype=jnp.int32)
         due = passed > state.looks_made
         # Read out here, where they are arguments of the compiled loop rather than part of it.
         look = functools.partial(self._look, self._thresholds(passed - 1))
@@ -293,87 +295,85 @@ class Trial(Wrapper):
         def at_look(setting: ByLook) -> Array:
             return jnp.asarray(np.resize(setting, len(self.looks)), float)[look]
 
-        def margin_at_look(margin: tuple[ByLook, ByLook] | None) -> Margin | None:
-            if margin is None:
-                return None
+        def margin_at_look(margin: MarginByLook) -> Margin:
             size, probability = margin
             return Margin(size=at_look(size), probability=at_look(probability))
 
         return Thresholds(
             superiority=at_look(self.superiority),
+            success=tuple(map(margin_at_look, self.success)),
             inferiority=at_look(self.inferiority),
-            futility=margin_at_look(self.futility),
-            equivalence=margin_at_look(self.equivalence),
+            futility=margin_at_look(self.futility) if self.futility else None,
+            equivalence=margin_at_look(self.equivalence) if self.equivalence else None,
         )
 
     def _look(self, limits: Thresholds, state: TrialState) -> TrialState:
-        """One interim analysis: refit, judge the remaining arms, and set the next allocation."""
-        before = state.standing
-        key = fork(seed_key(state.checksum), state.looks_made)
+        """One interim analysis: refit, judge the open arms, and set the next allocation."""
+        was_open = state.standing.is_open
+        key = _key_of(state)
         inner = self.policy.refit(state.inner, fork(key, _REFIT_STREAM))
-        n_rows = inner.rows.count
-        was_open = before.is_open
-
-        typical_patient = Context(x=state.total_x.value / n_rows.astype(float))
-        belief = self.policy.belief(inner, typical_patient, fork(key, _BELIEF_STREAM))
-        belief = belief.among(before.remaining)
+        bayes = _bayes_state(inner)
+        typical_patient = Context(x=state.total_x.value / state.n_outcomes.astype(float))
+        belief_key = fork(key, _BELIEF_STREAM)
+        belief = self._bayes.belief(bayes, typical_patient, belief_key)
 
         # A look decides nothing while the rewards' scale is unknown, or the draws are too few.
         limits = limits.unreachable_if(~jnp.asarray(belief.posterior.has_scale))
         if state.blind_looks is not None:
-            is_blind = ~(belief.effective_draws >= ENOUGH_OF_THE_DRAWS * inner.target.draws_asked)
+            is_blind = ~(belief.effective_draws >= ENOUGH_OF_THE_DRAWS * bayes.target.draws_asked)
             limits = limits.unreachable_if(jnp.asarray(is_blind))
             state = replace(state, blind_looks=state.blind_looks + jnp.int32(is_blind & was_open))
 
+        after = self._judged(state, belief, limits)
+        upright_state = replace(bayes, lower_is_better=False)
+        upright = self._bayes.belief(upright_state, typical_patient, belief_key)
+        after = after._replace(
+            shares=self._next_shares(state, after, belief, fork(key, _SHARES_STREAM)),
+            estimate=Estimate.of(bayes, upright, fork(key, _ESTIMATE_STREAM)),
+        )
+        return replace(state, inner=inner, standing=where(was_open, after, state.standing))
+
+    def _judged(self, state: TrialState, belief: Belief, limits: Thresholds) -> Standing:
+        before = state.standing
+        waiting = state.joining.waiting if state.joining else jnp.zeros(belief.n_arms, bool)
+        of_open_arms = belief.among(before.remaining & ~waiting)
+        if self._keeps_control(belief.n_arms):
+            verdict = with_fixed_control(of_open_arms, limits, before.first_control)
+            after = before.after(verdict, waiting, state.n_outcomes)
+            return after.led_by_best_success(belief, state.looks_made == len(self.looks))
         if self.control is None:
-            verdict = without_control(belief, limits)
+            verdict = without_control(of_open_arms, limits)
         else:
-            verdict = against_control(belief, limits, before.leader)
+            verdict = with_promotion(of_open_arms, limits, before.leader)
+        return before.after(verdict, waiting, state.n_outcomes)
 
-        shares = self._next_shares(state, belief, verdict, key)
-        if _varies_by_patient(inner):
-            estimate = belief.posterior.draws(fork(key, _ESTIMATE_STREAM), DRAWS_FOR_AN_ESTIMATE)
-        else:
-            estimate = belief.rewards[verdict.leader]
-        after = before.after(verdict, shares, n_rows, estimate)
-        return replace(state, inner=inner, standing=where(was_open, after, before))
-
-    def _next_shares(
-        self, state: TrialState, belief: Belief, verdict: Verdict, key: Array
-    ) -> Array:
-        """The rule's chances among the arms that remain; once the trial ends, only the leader."""
-        shares = state.standing.shares
+    def _next_shares(self, state: TrialState, after: Standing, belief: Belief, key: Array) -> Array:
+        """The rule's chances among the open arms; once the trial ends, only the leader."""
+        shares = after.shares
         if state.allocates_alike:
-            survivors = belief.among(verdict.reasons == 0)
-            shares = self.policy.rule.probs(survivors, fork(key, _SHARES_STREAM))
-        goes_on = verdict.ending == OPEN
-        return jnp.where(goes_on, shares, select.certain(verdict.leader, len(shares)).probs)
+            survivors = belief.among(after.remaining)
+            stages = state.joining.open_by_stage if state.joining else [after.remaining]
+            shares = jnp.stack([self._bayes.rule.probs(survivors.among(s), key) for s in stages])
+        only_leader = select.certain(after.leader, belief.n_arms).probs
+        return jnp.where(after.is_open, shares, only_leader[None])
 
-    def _allocates_alike(self, belief: Belief, key: Array) -> bool:
-        """Without covariates or a clock, a rule's chances change only when the posterior does."""
-        choosers = ("choose", "choose_in")
-        has_own_choice = any(overrides(self.policy, Bayes, method) for method in choosers)
-        if belief.x.size or has_own_choice:
-            return False
+    # Reporting.
 
-        def chances(t: Array) -> Array:
-            return self.policy.rule.probs(changed(belief, t=t), key)
-
-        return not reads_argument(chances, belief.t)
-
-    def accepts(self, state: TrialState, reward: Array) -> Array:
-        return self.policy.accepts(state.inner, reward)
+    def recommend(self, state: TrialState, context: Context, key: Array) -> Array:
+        best = self.policy.recommend(self._up_to_date(state), context, key)
+        leader = state.standing.leader
+        return leader if best is None else jnp.where(state.standing.is_open, best, leader)
 
     def health(self, state: TrialState) -> dict[str, Array]:
         blind = {} if state.blind_looks is None else {"blind_looks": state.blind_looks}
         return self.policy.health(state.inner) | blind
 
-    def quantities(self, state: TrialState) -> dict[str, Array]:
-        return self.policy.quantities(state.inner)
-
     def final_health(self, state: TrialState, key: Array) -> dict[str, Array]:
-        # Rows may have come since the last look.
-        return self.policy.final_health(self.policy.refit(state.inner, fork(key, 0)), fork(key, 1))
+        return self.policy.final_health(self._up_to_date(state), key)
+
+    def _up_to_date(self, state: TrialState) -> State:
+        """The policy's state, with any rows that have come since the last look."""
+        return self.policy.refit(state.inner, fork(_key_of(state), _REFIT_STREAM))
 
     def winner(self, state: TrialState) -> Array:
         return jnp.where(state.standing.ending == SUPERIORITY, state.standing.leader, -1)
@@ -381,36 +381,33 @@ class Trial(Wrapper):
     def outcome(self, state: TrialState) -> dict[str, Array]:
         standing = state.standing
         is_over = state.looks_made == len(self.looks)
-        estimate = standing.estimate
-        if _varies_by_patient(state.inner):
-            estimate = _average_rewards(state.inner, estimate, standing.n_rows)[standing.leader]
         outcome = {
             "ending": jnp.where(is_over & standing.is_open, LIMIT, standing.ending),
             "dropped_at": standing.dropped_at,
             "dropped_for": standing.dropped_for,
             "chosen": standing.leader,
-            "estimate": estimate,
+            "estimate": standing.estimate.rewards(_bayes_state(state.inner))[standing.leader],
         }
-        if self.control is not None:
-            is_beaten = standing.leader != standing.first_control
-            outcome["control_beaten"] = is_beaten.astype(jnp.int32)
-        return outcome
+        if self.control is None:
+            return outcome
+        least_margin = min((np.min(size) for size, _ in self.success), default=0)
+        return outcome | {
+            "control": standing.first_control,
+            "control_beaten": standing.succeeded.any().astype(jnp.int32),
+            "succeeded": standing.succeeded,
+            "succeeded_at": standing.succeeded_at,
+            "null_lead": jnp.asarray(float(least_margin)),
+            "winner_if_cut_short": jnp.where(
+                standing.succeeded.any() & self._keeps_control(len(standing.remaining)),
+                standing.leader,
+                -1,
+            ),
+        }
 
 
-def _varies_by_patient(inner: BayesState) -> bool:
-    """Whether an arm's mean reward over patients may differ from a typical patient's."""
-    if not inner.rows.x.size:
-        return False
-    probe = inner.target.density.probe
-    return degree(lambda x: inner.target.rewards(probe.theta, x), probe.x[0]) > 1
+def _key_of(state: TrialState) -> Array:
+    return fork(seed_key(state.checksum), state.looks_made)
 
 
-def _average_rewards(inner: BayesState, thetas: Array, n_rows: Array) -> Array:
-    """Each arm's mean reward, over these draws and the first `n_rows` patients."""
-
-    def total(chunk: Rows, weight: Array) -> Array:
-        of_draws = jax.vmap(inner.target.rewards, (0, None))
-        return matmul(weight, jax.vmap(of_draws, (None, 0))(thetas, chunk.x).mean(1))
-
-    rows = replace(inner.rows, count=n_rows)
-    return sum_chunks(total, rows, 0, MANY_ROWS) / n_rows.astype(float)
+def _bayes_state(inner: State) -> BayesState:
+    return bayes_states(inner)[0]

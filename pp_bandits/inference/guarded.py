@@ -144,6 +144,9 @@ class ParticlesOrGaussian(Posterior):
     def draw(self, key: Array) -> Array:
         return self._ask(lambda posterior: posterior.draw(key))
 
+    def theta_mean(self, key: Array) -> Array:
+        return self._ask(lambda posterior: posterior.theta_mean(key))
+
     def draw_values(self, target: Target, x: Array, key: Array) -> Array:
         return self._ask(lambda posterior: posterior.draw_values(target, x, key))
 

@@ -13,6 +13,7 @@ from pp_bandits.inference.posterior import DRAWS_FOR_CHANCES, Posterior
 from pp_bandits.inference.posteriors import chance_of_a_repeat
 from pp_bandits.inference.tempering import draw_start, log_start
 from pp_bandits.kernels import random
+from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.slices import entry, with_entry
 from pp_bandits.model.rows import Rows
@@ -166,6 +167,9 @@ class BlockParticles(Posterior):
         chosen = jax.vmap(inverse_cdf)(self.cumulative_weights, levels)
         blocks = jax.vmap(lambda points, particle: points[:, particle])(self.points, chosen)
         return blocks.ravel()[self.order]
+
+    def theta_mean(self, key: Array) -> Array:
+        return jax.vmap(matmul)(self.points, self.weights).ravel()[self.order]
 
     def weighted_draws(self, key: Array, n: int) -> tuple[Array, Array]:
         if len(self.points) > 1:  # The product of the blocks' weights would waste most.

@@ -50,6 +50,7 @@ class Posterior(ABC):
             draw_values=("draw",),
             formula=("draw", "draws"),
             weighted_draws=("draw", "draws"),
+            theta_mean=("draw", "draws"),
             marginals=(*of_values, "draw_best"),
             draw_best=of_values,
             weighted_values=of_values,
@@ -135,6 +136,15 @@ class Posterior(ABC):
             n: The number of draws to take, unless it has a fixed set.
         """
         return self.draws(key, n), jnp.full(n, 1 / n, float)
+
+    def theta_mean(self, key: Array) -> Array:
+        """Return the mean of `theta`, `[size]`.
+
+        Args:
+            key: A JAX random key.
+        """
+        thetas, weights = self.weighted_draws(key, DRAWS_FOR_CHANCES)
+        return matmul(weights, thetas)
 
     def quantile(self, target: Target, x: Array, key: Array, q: Array) -> Array:
         """Return a quantile of each arm's value, `[n_arms]`.

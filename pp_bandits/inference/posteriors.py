@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import ndtri
+from jax.scipy.special import digamma, ndtri
 
 from pp_bandits.gaussian import blocks
 from pp_bandits.gaussian.quadrature import points
@@ -80,6 +80,9 @@ class Gaussian(Posterior):
     def draw(self, key: Array) -> Array:
         return self.blocks.draw(key)
 
+    def theta_mean(self, key: Array) -> Array:
+        return self.blocks.centre
+
     @property
     def formula(self) -> dict[str, Array]:
         found = {"mean": self.blocks.centre, "sd": self.blocks.sd}
@@ -142,6 +145,9 @@ class Betas(Posterior):
 
     def draw(self, key: Array) -> Array:
         return beta_logits(key, self.alpha, self.beta, small_shapes=self.least < 1)
+
+    def theta_mean(self, key: Array) -> Array:
+        return digamma(self.alpha) - digamma(self.beta)
 
     @property
     def formula(self) -> dict[str, Array]:

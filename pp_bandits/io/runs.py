@@ -24,11 +24,12 @@ AXES = {
     "outcome": ("policy", "seed"),
     "truth": ("seed",),
     "judged": ("policy", "seed", "checkpoint"),
+    "scored": ("policy", "seed", "budget"),
 }
 _WORDS = {"ending": ENDINGS, "dropped_for": REASONS}
 _COUNTED_FROM_NOTHING = ("health", "judged")
 """In these groups, a count or a truth that a policy lacks is 0 or False. Elsewhere it is NaN."""
-_COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settings")
+_COORDINATES = ("policy", "seed", "step", "feature", "arm_name", "path", "settings", "lai_robbins")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,9 @@ class Layout:
     checkpoints: list[int] = field(default_factory=list)
     parameters: dict[str, str] = field(default_factory=dict)
     """Of an assessment: the name of each, and of its arm."""
+    budgets: list[int] = field(default_factory=list)
+    lai_robbins: list[float | None] = field(default_factory=list)
+    """For each point, the constant of the lower bound on regret, where it is known."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,6 +82,7 @@ def check_names(swept: Iterable[str], batches: Iterable[Batch]) -> None:
         (group, name) for batch in batches for group in AXES for name in batch.get(group, ())
     }
     extra = ["environment"] if swept else []
+    extra += ["budget"] if any(group == "scored" for group, _ in recorded) else []
     names = Counter([*_COORDINATES, *extra, *swept, *(name for _, name in recorded)])
     for name, count in names.items():
         if not isinstance(name, str) or not name or "/" in name:
@@ -131,7 +136,10 @@ class Results:
         runs = xr.Dataset(variables, self._coordinates(), attrs | layout.attrs)
         if layout.encoding:
             runs["x"].attrs["columns"] = layout.encoding
-        return runs if self.done.all() else self._only_finished(runs)
+        runs = runs if self.done.all() else self._only_finished(runs)
+        if any(constant is not None for constant in layout.lai_robbins):
+            runs["lai_robbins"] = self._by_cell(np.array(layout.lai_robbins, float))
+        return runs
 
     def _row(self, group: str, cell: int) -> int:
         return cell if "policy" in AXES[group] else cell // len(self.layout.policies)
@@ -196,6 +204,8 @@ class Results:
         if layout.checkpoints:
             coords |= {"checkpoint": layout.checkpoints, "parameter": list(layout.parameters)}
             coords["parameter_arm"] = "parameter", list(layout.parameters.values())
+        if layout.budgets:
+            coords["budget"] = layout.budgets
         if layout.grid:
             coords["environment"] = self._by_cell(layout.environments)
         return coords

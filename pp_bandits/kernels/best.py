@@ -39,6 +39,26 @@ class Marginals(NamedTuple):
     def at(self, points: Array, is_chance: bool) -> Array:
         return nn.sigmoid(points + self.origin) if is_chance else points + self.origin
 
+    def mirrored(self) -> "Marginals":
+        """Of minus each point. A chance then becomes 1 minus itself."""
+
+        def log_density(grid: Array) -> tuple[Array, Array]:
+            value, slope = self.log_density(-grid)
+            return value, -slope
+
+        def meeting(arm: Array) -> tuple[Array, Array]:
+            mode, scale = self.meeting(arm)
+            return -mode, scale
+
+        return self._replace(
+            mode=-self.mode,
+            below=self.above,
+            above=self.below,
+            log_density=log_density,
+            meeting=meeting,
+            origin=-self.origin,
+        )
+
 
 class Curves(NamedTuple):
     """Each arm's density, the slope of its log, and its CDF, `[n_arms, points]`, on a grid."""

@@ -31,6 +31,7 @@ _SHAPING = (
     "draws_asked",
     "draws_needed",
     "refit_every",
+    "lower_is_better",
 )
 
 
@@ -63,6 +64,8 @@ class Target:
     draws_needed: int = 1
     refit_every: int = 1
     """A policy's. A GPU lays out a fold for that many new rows."""
+    lower_is_better: bool = False
+    """If so, `values` and `rewards` are negated, and the best arm is still the highest."""
 
     @property
     def memory(self) -> int:
@@ -190,7 +193,8 @@ class Target:
         rewards = jnp.full(self.n_arms, self.density.outline.rewards[0])
         arms = jnp.arange(self.n_arms, dtype=jnp.int32)
         contexts = jnp.broadcast_to(jnp.asarray(x, float), (self.n_arms, self.n_features))
-        return self.density.each_row(entry, theta, contexts, arms, rewards)
+        by_arm = self.density.each_row(entry, theta, contexts, arms, rewards)
+        return -by_arm if self.lower_is_better else by_arm
 
     def constrain(self, theta: Array) -> dict[str, Array]:
         """Return the model's latent sites by name, each with its own shape and support.

@@ -12,10 +12,10 @@ from scipy import stats
 
 from pp_bandits.analyse import assessed, metrics
 from pp_bandits.analyse.verdict import MAX_DISAGREEMENT, MAX_SHIFT
+from pp_bandits.core.numerals import counted
 from pp_bandits.plots.curves import one_point, setting
-from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import Look, Looks, looks, words
-from pp_bandits.plots.sheet import Panels, Sheet, rows_for, with_interval
+from pp_bandits.plots.sheet import Panels, Sheet, from_zero, rows_for, with_interval
 from pp_bandits.plots.style import LIMIT, percent, styled
 
 MOST_ARMS = 5
@@ -81,11 +81,13 @@ def errors_over_seeds(
     for axes, arm in zip(sheet.panels, arms, strict=False):
         _by_checkpoint(axes, shifts.sel(parameter_arm=arm), styles, bands)
         axes.axhline(MAX_SHIFT, **LIMIT)
-        axes.set(ylabel="Worst shift, in sds", ylim=(0, top))
+        axes.set_ylabel("Worst shift, in sds")
+        from_zero(axes, "y", top)
     last = sheet.panels[-1]
     legend = _by_checkpoint(last, metrics.over_seeds(runs["disagreement"]), styles, bands)
     legend["Limit of trust"] = last.axhline(MAX_DISAGREEMENT, **LIMIT)
-    last.set(ylabel="Thompson choices changed", ylim=(0, None))
+    last.set_ylabel("Thompson choices changed")
+    from_zero(last, "y")
     last.yaxis.set_major_formatter(percent)
     sheet.label(x="Rows seen")
     names = [*("Shared" if arm == assessed.SHARED else f"Arm: {arm}" for arm in arms), "Decisions"]
@@ -126,7 +128,7 @@ def p_best(
             rings = {name: ring | {"color": look["color"]} for name, look in styles.items()}
             _by_checkpoint(axes, exact, rings, bands=False)
             legend["Reference, on the same rows"] = Line2D([], [], color="black", **ring)
-        axes.set_ylim(0, None)
+        from_zero(axes, "y")
     sheet.label(x="Rows seen", y=with_interval("Chance of being best", bands))
     names = [f"Arm: {arm}" for arm in arms]
     about = setting(runs)

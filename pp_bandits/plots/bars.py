@@ -1,6 +1,5 @@
-"""Bar charts of simulated runs: the arms chosen, and a trial's outcomes."""
+"""Bars in groups, and the chart of the arms chosen."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,19 +11,16 @@ from matplotlib.figure import Figure
 
 from pp_bandits.analyse import metrics
 from pp_bandits.core.arrays import Floats
-from pp_bandits.core.records import ENDINGS, FUTILITY
 from pp_bandits.plots.curves import one_point, setting
-from pp_bandits.plots.digits import counted, last_place, rounded
-from pp_bandits.plots.palette import Look, Looks, arm_looks, looks, unmarked, words
-from pp_bandits.plots.sheet import LETTERS_AN_INCH, Panels, Sheet, literal, with_interval
-from pp_bandits.plots.style import LIMIT, styled
+from pp_bandits.plots.palette import Look, Looks, arm_looks, words
+from pp_bandits.plots.sheet import LETTERS_AN_INCH, Sheet, from_zero, literal, with_interval
+from pp_bandits.plots.style import styled
 
 MOST_BARS = 50
 MOST_NUMBERED = 16
-HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
 
 
-def _draw_bars(
+def draw_bars(
     axes: Axes, summary: xr.Dataset, series: str, styles: Looks, groups: Sequence[str], bands: bool
 ) -> list[BarContainer]:
     """A bar for each entry of the dimension `series`, in a group for each entry of the other."""
@@ -104,96 +100,8 @@ def arm_shares(
         return sheet.finish(title, setting=setting(runs))
     sheet = Sheet(ax, height=3)
     (axes,) = sheet.panels
-    handles = _draw_bars(axes, shares, "arm_name", arms, policies, bands)
-    axes.set(ylabel=with_interval("Share of choices", bands), ylim=(0, 1))
+    handles = draw_bars(axes, shares, "arm_name", arms, policies, bands)
+    axes.set(ylabel=with_interval("Share of choices", bands))
+    from_zero(axes, "y", 1)
     legend = list(zip(arms, handles, strict=True))
     return sheet.finish(title, setting=setting(runs), legend=legend, legend_title="Arm")
-
-
-@styled
-def trial(
-    runs: xr.Dataset,
-    *,
-    title: str | None = "Operating characteristics",
-    bands: bool = True,
-    ax: Panels | None = None,
-) -> Figure:
-    """Plot each trial design's endings, size, allocation, and the error of its estimate.
-
-    Args:
-        runs: The result of `pb.simulate` with a `pb.Trial` among the policies,
-            `(policy, seed, step)`.
-        title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
-        bands: Whether to draw the 95% intervals of the means over trials.
-        ax: Four Axes to draw on, or three for the first three panels. By default, a new figure in
-            the house style.
-
-    Returns:
-        The figure.
-    """
-    runs = one_point(runs)
-    summary = metrics.trial(runs)
-    arms = list(map(str, runs["arm_name"].values))
-    hatched = zip(looks(runs["policy"].values).items(), itertools.cycle(HATCHES))
-    designs = {name: look | {"hatch": hatch} for (name, look), hatch in hatched}
-    most = int(runs["step"][-1])
-
-    names = ["Endings", "Size", "Allocation"]
-    has_fourth_panel = ax is None or np.size(np.array(ax, object)) == 4
-    if "estimate_error" in runs and has_fourth_panel:
-        names.append("The chosen arm's estimate")
-    sheet = Sheet(ax, len(names), columns=2, height=5)
-    of_endings, of_sizes, of_arms, *of_errors = sheet.panels
-
-    _draw_shares(of_endings, summary, designs, _endings(runs), "trials", bands)
-    shares = {f"share of {arm}": arm for arm in arms}
-    handles = _draw_shares(of_arms, summary, designs, shares, "patients", bands)
-    of_arms.set_xlabel("Arm")
-    _draw_sizes(of_sizes, runs, looks(designs), most)
-    for axes in of_errors:
-        errors = summary.sel(quantity=["bias", "rmse"])
-        _draw_bars(axes, errors, "policy", designs, ["Bias", "RMSE"], bands)
-        axes.axhline(0, **LIMIT)
-        axes.set_ylabel("Error of its mean reward")
-
-    about = f"{len(arms)} arms, {counted(runs.sizes['seed'], 'trial')} of at most {most:,} patients"
-    if bands:
-        about += "; 95% intervals"
-    legend = list(zip(map(words, designs), handles, strict=True)) if len(designs) > 1 else []
-    return sheet.finish(title, setting=about, names=names, legend=legend)
-
-
-def _endings(runs: xr.Dataset) -> dict[str, str]:
-    """The quantities about how these trials ended, and each one's label."""
-    labels = {"winner": "Any winner", "right winner": "Best arm wins"}
-    if "control_beaten" in runs:
-        labels["control beaten"] = "Control beaten"
-    for ending in ENDINGS[FUTILITY:]:
-        if "ending" in runs and (runs["ending"] == ending).any():
-            labels[ending] = ending.capitalize()
-    return labels
-
-
-def _draw_shares(
-    axes: Axes, summary: xr.Dataset, designs: Looks, labels: dict[str, str], whole: str, bands: bool
-) -> list[BarContainer]:
-    shown = summary.sel(quantity=list(labels))
-    handles = _draw_bars(axes, shown, "policy", designs, list(labels.values()), bands)
-    axes.set(ylabel=f"Share of {whole}", ylim=(0, 1.1))
-    # An error rate of 2% is a sliver, and the number that a protocol quotes.
-    if len(designs) * len(labels) <= 10:
-        for at, bars in enumerate(handles):
-            design = shown.isel(policy=at)
-            pairs = zip(design["mean"].values, design["se"].values, strict=True)
-            texts = [rounded(mean, last_place(mean, se) + int(se > 0)) for mean, se in pairs]
-            axes.bar_label(bars, texts, fontsize="x-small", padding=2)
-    return handles
-
-
-def _draw_sizes(axes: Axes, runs: xr.Dataset, styles: Looks, most: int) -> None:
-    for name, look in styles.items():
-        sizes = np.sort(runs["size"].sel(policy=name).dropna("seed").values)
-        steps = np.unique(np.hstack([0, sizes, most]))
-        stopped = np.searchsorted(sizes, steps, "right") / max(1, len(sizes))
-        axes.step(steps, stopped, where="post", **unmarked(look))
-    axes.set(xlabel="Patients", ylabel="Share of trials ended", ylim=(0, 1.1))

@@ -13,12 +13,21 @@ from numpy.typing import NDArray
 
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
-from pp_bandits.plots.digits import counted, last_place, measured
+from pp_bandits.core.numerals import counted, last_place, measured
 from pp_bandits.plots.palette import Look, looks, unmarked, words
-from pp_bandits.plots.sheet import MOST_BESIDE, Legend, Sheet, literal, rows_for, with_interval
-from pp_bandits.plots.style import styled
+from pp_bandits.plots.sheet import (
+    MOST_BESIDE,
+    Legend,
+    Sheet,
+    from_zero,
+    literal,
+    rows_for,
+    with_interval,
+)
+from pp_bandits.plots.style import LIMIT, styled
 
 MOST_POINTS = 500
+EARLY_POINTS = 80
 MOST_UNMARKED = 7
 MOST_BANDS = 2
 MOST_COLUMNS = 5
@@ -40,8 +49,11 @@ def one_point(runs: xr.Dataset) -> xr.Dataset:
 
 
 def shown_steps(runs: xr.Dataset) -> NDArray[np.int_]:
+    """Enough of them for a linear axis, and for a logarithmic one."""
     count = runs.sizes["step"]
-    return np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(int)
+    even = np.linspace(0, count - 1, min(count, MOST_POINTS))
+    early = np.geomspace(1, count, EARLY_POINTS) - 1
+    return np.union1d(even.round(), early.round()).astype(int)
 
 
 def draw_curves(axes: Axes, summary: xr.Dataset, *, bands: bool) -> Legend:
@@ -54,7 +66,6 @@ def draw_curves(axes: Axes, summary: xr.Dataset, *, bands: bool) -> Legend:
         marks = {"markevery": (0.03 + 0.2 * at / len(styles), 0.2)}
         look = look | marks if len(styles) > MOST_UNMARKED else unmarked(look)
         line = _draw_curve(axes, summary.isel(policy=at), look, shade)
-        line.set_label(words(name))
         entries.append((words(name), line))
     ends = summary["mean"].isel(step=-1).values
     return [entries[at] for at in np.argsort(-ends, kind="stable")]
@@ -66,8 +77,9 @@ def _draw_curve(axes: Axes, curve: xr.Dataset, look: Look, shade: float) -> Line
     if shade:
         limits = curve["lower"].values, curve["upper"].values
         axes.fill_between(steps, *limits, color=look["color"], alpha=shade, linewidth=0)
-    axes.set_xlim(0, steps[-1])
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    from_zero(axes, "x", steps[-1])
+    if axes.get_xscale() == "linear":
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     return line
 
@@ -76,6 +88,8 @@ def _draw_curve(axes: Axes, curve: xr.Dataset, look: Look, shade: float) -> Line
 def regret(
     runs: xr.Dataset,
     *,
+    log: bool = False,
+    lower_bound: bool = False,
     title: str | None = "Cumulative regret",
     bands: bool = True,
     ax: Axes | None = None,
@@ -87,6 +101,10 @@ def regret(
 
     Args:
         runs: The result of `pb.simulate`, `(policy, seed, step)`.
+        log: Whether the steps have a logarithmic axis, on which a good policy's curve is straight.
+        lower_bound: Whether to draw the bound of Lai and Robbins (1985), for `pb.envs.Bernoulli`
+            or `pb.envs.Gaussian` without features. It is asymptotic: it bounds the slope in the
+            long run, and a good policy may lie under it for a long time.
         title: The heading, over a line that gives the arms, runs and steps. None leaves out both.
         bands: Whether to draw the bands.
         ax: One Axes to draw on. By default, a new figure in the house style.
@@ -111,16 +129,31 @@ def regret(
     legend = draw_curves(main, summary, bands=bool(spread) and not apart)
     label = "Expected regret (mean ± 1 sd)" if spread and not apart else "Mean expected regret"
     main.set(xlabel="Step", ylabel=label)
-    _lift_off_axis(main)
-    if not apart:
-        return sheet.finish(title, setting=setting(runs), legend=legend)
+    main.update_datalim([(0, 0)], updatex=False)
+    if lower_bound:
+        legend.append(_draw_lower_bound(main, runs, summary["step"].values))
 
-    halves = sheet.figure.add_gridspec(2, height_ratios=[large - 0.3, small])
-    main.set_subplotspec(halves[0])
-    cells = halves[1].subgridspec(rows, math.ceil(len(apart) / rows))
-    sheet.panels += _draw_apart(sheet.figure, cells, summary, apart)
-    names = ["All policies", *map(words, apart)]
+    names = []
+    if apart:
+        halves = sheet.figure.add_gridspec(2, height_ratios=[large - 0.3, small])
+        main.set_subplotspec(halves[0])
+        cells = halves[1].subgridspec(rows, math.ceil(len(apart) / rows))
+        sheet.panels += _draw_apart(sheet.figure, cells, summary, apart)
+        names = ["All policies", *map(words, apart)]
+    for axes in sheet.panels if log else ():
+        axes.set_xscale("log")
     return sheet.finish(title, setting=setting(runs), names=names, legend=legend)
+
+
+def _draw_lower_bound(axes: Axes, runs: xr.Dataset, steps: NDArray[np.int_]) -> tuple[str, Line2D]:
+    constant = runs["lai_robbins"].max().item() if "lai_robbins" in runs else math.nan
+    if math.isnan(constant):
+        raise ValueError(
+            "these runs record no lower bound; it is known for pb.envs.Bernoulli, and for "
+            "pb.envs.Gaussian without features"
+        )
+    (line,) = axes.plot(steps, constant * np.log(steps), linestyle=(0, (6, 3)), **LIMIT)
+    return "Lai and Robbins's bound (asymptotic)", line
 
 
 @styled
@@ -176,19 +209,13 @@ def _draw_apart(
         last = measured(mean, sd, last_place(mean, sd) - 1)
         last = last.replace(" ±", "\n±") if len(last) > 14 else last  # The panel is narrow.
         axes.text(0.05, 0.97, last, transform=axes.transAxes, va="top", fontsize="small")
-        axes.set_ylim(0, 1.15 * top)
+        from_zero(axes, "y", 1.15 * top)
         axes.xaxis.set_major_locator(MaxNLocator(2, steps=[1, 2, 2.5, 5, 10], integer=True))
         axes.tick_params(labelleft=at % cells.ncols == 0, labelsize="small")
         axes.set_xlabel("Step" if at + cells.ncols >= len(apart) else "")
         axes.set_ylabel("" if at % cells.ncols else "Mean ± 1 sd")
         panels.append(axes)
     return panels
-
-
-def _lift_off_axis(axes: Axes) -> None:
-    """An oracle's regret is 0 throughout, and would lie on the spine."""
-    low, high = axes.get_ylim()
-    axes.set_ylim(min(low, -0.04 * high), high)
 
 
 def _sliding(

@@ -15,8 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from pp_bandits.analyse.marginals import Joint, Marginals
 from pp_bandits.core import validate
 from pp_bandits.core.arrays import Floats
+from pp_bandits.core.numerals import counted
 from pp_bandits.plots.arviz_layer import draw_densities, draw_intervals
-from pp_bandits.plots.digits import counted
 from pp_bandits.plots.palette import Look, looks, unmarked, words
 from pp_bandits.plots.sheet import Panels, Sheet, literal, rows_for
 from pp_bandits.plots.style import styled

@@ -5,7 +5,7 @@ import math
 import string
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -21,6 +21,8 @@ WIDTH = 6.8
 LETTERS_AN_INCH = 14
 LINE_HEIGHT = 0.17
 MOST_BESIDE = 16
+_UNHIDDEN = "\N{ZERO WIDTH SPACE}"
+"""matplotlib leaves a label that starts with an underscore out of a legend."""
 
 
 def rows_for(count: int, columns: int) -> int:
@@ -37,6 +39,13 @@ def literal(text: object, width: int | None = None) -> str:
     lines = str(text).split("\n")
     wrapped = [textwrap.fill(line, width) for line in lines] if width else lines
     return "\n".join(wrapped).replace("$", r"\$")
+
+
+def from_zero(axes: Axes, axis: Literal["x", "y"], up_to: float = 0) -> None:
+    """Start an axis at 0. Fixed limits would collapse it if a user made its scale logarithmic."""
+    axes.update_datalim([(0, 0), (up_to, up_to)], updatex=axis == "x", updatey=axis == "y")
+    getattr(axes.patch.sticky_edges, axis).extend([0, up_to])
+    axes.autoscale(axis=axis)
 
 
 class Sheet:
@@ -132,8 +141,15 @@ class Sheet:
     ) -> None:
         texts = [literal(text, 28) for text, _ in entries]
         handles: list[Any] = [handle for _, handle in entries]
+        # So that a user who adds a labelled line, and calls `legend` again, keeps these entries.
+        for handle, text in zip(handles, texts, strict=True):
+            handle.set_label(_UNHIDDEN + text if text.startswith("_") else text)
         lines = [line for text in texts for line in text.split("\n")]
         if not self.is_ours:
+            for handle, text in zip(*self.panels[0].get_legend_handles_labels(), strict=True):
+                if text.removeprefix(_UNHIDDEN) not in texts:
+                    handles.append(handle)
+                    texts.append(text)
             # Inside a panel, an entry without a frame could pass for data.
             self.panels[0].legend(handles, texts, title=title, title_fontsize="small", frameon=True)
         elif self._has_margin and len(lines) <= MOST_BESIDE:

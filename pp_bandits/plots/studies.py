@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 
 from pp_bandits.analyse.marginals import Marginals
 from pp_bandits.core.arrays import Floats
+from pp_bandits.core.numerals import counted, given
 from pp_bandits.envs.dose import LEVELS
 from pp_bandits.plots.arviz_layer import draw_densities
 from pp_bandits.plots.curves import draw_differences, setting
-from pp_bandits.plots.digits import counted, given
 from pp_bandits.plots.palette import arm_looks, looks, unmarked, words
 from pp_bandits.plots.sheet import Sheet, literal
 from pp_bandits.plots.style import styled

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from pp_bandits.analyse import metrics
 from pp_bandits.core import validate
 from pp_bandits.core.arrays import Numbers
-from pp_bandits.plots.digits import distinct
+from pp_bandits.core.numerals import distinct
 from pp_bandits.plots.palette import looks, words
 from pp_bandits.plots.sheet import Panels, Sheet, literal, rows_for, with_interval
 from pp_bandits.plots.style import styled
@@ -87,6 +87,50 @@ def sweep(
         names.append(", ".join(f"{dim} = {point[dim].item()}" for dim in others))
     sheet.label(x=literal(along), y=with_interval(literal(label or "Mean"), bands))
     return sheet.finish(title, names=names, legend=legend)
+
+
+def simple_regret(
+    runs: xr.Dataset,
+    *,
+    title: str | None = "The recommended arm's regret",
+    bands: bool = True,
+    ax: Panels | None = None,
+) -> Figure:
+    """Plot each policy's simple regret against the budget.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep` with `recommend`, `(policy, seed, budget)`.
+        title: The heading. None leaves it out.
+        bands: Whether to draw the 95% intervals of the means over runs.
+        ax: An Axes for each point of a sweep, or one. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    metric = metrics.with_dims(metrics.simple_regret(runs), "budget")
+    return sweep(metric, along="budget", label="Simple regret", title=title, bands=bands, ax=ax)
+
+
+def correct_selection(
+    runs: xr.Dataset,
+    *,
+    title: str | None = "Finding the best arm",
+    bands: bool = True,
+    ax: Panels | None = None,
+) -> Figure:
+    """Plot the share of each policy's recommendations that are right, against the budget.
+
+    Args:
+        runs: The result of `pb.simulate` or `pb.sweep` with `recommend`, `(policy, seed, budget)`.
+        title: The heading. None leaves it out.
+        bands: Whether to draw the 95% intervals of the means over runs.
+        ax: An Axes for each point of a sweep, or one. By default, a new figure in the house style.
+
+    Returns:
+        The figure.
+    """
+    metric = metrics.with_dims(metrics.correct_selection(runs), "budget")
+    return sweep(metric, along="budget", label="Share correct", title=title, bands=bands, ax=ax)
 
 
 def _scale(values: Numbers) -> str | None:

@@ -214,6 +214,14 @@ class Agent:
             return ENDINGS[self._current().outcome()["ending"]] or None
 
     @property
+    def succeeded(self) -> dict[str, int]:
+        """By name, each arm that has beaten a `pb.Trial`'s control, and at how many outcomes."""
+        with self._lock:
+            counts = self._current().outcome().get("succeeded_at", ())
+        arms = zip(self._terms.arm_names, counts, strict=False)
+        return {name: int(count) for name, count in arms if count}
+
+    @property
     def dropped(self) -> dict[str, tuple[int, str]]:
         """By name, each arm that a `pb.Trial` has dropped: at how many outcomes, and why."""
         with self._lock:
@@ -238,8 +246,17 @@ class Agent:
             )
         log = self.log
         seed = self._seed * self._is_seeded
-        request = Request(bayes.model, bayes.inference, log, [log.sizes["step"]], seed=seed)
-        return fit_as_asked(request._replace(discount=bayes.discount, window=bayes.window))
+        request = Request(
+            model=bayes.model,
+            inference=bayes.inference,
+            log=log,
+            checkpoints=[log.sizes["step"]],
+            seed=seed,
+            discount=bayes.discount,
+            window=bayes.window,
+            lower_is_better=self._policy.lower_is_better,
+        )
+        return fit_as_asked(request)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the agent atomically, as netCDF.

@@ -17,7 +17,8 @@ from pp_bandits.core.memo import contents
 from pp_bandits.core.records import COLUMNS
 from pp_bandits.core.runtime import provenance
 from pp_bandits.core.trees import identity
-from pp_bandits.decide.wrapper import bayes_within
+from pp_bandits.decide.trial import Trial
+from pp_bandits.decide.wrapper import bayes_within, layers
 from pp_bandits.io import netcdf
 from pp_bandits.io.files import PathLike, sole_writer
 from pp_bandits.model.target import same_signature, signature
@@ -82,12 +83,45 @@ def policy_record(policy: Policy, learner: Learner) -> dict[str, Any]:
         "policy_class": type(policy).__name__,
         "model_signature": model,
         "model_with_units": asking_model,
+        "control_rule": _control_rule(policy, learner.problem.n_arms),
         "policy_program": "" if contents(policy) else digest,
     }
 
 
+def _control_rule(policy: Policy, n_arms: int) -> str:
+    """What becomes of a trial's beaten control, where that can change a decision."""
+    for layer in layers(policy):
+        if isinstance(layer, Trial) and layer.control is not None and n_arms > 2:
+            return "promote" if layer.promote else "stay"
+    return ""
+
+
+def _under_same_control_rule(
+    path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """`now`, described as the file would have it. Past looks must not be decided anew."""
+    is_unmarked = "control_rule" not in saved  # Then a control was always replaced.
+    had_control = re.search(r"\bcontrol=", saved["agent_policy"])
+    was = ("promote" if had_control else "") if is_unmarked else saved["control_rule"]
+    if was and now["control_rule"] not in (was, ""):
+        step = "pass promote=True to" if was == "promote" else "leave promote=True out of"
+        rule = (
+            "an arm that beats the control takes its place"
+            if was == "promote"
+            else "its control stays"
+        )
+        raise ValueError(
+            f"{path} is a trial in which {rule}, and another rule would decide its past looks "
+            f"anew; {step} pb.Trial, and it goes on under its own"
+        )
+    if not is_unmarked:
+        return now
+    return {**now, "agent_policy": now["agent_policy"].replace(", promote=True", "")}
+
+
 def compare_records(path: PathLike, saved: Mapping[Any, Any], now: Mapping[str, Any]) -> None:
     """Refuse another model or prior. Other changes may be meant, so they get a warning."""
+    now = _under_same_control_rule(path, saved, now)
     if "model_with_units" not in saved and now["model_with_units"]:
         return _compare_with_earlier_defaults(path, saved, now)
     same_model = same_signature(np.atleast_1d(saved["model_signature"]), now["model_signature"])

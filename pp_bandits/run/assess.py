@@ -147,9 +147,10 @@ class _Assessment(Study):
             return prepare(policy, problem, **options)
         inspect = functools.partial(_inspect, bayes, math.prod(self.shape))
         prepared = prepare(policy, problem, inspect=inspect, **options)
+        target = replace(bayes.target(problem), lower_is_better=policy.lower_is_better)
         # A CPU's cores each take a batch, and a GPU fits a batch's references at once.
         lanes = 1 if on_cpu() else min(len(self.seeds), self.batch_size or 1)
-        self.judges.append(Judge(bayes.target(problem), problem, self.reference, self.shape, lanes))
+        self.judges.append(Judge(target, problem, self.reference, self.shape, lanes))
         return prepared
 
     def _completed(self, cell: int, seeds: Seeds, finished: Run) -> Batch:

@@ -41,7 +41,7 @@ def calibrate(
         steps: The number of rounds in each run.
         seeds: The number of runs for each value, and for the confirmation.
         rate: A function from the runs to whether each seed erred. By default, that is whether its
-            trial declared a winner.
+            trial had a `false_success`; or without a control, whether it declared a winner.
         **options: For `pb.simulate`: `delay`, `history`, `batch_size` or `progress`.
 
     Returns:
@@ -81,7 +81,7 @@ def calibrate(
             raise ValueError(
                 "the study's policy is no pb.Trial, so say what an error is with rate="
             )
-        return (rate(runs) if rate else runs["winner"] >= 0).squeeze(drop=True)
+        return (rate or _has_erred)(runs).squeeze(drop=True)
 
     tried: dict[float, float] = {}
     near = NEAR_ENOUGH * np.sqrt(target * (1 - target) / seeds)
@@ -112,3 +112,7 @@ def calibrate(
     found = over_seeds(errs(value, seeds)).reset_coords(drop=True).rename(mean="rate")
     search = xr.DataArray(list(tried.values()), {"tried": list(tried)}).sortby("tried")
     return found.assign(value=value, search=search).assign_attrs(target=target, seeds=seeds)
+
+
+def _has_erred(runs: xr.Dataset) -> xr.DataArray:
+    return runs["false_success"] if "false_success" in runs else runs["winner"] >= 0

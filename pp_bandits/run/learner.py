@@ -22,6 +22,7 @@ from pp_bandits.core.records import (
     Context,
     Observation,
     Problem,
+    Round,
     padded_rows,
 )
 from pp_bandits.core.runtime import precision
@@ -71,6 +72,7 @@ class Learner:
     refit_every: Count
     problem: Problem
     sees_means: bool
+    lower_is_better: bool
     needs_only_last_refit: bool
     """Whether, of the refits due within a batch of rows, the others would leave no trace."""
     history: History | None = None
@@ -83,6 +85,13 @@ class Learner:
         """Before any row, a history's included, and with a first refit due."""
         zero = jnp.zeros((), jnp.int32)
         return Learning(self.policy.init(keys.policy_init), n_rows=zero, until_refit=zero)
+
+    def shown(self, round_: Round) -> Context:
+        """What the policy may see of a round."""
+        if self.sees_means:
+            merits = -round_.means if self.lower_is_better else round_.means
+            return Context(x=merits, available=round_.available)
+        return Context(x=round_.x, available=round_.available, arm_x=round_.arm_x)
 
     def act(self, learning: Learning, context: Context, key: Array, draws: int = 0) -> Choice:
         """The policy's choice. Where it gives no probabilities, `draws` repeats of it supply them.
@@ -181,18 +190,22 @@ def prepare(
     late: bool = False,
     history: Columns | None = None,
     inspect: Inspect | None = None,
+    recommends: bool = False,
 ) -> Prepared:
     """The policy as it is at this moment. Raises ValueError if it does not suit the problem."""
     validate.instance("a policy", policy, Policy)
     name = type(policy).__name__
     refit_every = validate.whole(f"{name}.refit_every", policy.refit_every)
-    traced, targets = traced_policy(policy, problem, masked, late, inspect)
+    traced, targets = traced_policy(
+        policy, problem, masked=masked, delayed=late, inspect=inspect, recommends=recommends
+    )
     require_work_to_put_off(name, traced, refit_every)
     learner = Learner(
         policy=traced,
         refit_every=np.array(refit_every, np.int32),
         problem=problem,
         sees_means=bool(policy.sees_means),
+        lower_is_better=bool(policy.lower_is_better),
         needs_only_last_refit=needs_only_last_refit(policy, problem),
     )
     if history is not None:

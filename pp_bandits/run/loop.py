@@ -19,7 +19,7 @@ from pp_bandits.core.trees import pytree
 from pp_bandits.kernels.lockstep import repeat, when
 from pp_bandits.kernels.slices import with_slot
 from pp_bandits.run.learner import Learner, Learning
-from pp_bandits.run.recording import Recorder, Recording, Run, Step
+from pp_bandits.run.recording import AtStop, Recorder, Recording, Run, Step
 from pp_bandits.run.streams import Streams
 from pp_bandits.run.timetable import Blocks, Leg, Legs, timetable
 from pp_bandits.run.tracing import FittedRows, TracedEnvironment
@@ -104,8 +104,8 @@ class Loop:
 
     def _leg(
         self, keys: Streams, leg: Leg, progress: Progress[World], end: Array
-    ) -> tuple[Progress[World], object]:
-        """Take turns up to `end`. The second result is what an inspection finds there, if any."""
+    ) -> tuple[Progress[World], AtStop | None]:
+        """Take turns up to `end`. The second result is what is found there, if it is a stop."""
         progress = drive(
             self.learner,
             keys,
@@ -117,7 +117,23 @@ class Loop:
         )
         if not leg.is_inspected:
             return progress, None
-        return progress, self.learner.inspect(progress.learning, keys.inspection(end - self.delay))
+        seen = self.learner.inspect(progress.learning, keys.inspection(end - self.delay))
+        return progress, AtStop(seen=seen, scores=self._scores(keys, progress))
+
+    def _scores(self, keys: Streams, progress: Progress[World]) -> dict[str, Array]:
+        learning, world = progress
+        if not (scorer := self.recorder.scorer):
+            return {}
+        assert world.recording.pulls is not None
+        return scorer(
+            self.learner,
+            learning,
+            keys,
+            env=self.env,
+            env_state=world.env,
+            n_played=jnp.minimum(world.t, self.steps),
+            pulls=world.recording.pulls,
+        )
 
     def _turn(self, keys: Streams, leg: Leg, progress: Progress[World]) -> Progress[World]:
         """Play round `t`, and observe the reward of round `t - delay`, if there are such rounds."""
@@ -139,7 +155,7 @@ class Loop:
         env, round_ = self.env.step(world.env, world.t, keys.round(number))
 
         context = Context(x=round_.x, available=round_.available, arm_x=round_.arm_x)
-        shown = replace(context, x=round_.means, arm_x=None) if learner.sees_means else context
+        shown = learner.shown(round_)
         if self.delay:
             shown = replace(shown, pending=number - learning.n_rows)
         key = keys.choice(number, learning.n_rows if self.delay else number)

@@ -13,6 +13,7 @@ from pp_bandits.io.runs import Batch, joined
 from pp_bandits.kernels.slices import with_slot
 from pp_bandits.kernels.sums import Sum
 from pp_bandits.run.learner import Learner, Learning
+from pp_bandits.run.recommending import Scorer
 from pp_bandits.run.streams import Streams
 from pp_bandits.run.tracing import TracedEnvironment
 from pp_bandits.run.trial_tally import TrialTally, is_still_open
@@ -25,12 +26,6 @@ class Step(NamedTuple):
     round: Round
     row: Observation
 
-    @property
-    def means_on_offer(self) -> Array:
-        available = self.round.available
-        means = self.round.means
-        return means if available is None else jnp.where(available, means, -jnp.inf)
-
 
 class Best(NamedTuple):
     """The best arm on offer in a round, and how far the chosen arm fell short of it."""
@@ -41,14 +36,18 @@ class Best(NamedTuple):
     realised_regret: Array
 
     @classmethod
-    def of(cls, step: Step) -> "Best":
-        means = step.means_on_offer
-        arm = means.argmax().astype(jnp.int32)
+    def of(cls, step: Step, lower_is_better: bool) -> "Best":
+        round_ = step.round
+        sign = -1 if lower_is_better else 1
+        merits = sign * round_.means
+        if round_.available is not None:
+            merits = jnp.where(round_.available, merits, -jnp.inf)
+        arm = merits.argmax().astype(jnp.int32)
         return cls(
             arm=arm,
-            mean=means[arm],
-            regret=means[arm] - means[step.row.arm],
-            realised_regret=step.round.rewards[arm] - step.row.reward,
+            mean=sign * merits[arm],
+            regret=merits[arm] - merits[step.row.arm],
+            realised_regret=sign * (round_.rewards[arm] - step.row.reward),
         )
 
 
@@ -90,6 +89,15 @@ class Recording(NamedTuple):
     trial: TrialTally | None
     rows: Observation | None
     """Every one, if the run is inspected."""
+    pulls: Array | None
+    """If the policy is to recommend an arm."""
+
+
+class AtStop(NamedTuple):
+    seen: Any
+    """What the runner's own function found, if it has one."""
+    scores: dict[str, Array]
+    """Of the policy's recommendation, if one was asked for."""
 
 
 class Inspected(NamedTuple):
@@ -120,6 +128,10 @@ class Recorder:
 
     Only `Loop`'s timetable reads their values, so that on a CPU others need no compiling.
     """
+    scorer: Scorer | None = None
+    """For recommendations, which are made at the first of the stops."""
+    lowest_is_best: bool = False
+    """For `best_arm`, which all the policies share. Each has its regret by its own direction."""
 
     @property
     def n_entries(self) -> int:
@@ -134,17 +146,20 @@ class Recorder:
             extents=Extents.before_any(problem.n_features),
             trial=TrialTally.zeros(problem.n_arms) if self.as_trial else None,
             rows=blank_rows(problem.n_features, self.steps) if learner.policy.inspect else None,
+            pulls=jnp.zeros(problem.n_arms, jnp.int32) if self.scorer else None,
         )
 
     def after(
         self, before: Recording, step: Step, learner: Learner, learning: Learning
     ) -> Recording:
         """`learning` is the state in which the policy chose."""
-        best = Best.of(step)
+        best = Best.of(step, learner.lower_is_better)
         # Runs in lockstep all go on, so a trial that has stopped is only left out of the record.
         counts = is_still_open(learner, learning) if self.as_trial else True
         totals = before.totals.after(step.row, best, counts)
         entry = _entry(step, best, totals, counts, learner.policy.quantities(learning.policy))
+        if self.lowest_is_best != learner.lower_is_better:
+            entry.of_round["best_arm"] = Best.of(step, self.lowest_is_best).arm
         is_sound = _is_sound(step, best) & learner.accepts(learning, step.row.reward)
         return Recording(
             # Each slot is overwritten until its last step, so any spacing needs no branch.
@@ -154,6 +169,7 @@ class Recorder:
             extents=before.extents.after(step.row, step.round.means, best.mean),
             trial=before.trial and before.trial.after(step.row.arm, step.round.means, counts),
             rows=before.rows and with_slot(before.rows, step.row, step.t),
+            pulls=None if before.pulls is None else _with_pull(before.pulls, step.row.arm),
         )
 
     def finish(
@@ -163,7 +179,7 @@ class Recorder:
         learning: Learning,
         keys: Streams,
         truth: dict[str, Array],
-        seen: list[Any],
+        seen: list[AtStop | None],
     ) -> Run:
         """`seen` has what was found at the ends of each stretch of legs, or None."""
         trial = recording.trial
@@ -175,11 +191,18 @@ class Recorder:
             "truth": truth,
         }
         inspected = None
-        if recording.rows:
-            parts = [each for each in seen if each is not None]
-            at_stops = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
-            inspected = Inspected(at_stops, recording.rows)
+        if stretches := [each for each in seen if each is not None]:
+            at_stops = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stretches)
+            if recording.rows:
+                inspected = Inspected(at_stops.seen, recording.rows)
+            if self.scorer:
+                n_budgets = self.scorer.n_budgets
+                records["scored"] = jax.tree.map(lambda each: each[:n_budgets], at_stops.scores)
         return Run(records, recording.first_fault, recording.extents, inspected)
+
+
+def _with_pull(pulls: Array, arm: Array) -> Array:
+    return pulls + (jnp.arange(len(pulls), dtype=jnp.int32) == arm).astype(jnp.int32)
 
 
 def _entry(
@@ -207,7 +230,7 @@ def _entry(
 def _blank_series(env: TracedEnvironment, learner: Learner, n_entries: int) -> Entry:
     def any_entry(round_: Round, row: Observation, quantities: dict[str, Array]) -> Entry:
         step = Step(jnp.int32(0), round_, row)
-        return _entry(step, Best.of(step), Totals.zeros(), True, quantities)
+        return _entry(step, Best.of(step, False), Totals.zeros(), True, quantities)
 
     row = blank_rows(learner.problem.n_features)
     shapes = jax.eval_shape(any_entry, env.round, row, learner.policy.quantities.results)

@@ -22,6 +22,7 @@ def simulate(
     progress: bool = False,
     delay: int = 0,
     history: xr.Dataset | None = None,
+    recommend: Iterable[int] | None = None,
 ) -> xr.Dataset:
     """Run every policy against an environment, once for each seed.
 
@@ -41,12 +42,15 @@ def simulate(
         progress: Whether to show a progress bar.
         delay: How late rewards are. Round t's reward is first known at round t + 1 + delay.
         history: An earlier log, which every policy learns from before its first round.
+        recommend: Budgets, as numbers of outcomes, after which each policy names the arm that it
+            would keep. With contexts it names one for each of 256 fresh rounds.
 
     Returns:
         The runs. Over (policy, seed, step), they have `arm`, `reward` and `prob` at that step, and
         the running totals `regret` (expected), `realised_regret`, `total_reward` and `best_pulls`.
         `best_arm` is over (seed, step), and `x` over (seed, step, feature). Diagnostic counts, such
-        as `failed_fits`, are over (policy, seed).
+        as `failed_fits`, are over (policy, seed). With `recommend`, `simple_regret` and
+        `correct_selection` are over (policy, seed, budget).
 
     Examples:
         >>> env = pb.envs.Bernoulli([0.25, 0.75])
@@ -57,5 +61,7 @@ def simulate(
         >>> pb.metrics.regret(runs)["mean"].sel(policy="first").item()
         50.0
     """
-    study = Study({}, steps, seeds, record_every, propensity_draws, batch_size, delay, history)
+    study = Study(
+        {}, steps, seeds, record_every, propensity_draws, batch_size, delay, history, recommend
+    )
     return study.run(lambda: study.add(env, policies), checkpoint, progress)

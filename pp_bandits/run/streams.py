@@ -15,7 +15,9 @@ from pp_bandits.kernels.random import fork, seed_key
 _LAST_STREAM = int(np.iinfo(np.int32).max)
 _CLOSING_CHECKS = _LAST_STREAM
 _INSPECTIONS = _LAST_STREAM - 1
+_RECOMMENDATIONS = _LAST_STREAM - 2
 _REPEATS = _LAST_STREAM
+_FRESH_ROUNDS = _LAST_STREAM
 _SCATTER = np.uint32(0x9E3779B1)
 """Knuth's multiplier, which sends small numbers far apart."""
 
@@ -49,6 +51,13 @@ class Streams(NamedTuple):
 
     def inspection(self, n_outcomes: Array) -> Array:
         return fork(fork(self.refits, _INSPECTIONS), n_outcomes)
+
+    def recommendation(self, n_outcomes: Array) -> Array:
+        return fork(fork(self.refits, _RECOMMENDATIONS), n_outcomes)
+
+    def fresh_round(self, number: Array) -> Array:
+        """For a round that no policy learns from."""
+        return fork(fork(self.rounds, _FRESH_ROUNDS), number)
 
     def closing_checks(self) -> Array:
         return fork(self.refits, _CLOSING_CHECKS)

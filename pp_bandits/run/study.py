@@ -17,6 +17,9 @@ from pp_bandits.core.health import warn_of_health
 from pp_bandits.core.records import Columns, Problem
 from pp_bandits.core.runtime import on_cpu, precision, provenance, small_work
 from pp_bandits.core.trees import Packed, numbers_digest
+from pp_bandits.decide.trial import Trial
+from pp_bandits.decide.wrapper import layers
+from pp_bandits.envs.bounds import lai_robbins
 from pp_bandits.execute import cluster
 from pp_bandits.execute.batches import Batches
 from pp_bandits.execute.compiled import call
@@ -32,6 +35,7 @@ from pp_bandits.io.terms import Terms
 from pp_bandits.run.jobs import Cell, Jobs, Seeds
 from pp_bandits.run.learner import Prepared, prepare
 from pp_bandits.run.loop import Loop
+from pp_bandits.run.recommending import Scorer, checked_budgets, require_unseen_rows
 from pp_bandits.run.recording import Recorder, Run
 from pp_bandits.run.sizing import Sizing
 from pp_bandits.run.tracing import FittedRows, TracedEnvironment, prepare_environment
@@ -45,9 +49,6 @@ STEPS_FOR_A_GPU = 10_000_000
 class Study:
     """Its `run` is given a function that adds each point of the grid in order."""
 
-    stops: tuple[int, ...] = ()
-    """Numbers of outcomes after which to inspect any policy that was prepared for it."""
-
     def __init__(
         self,
         grid: dict[str, list[Any]],
@@ -58,6 +59,7 @@ class Study:
         batch_size: int | None,
         delay: int,
         history: xr.Dataset | None,
+        recommend: int | Iterable[int] | None = None,
     ) -> None:
         self.delay = validate.whole("delay", delay, low=0)
         self.history = None if history is None else checked_log(history)
@@ -68,8 +70,12 @@ class Study:
         self.draws = validate.whole("propensity_draws", propensity_draws, low=0, high=10**6)
         self.batch_size = None if batch_size is None else validate.whole("batch_size", batch_size)
         self.seeds = validate.seed_list(seeds)
+        self.budgets = checked_budgets(recommend, self.steps)
+        self.stops = tuple(sorted({*self.budgets, self.steps}))
+        """Numbers of outcomes after which to question any policy that was prepared for it."""
         self.cells: list[Cell] = []
         self.environments: list[str] = []
+        self.lai_robbins: list[float | None] = []
         self.encodings: set[str] = set()
         self.policies: list[str] = []
         self.names: dict[str, list[str]] = {"arm_names": [], "feature_names": []}
@@ -103,9 +109,14 @@ class Study:
         }
         self.attrs |= {mark: value for mark, value in marks.items() if value}
 
+        lowest_is_best = _lowest_is_best(policies.values())
+        self.lai_robbins.append(None if lowest_is_best else lai_robbins(env))
+        recorder = Recorder(
+            self.steps, self.record_every, scorer=self._scorer(env), lowest_is_best=lowest_is_best
+        )
         for name in self.policies:
             policy = policies[name]
-            prepared, loop = self._loop(traced_env, policy, problem, history)
+            prepared, loop = self._loop(traced_env, policy, problem, history, recorder)
             cell = Cell(
                 label=f"{name}{where}",
                 loop=loop,
@@ -134,16 +145,35 @@ class Study:
                 raise ValueError(f"{kind} may grow from point to point, but not change")
             self.names[kind] = more
 
+    def _scorer(self, env: Environment) -> Scorer | None:
+        if not self.budgets:
+            return None
+        require_unseen_rows(min(self.budgets[-1] + self.delay, self.steps), env.max_steps)
+        return Scorer(n_budgets=len(self.budgets), max_steps=env.max_steps)
+
     def _loop(
-        self, env: TracedEnvironment, policy: Policy, problem: Problem, history: Columns | None
+        self,
+        env: TracedEnvironment,
+        policy: Policy,
+        problem: Problem,
+        history: Columns | None,
+        recorder: Recorder,
     ) -> tuple[Prepared, Loop]:
-        masked = env.round.available is not None
-        late = self.delay > 0
-        prepared = self._prepare(policy, problem, masked=masked, late=late, history=history)
+        prepared = self._prepare(
+            policy,
+            problem,
+            masked=env.round.available is not None,
+            late=self.delay > 0,
+            history=history,
+            recommends=bool(self.budgets),
+        )
         prepared.audit_before(self.steps)
-        stops = self.stops if prepared.learner.policy.inspect else ()
-        recorder = Recorder(self.steps, self.record_every, stops=stops)
-        return prepared, Loop(env, prepared.learner, recorder, self.draws, self.delay)
+        learner = prepared.learner
+        if recorder.lowest_is_best:
+            learner = replace(learner, lower_is_better=True)
+        if learner.policy.inspect or self.budgets:
+            recorder = replace(recorder, stops=self.stops)
+        return prepared, Loop(env, learner, recorder, self.draws, self.delay)
 
     def _prepare(self, policy: Policy, problem: Problem, **options: Any) -> Prepared:
         return prepare(policy, problem, **options)
@@ -158,6 +188,7 @@ class Study:
         def attempt() -> xr.Dataset:
             self.cells = []
             self.environments = []
+            self.lai_robbins = []
             add_points()
             return self._run(checkpoint, progress)
 
@@ -219,6 +250,8 @@ class Study:
             paths=[cell.path for cell in self.cells],
             settings=[cell.settings for cell in self.cells],
             attrs=self.attrs | provenance(),
+            budgets=self.budgets,
+            lai_robbins=self.lai_robbins,
             encoding=min(self.encodings) if len(self.encodings) == 1 else "",
         )
 
@@ -234,12 +267,23 @@ class Study:
             "record_every": self.record_every,
             "propensity_draws": self.draws,
             "delay": self.delay,
+            "recommend": self.budgets,
             "dtype": precision(),
             # They round differently, so their runs would not be one study's.
             "the kind of device, CPU or GPU,": "CPU" if on_cpu() else "GPU",
             "the traced code": hashlib.sha256("".join(code).encode()).hexdigest(),
             "a number that the code reads": numbers_digest([cell.loop for cell in self.cells]),
         }
+
+
+def _lowest_is_best(policies: Iterable[Policy]) -> bool:
+    """Beside trials that all seek the lowest mean, every policy is judged by it."""
+    directions = []
+    for policy in policies:
+        validate.instance("a policy", policy, Policy)
+        if policy.lower_is_better or any(isinstance(each, Trial) for each in layers(policy)):
+            directions.append(policy.lower_is_better)
+    return bool(directions) and all(directions)
 
 
 def _as_trial(cell: Cell) -> Cell:

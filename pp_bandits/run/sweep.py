@@ -30,6 +30,7 @@ def sweep(
     progress: bool = False,
     delay: int = 0,
     history: xr.Dataset | None = None,
+    recommend: Iterable[int] | None = None,
 ) -> xr.Dataset:
     """Run `pb.simulate` at every combination of the values in a grid, on the same seeds.
 
@@ -49,6 +50,7 @@ def sweep(
         progress: Whether to show a progress bar.
         delay: How late rewards are. Round t's reward is first known at round t + 1 + delay.
         history: An earlier log, which every policy learns from before its first round.
+        recommend: Budgets after which each policy names an arm, as in `pb.simulate`.
 
     Returns:
         The runs of `pb.simulate`, with a leading dimension for each name in `grid`.
@@ -64,7 +66,9 @@ def sweep(
         raise ValueError("study must be a function that returns (environment, policies)")
     values = _checked_grid(grid)
     labels = {name: _labels(name, each) for name, each in values.items()}
-    whole = Study(labels, steps, seeds, record_every, propensity_draws, batch_size, delay, history)
+    whole = Study(
+        labels, steps, seeds, record_every, propensity_draws, batch_size, delay, history, recommend
+    )
 
     def add_points() -> None:
         for combination in itertools.product(*values.values()):

@@ -105,6 +105,7 @@ class TracedPolicy(NamedTuple):
     outcome: Program
     fitted_rows: Program
     inspect: Program | None
+    recommend: Program | None
 
     @property
     def is_trial(self) -> bool:
@@ -121,7 +122,13 @@ def _fitted_rows(state: State) -> list[FittedRows]:
 
 @afresh()
 def traced_policy(
-    policy: Policy, problem: Problem, masked: bool, delayed: bool, inspect: Inspect | None
+    policy: Policy,
+    problem: Problem,
+    *,
+    masked: bool,
+    delayed: bool,
+    inspect: Inspect | None,
+    recommends: bool,
 ) -> tuple[TracedPolicy, list[Target]]:
     """The policy as it is now, and the targets that its `fitted_rows` are about."""
     name = type(policy).__name__
@@ -135,6 +142,12 @@ def traced_policy(
         is_choice(f"{name}.choose", choice, problem.n_arms)
         probs = None if choice.probs is None else jnp.asarray(choice.probs, float)
         return Choice(arm=jnp.asarray(choice.arm, jnp.int32), probs=probs)
+
+    def recommend(state: State, context: Context, key: Array) -> Array | None:
+        if (arm := policy.recommend(state, context, key)) is None:
+            return None
+        is_choice(f"{name}.recommend", Choice(arm=arm), problem.n_arms)
+        return jnp.asarray(arm, jnp.int32)
 
     def health(state: State) -> dict[str, Array]:
         counts = policy.health(state)
@@ -156,6 +169,7 @@ def traced_policy(
 
     shown = _blank_context(problem, policy.sees_means, delayed)
     with_mask = replace(shown, available=np.ones(problem.n_arms, bool))
+    fresh = replace(with_mask if masked else shown, pending=None)
     data = TracedPolicy(
         init=states.init,
         choose=states.trace("choose", choose, shown, key),
@@ -168,6 +182,7 @@ def traced_policy(
         winner=states.trace("winner", policy.winner),
         outcome=states.trace("outcome", policy.outcome),
         inspect=states.trace("posterior", inspect, key) if inspect else None,
+        recommend=states.trace("recommend", recommend, fresh, key) if recommends else None,
         fitted_rows=states.trace("init", _fitted_rows),
         masked=states.trace("choose", choose, with_mask, key) if masked else None,
     )
@@ -194,7 +209,7 @@ def require_work_to_put_off(name: str, policy: TracedPolicy, refit_every: int) -
         raise ValueError(
             f"{name}.refit_every is {refit_every:,}, which would change nothing: this policy "
             "learns in `update`, and its `refit` does nothing. Leave it at 1; or, to learn in "
-            "batches, choose from a copy of the state that `refit` brings up to date"
+            "batches, wrap it in pb.policies.Batched"
         )
 
 

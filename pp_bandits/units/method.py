@@ -15,8 +15,7 @@ from jax import Array, lax
 from pp_bandits.core.contracts import State
 from pp_bandits.core.records import Observation
 from pp_bandits.inference.base import Inference, Sample, total_counts
-from pp_bandits.inference.posterior import DRAWS_FOR_MOMENTS, Posterior
-from pp_bandits.kernels.linalg import matmul
+from pp_bandits.inference.posterior import Posterior
 from pp_bandits.kernels.lockstep import largest_of_any_run, when
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.slices import entry
@@ -215,19 +214,12 @@ class InStandardUnits(Inference):
     def _with_fit(self, state: UnitsState, fitted: State, key: Array) -> UnitsState:
         state = state._replace(standard=state.standard._replace(state=fitted))
         rounded_fits = state.rounded_fits + state.estimate.is_rounded.astype(jnp.int32)
-        centre = _mean_of(self._standard_posterior(state), key)
+        centre = self._standard_posterior(state).theta_mean(key)
         return state._replace(centre=centre, rounded_fits=rounded_fits)
 
 
 def _conversion(state: UnitsState) -> Conversion:
     return Conversion(state.regression, state.standard.units, state.estimate, state.centre)
-
-
-def _mean_of(posterior: Posterior, key: Array) -> Array:
-    if formula := posterior.formula:
-        return formula["mean"]
-    thetas, weights = posterior.weighted_draws(key, DRAWS_FOR_MOMENTS)
-    return matmul(weights, thetas)
 
 
 def _row_at(rows: Rows, row: Array) -> Observation:

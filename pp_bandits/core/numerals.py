@@ -59,5 +59,12 @@ def measured(value: float, error: float, place: int | None = None) -> str:
     return rounded(value, place) + ("" if math.isnan(error) else f" ± {rounded(error, place)}")
 
 
+def with_error(value: float, error: float) -> str:
+    """As a paper's cell: to the error's first digit, or to units if that lies to their left."""
+    if not math.isfinite(error) or error <= 1e-6 * abs(value):
+        return rounded(value, last_place(value))
+    return measured(value, error, min(_power(float(f"{error:.0e}")), 0))
+
+
 def _power(size: float) -> int:
     return math.floor(math.log10(size))
