@@ -173,3 +173,9 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
+
+
+def residuals_in_turn(rewards):
+    """Each reward's distance from the mean of those before it, scaled to the noise's variance."""
+    n = np.arange(1, len(rewards))
+    return (rewards[1:] - np.cumsum(rewards)[:-1] / n) * np.sqrt(n / (n + 1))

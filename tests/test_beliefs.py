@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_mean, assert_posterior, counts, long
+from helpers import assert_mean, assert_posterior, counts, long, residuals_in_turn
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
@@ -180,7 +180,10 @@ def test_normal_arms_have_students_posterior_in_any_unit(scale):
         rewards.reshape(-1, 2).T, *(fit["posterior"][n].T for n in ("mean", "sd")), strict=True
     ):
         assert_posterior(mean[0].T, own.mean(), stats.sem(own))
-        assert sd.mean().item() == pytest.approx(own.std(ddof=1), rel=0.01)
+        # The prior is one more residual, of three quarters of the largest.
+        squares = residuals_in_turn(own) ** 2
+        noise = np.sqrt((squares.sum() + 0.75**2 * squares.max()) / len(own))
+        assert sd.mean().item() == pytest.approx(noise, rel=0.01)
 
 
 @pytest.mark.parametrize("other", [1, 10, 100])

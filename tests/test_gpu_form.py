@@ -239,4 +239,4 @@ def test_on_a_gpu_references_are_fitted_side_by_side_with_progress(request, tmp_
     request.getfixturevalue("as_on_a_gpu")
     together = assessed(batch_size=4, checkpoint=tmp_path, progress=True)
     assert np.allclose(together["mean_shift"], one_by_one["mean_shift"], atol=1e-4, equal_nan=True)
-    assert "4 of 6 runs" in capsys.readouterr().err and len(list(tmp_path.glob("*.nc"))) == 2
+    assert "6 of 6 runs" in capsys.readouterr().err and len(list(tmp_path.glob("*.nc"))) == 2

@@ -96,6 +96,7 @@ def test_bayesian_ucb_adds_the_posterior_sd_on_the_logit_scale():
 def test_counts_go_on_past_float32():
     policy = thompson(pb.models.BetaBernoulli(1), pb.Conjugate())
     state = policy.init(pb.Problem(n_arms=1, n_features=0, capacity=1), jax.random.key(0))
-    state = replace(state, posterior=state.posterior._replace(wins=jnp.array([2**24], "int32")))
+    tally = state.posterior.tally._replace(wins=jnp.array([2**24], "int32"))
+    state = replace(state, posterior=state.posterior._replace(tally=tally))
     row = pb.Observation(x=jnp.zeros(0), arm=jnp.int32(0), reward=jnp.ones(()), prob=jnp.ones(()))
-    assert policy.update(state, row).posterior.wins[0] == 2**24 + 1
+    assert policy.update(state, row).posterior.tally.wins[0] == 2**24 + 1

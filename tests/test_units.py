@@ -10,7 +10,15 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from helpers import assert_mean, assert_posterior, one_arm_log, quadrature, slow, thompson
+from helpers import (
+    assert_mean,
+    assert_posterior,
+    one_arm_log,
+    quadrature,
+    residuals_in_turn,
+    slow,
+    thompson,
+)
 from scipy import optimize, special, stats
 
 import pp_bandits as pb
@@ -86,16 +94,21 @@ def own_linear(x, arm, reward=None):
     numpyro.sample("reward", dist.Normal(w[arm], noise), obs=reward)
 
 
+# Five purchases of 40 in 550 rows. The built-in adds a residual of 30 to each arm's own.
 @pytest.mark.parametrize(
-    "model", [pb.models.Linear(2, 1, prior_scale=15.0, noise=None), own_linear]
+    ("model", "chance"),
+    [
+        (pb.models.Linear(2, 1, prior_scale=15.0, noise=None), stats.norm.cdf(200 / 9730**0.5)),
+        (own_linear, 0.988),
+    ],
 )
-def test_a_noise_that_had_collapsed_recovers(model):
+def test_a_noise_that_had_collapsed_recovers(model, chance):
     arm, reward = np.arange(1100) % 2, np.zeros(1100)
     reward[1001::20] = 40
     agent = pb.Agent(thompson(model), n_arms=2, n_features=1, seed=0, propensity_draws=20_000)
     with warnings.catch_warnings(action="ignore", category=pb.HealthWarning):  # While all are 0.
         agent.update(np.ones((1100, 1)), arm, reward)
-        assert agent.choose([1]).probs[1] == pytest.approx(0.988, abs=0.004)
+        assert agent.choose([1]).probs[1] == pytest.approx(chance, abs=0.004)
 
 
 @pytest.mark.slow
@@ -285,14 +298,24 @@ def test_an_agent_resolves_noise_that_is_tiny_beside_the_rewards():
 
 
 def few_rows():
-    """Five rows of each of two arms, and the t statistic of their difference."""
+    """Five rows of each of two arms; each one's noise; and its mean's Student's t."""
     reward = 140 + 15 * np.array([0.1, -1.2, 0.7, 0.3, -0.4, 1.9, 0.6, 2.4, 1.1, 1.3])
     log = pb.as_log(x=np.ones((10, 1)), arm=[0] * 5 + [1] * 5, reward=reward, n_arms=2)
-    # The prior of 2.5 sds shrinks each mean a little, and the noise has eight degrees of freedom.
-    squares = 5 * (reward[:5].var() + reward[5:].var())
-    precision = 5 / (squares / 6) + 1 / (2.5 * reward.std()) ** 2
-    lead = (reward[5:].mean() - reward[:5].mean()) * 5 / (squares / 6) / precision
-    return log, stats.t(8, lead, np.sqrt(2 / precision * 6 / 8))
+    by_arm = reward.reshape(2, 5)
+    squares = np.array([residuals_in_turn(own) ** 2 for own in by_arm])
+    spread = np.sqrt(((by_arm - reward.mean()) ** 2).mean(1).max())
+    largest = np.maximum(squares.max(1), np.exp(-((4 / 12) ** 2)) * max(spread**2, squares.max()))
+    noise = np.sqrt((0.75**2 * largest + squares.sum(1)) / 5)
+    # The prior of 2.5 spreads shrinks each mean a little, and its share is not in doubt.
+    precision = 5 / noise**2 + 1 / (2.5 * spread) ** 2
+    from_rows = 5 / noise**2 / precision
+    centre = reward.mean() + from_rows * (by_arm.mean(1) - reward.mean())
+    means = [stats.t(5 / from_rows[k] ** 2, centre[k], precision[k] ** -0.5) for k in (0, 1)]
+    return log, noise, means
+
+
+def chance_that_the_first_leads(means):
+    return means[0].expect(means[1].cdf)
 
 
 class Reading(pb.Rule):
@@ -312,28 +335,29 @@ def shares_of_draws(belief, key):
     "read", [lambda b, key: b.p_best, lambda b, key: jnp.exp(b.log_p_best), shares_of_draws]
 )
 def test_a_noise_from_few_rows_makes_a_rule_see_a_students_t(read):
-    log, lead = few_rows()
+    log, _, means = few_rows()
     policy = pb.Bayes(pb.models.Linear(2, 1), pb.Conjugate(), Reading(read))
     agent = pb.Agent(policy, n_arms=2, n_features=1, history=log, seed=0)
-    behind = lead.cdf(0)
-    assert behind > 2 * stats.norm.cdf(0, lead.mean(), lead.std())
+    behind = chance_that_the_first_leads(means)
+    lead = means[1].mean() - means[0].mean()
+    assert behind > 1.5 * stats.norm.cdf(0, lead, np.hypot(means[0].std(), means[1].std()))
     assert agent.choose([1]).probs[0] == pytest.approx(behind, abs=4 * np.sqrt(behind / 400_000))
 
 
 def test_a_noise_from_few_rows_makes_a_fit_a_students_t():
-    log, lead = few_rows()
+    log, noises, means = few_rows()
     options = {"draws": 25_000, "log_likelihood": True, "predictive": True}
     fit = pb.fit(pb.models.Linear(2, 1), pb.Conjugate(), log, **options)
     w = fit["posterior"]["w"].values[:, :, 0, :, 0]
-    assert_posterior(w[..., 1] - w[..., 0], lead.mean(), lead.std())
-    assert_mean(w[..., 1] < w[..., 0], lead.cdf(0))
+    for arm, mean in enumerate(means):
+        assert_posterior(w[..., arm], mean.mean(), mean.std())
+    assert_mean(w[..., 1] < w[..., 0], chance_that_the_first_leads(means))
     assert "density" not in fit.children
     # A new reward lies round its draw's mean by a noise whose square is inverse gamma.
-    squares = 5 * log["reward"].values.reshape(2, 5).var(1).sum()
-    noise = stats.t(8, 0, np.sqrt(squares / 8))
+    noise = stats.t(5, 0, noises[0])
     new = fit["posterior_predictive"]["reward"].values[:, :, 0, 0] - w[..., 0]
     assert_mean(abs(new) > noise.ppf(0.999), 0.002)
-    predicted = stats.t(8, w[..., 0].mean(), np.sqrt((squares / 6 + w[..., 0].var()) * 6 / 8))
+    predicted = stats.t(5, means[0].mean(), np.hypot(noises[0], means[0].args[2]))
     densities = np.exp(fit["log_likelihood"]["reward"].values[:, :, 0, 0])
     assert_mean(densities, predicted.pdf(log["reward"].values[0]))
 

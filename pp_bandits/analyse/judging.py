@@ -146,7 +146,7 @@ class Judge:
         faults += counted_troubles(reference.health, our_draws.n_draws)
         is_judged = not faults and bool(np.isfinite(exact.values).all())
         is_healthy = bool(np.isfinite(ours.values).all()) and not our_draws.too_few(0)
-        passes = all(finding.passes for finding in findings_of(errors))
+        passes = not any(finding.fails for finding in findings_of(errors))
         for name in (*ERRORS, "disagreement", "reference_p_best"):
             findings[name] = np.where(is_judged, errors[name], np.nan)
         findings["judged"] = np.array(is_judged)

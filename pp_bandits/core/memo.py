@@ -29,6 +29,9 @@ def contents(value: object, *unopened: object) -> Hashable:
     if isinstance(value, tuple | list):
         label: Hashable = kind
         items = list(value)
+    elif isinstance(value, dict):
+        label = kind, tuple(value)
+        items = list(value.values())
     elif kind.__module__.startswith("pp_bandits."):
         label = _methods(kind)(kind), tuple(vars(value))
         items = list(vars(value).values())

@@ -221,7 +221,11 @@ class ChainMethod(Inference):
         return Correlated(state.pool, state.effective_draws)
 
     def starts_anew(self, draws: int) -> bool:
-        """Whether a refit owes nothing to the last, so that a batch of rows needs only one."""
+        """Return whether a refit owes nothing to the last, so that a batch needs only one.
+
+        Args:
+            draws: The number of draws that the runner asks for.
+        """
         return (self.draws_per_refit or draws) >= MANY_DRAWS
 
     def sample(

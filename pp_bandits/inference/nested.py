@@ -27,7 +27,7 @@ from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 from pp_bandits.kernels.lockstep import largest_of_any_run
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.density import Density
+from pp_bandits.model.density import Density, ProbeData
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, normalised
 from pp_bandits.model.structure import Structure
 from pp_bandits.model.target import Target
@@ -67,9 +67,9 @@ class Conditional:
         return self.density.row_likelihood(self.whole(rest), *row)
 
     @property
-    def probe(self) -> tuple[Array, ...]:
-        theta, *rows = self.density.probe
-        return theta[self.free], *rows
+    def probe(self) -> ProbeData:
+        whole = self.density.probe
+        return whole._replace(theta=whole.theta[self.free])
 
 
 def scale_entries(target: Target) -> tuple[int, ...]:

@@ -81,7 +81,8 @@ def assess(
         The runs, with more variables over (policy, seed, checkpoint).
 
         - `mean_shift`, `sd_ratio` and `tail_error`, by parameter, as in `pb.compare`.
-        - `disagreement`, and `trusted`: whether every error is within the limits of `pb.compare`.
+        - `disagreement`, and `trusted`: whether the posterior has enough draws, and no error is
+          over the limits of `pb.compare` by more than noise explains.
         - `p_best` and `reference_p_best`, by arm, averaged over 100 of the run's contexts.
         - `judged`: False where the reference was unhealthy or a trial had stopped. The errors are
           then NaN, and `unhealthy_references` counts the former.

@@ -23,8 +23,8 @@ PRIOR_NOISE = 0.75
 """The prior's guess at a noise, as a share of the largest surprise."""
 TELLING_RESIDUALS = 12
 """With fewer, an arm may be as noisy as any other, or as the arms are far apart."""
-USUAL_KURTOSIS = 4.5
-JUMPY_KURTOSIS = 7.5
+USUAL_KURTOSIS = 6
+JUMPY_KURTOSIS = 9
 """Between these, an arm's largest residual comes to be taken for a rare jump."""
 TIED = 1e-10
 """An arm whose misfit is a smaller share of a surprise has shown no noise at all."""
