@@ -51,10 +51,10 @@ def thompson(model: Any, inference: pb.Inference, refit_every: int = 10) -> pb.P
 
 
 def work(name: str, n_arms: int = 0, n_features: int = 0) -> tuple[pb.Environment, pb.Policy]:
-    if name in ("Beta Thompson", "UCB1"):
+    if name in ("Beta Thompson", "UCB1", "KLUCB"):
         env = pb.envs.Bernoulli(np.resize(plain_loop.MEANS, n_arms or 10))
         beta = thompson(pb.models.BetaBernoulli(env.n_arms), pb.Conjugate(), 1)
-        return env, pb.policies.UCB1() if name == "UCB1" else beta
+        return env, beta if name == "Beta Thompson" else getattr(pb.policies, name)()
     kind = pb.models.Ordinal if name == "Ordinal Thompson" else pb.models.Logistic
     model = kind(n_arms or 3, n_features or 6)
     method = name.split()[0].replace("Ordinal", "Laplace")
@@ -256,6 +256,7 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
         (rival, BETA, "bayesianbandits", peers.bayesianbandits_bernoulli, 8, 2000),
         (rival, BETA, "MABWiser", peers.mabwiser_bernoulli, 8, 2000),
         (rival, "UCB1", "NumPy over seeds", peers.numpy_ucb, 2048, 2000),
+        (rival, "KLUCB", "NumPy over seeds", peers.numpy_klucb, 512, 2000),
         (rival, LAPLACE, "bayesianbandits", peers.bayesianbandits_dose, 16, 5000),
         (rival, LAPLACE, "MABWiser (linear)", peers.mabwiser_dose, 16, 5000),
         (rival, LAPLACE, "contextualbandits", peers.contextualbandits_dose, 4, 5000),

@@ -162,7 +162,16 @@ def time_together(cases: list[Case], is_rehearsal: bool, end: float) -> None:
 
 
 def run_tests(end: float) -> None:
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "3", "--tb=short", "tests/test_gpu.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-n",
+        "3",
+        "--tb=short",
+        "tests/whole/test_gpu.py",
+    ]
     try:
         subprocess.run(command, cwd=ROOT, timeout=end - time.monotonic(), check=False)
     except subprocess.TimeoutExpired:

@@ -64,6 +64,27 @@ def numpy_ucb(seeds: int, steps: int) -> Floats:
     return pulls @ (MEANS.max() - MEANS)
 
 
+def numpy_klucb(seeds: int, steps: int) -> Floats:
+    """By bisection, to a thousandth of the distance from the sample mean to Pinsker's bound."""
+    rng, runs = np.random.default_rng(0), np.arange(seeds)
+    wins, pulls = np.zeros((2, seeds, len(MEANS)))
+    for t in range(steps):
+        arm = np.full(seeds, t)
+        if t >= len(MEANS):
+            mean = (wins / pulls).clip(1e-12, 1 - 1e-12)
+            level = np.log(t + 1) / pulls
+            least = mean * np.log(mean) + (1 - mean) * np.log(1 - mean) - level
+            low, high = mean, np.minimum(mean + np.sqrt(level / 2), 1 - 1e-12)
+            for _ in range(10):
+                middle = (low + high) / 2
+                is_near = mean * np.log(middle) + (1 - mean) * np.log(1 - middle) >= least
+                low, high = np.where(is_near, middle, low), np.where(is_near, high, middle)
+            arm = low.argmax(1)
+        wins[runs, arm] += rng.random(seeds) < MEANS[arm]
+        pulls[runs, arm] += 1
+    return pulls @ (MEANS.max() - MEANS)
+
+
 def bayesianbandits_bernoulli(seeds: int, steps: int) -> Floats:
     import bayesianbandits as bb
 

@@ -83,6 +83,8 @@ class Study:
     has_history: bool
     has_mask: bool
     forgetting: dict
+    sd: float | None
+    batch: int | None
     order: tuple = (0, 1, 2)
     """The arm that stands in each place."""
     names: tuple = NAMES
@@ -91,7 +93,7 @@ class Study:
 
     def __str__(self):
         extras = {"delay": self.delay, "history": self.has_history, "mask": self.has_mask}
-        extras |= self.forgetting | {"trial": self.trial}
+        extras |= self.forgetting | {"trial": self.trial, "scaled": self.sd, "batched": self.batch}
         parts = self.seed, self.kind, self.method, self.rule, self.world
         return "-".join([*map(str, parts), *(name for name, used in extras.items() if used)])
 
@@ -141,13 +143,16 @@ class Study:
 
     def policy(self, change=lambda role, part: part):
         """`change` may replace the model, the method, the rule or the whole policy."""
+        method = METHODS[self.method]
         bayes = pb.Bayes(
             change("model", self.model),
-            change("method", METHODS[self.method]),
+            change("method", pb.Scaled(method, self.sd) if self.sd else method),
             change("rule", RULES[self.rule]),
             refit_every=REFIT_EVERY,
             **self.forgetting,
         )
+        if self.batch:
+            bayes = pb.policies.Batched(bayes, self.batch)
         if self.trial is None:
             return change("policy", bayes)
         settings = dict(self.trial)
@@ -155,12 +160,16 @@ class Study:
             settings["control"] = self.names[settings["control"]]
         for name in settings.keys() & {"futility", "equivalence"}:
             settings[name] = self.unit * settings[name][0], settings[name][1]
+        if "success" in settings:
+            settings["success"] = [(self.unit * size, p) for size, p in settings["success"]]
+        if "joins" in settings:
+            settings["joins"] = {self.names[arm]: n for arm, n in settings["joins"].items()}
         return change("policy", pb.Trial(bayes, looks=[20, 40, 60], **settings))
 
     @property
     def options(self):
         settings = {"steps": STEPS, "seeds": 4, "delay": self.delay, "propensity_draws": 8}
-        return settings | {"history": self.history}
+        return settings | {"history": self.history, "recommend": [25, STEPS]}
 
     def simulate(self, **options):
         return pb.simulate(self.env(), {"p": self.policy()}, **self.options | options)
@@ -188,6 +197,11 @@ def draw_study(seed):
             trial |= one_of({}, {"equivalence": margin})
         else:
             trial |= {"control": one_of(0, 1), one_of("futility", "equivalence"): margin}
+        if "control" in trial and seed % 6 == 0:
+            trial |= {"joins": {2: 25}, "success": [(-0.1, trial.pop("superiority"))]}
+        elif "control" in trial:
+            trial |= {"promote": seed % 4 == 0}
+        trial |= {"lower_is_better": seed % 8 in (0, 6)}
     return Study(
         seed=seed,
         kind=name,
@@ -199,6 +213,8 @@ def draw_study(seed):
         has_history=one_of(False, True),
         has_mask=trial is None and one_of(False, True),
         forgetting=one_of({}, {}, {"discount": 0.95}, {"window": 30}),
+        sd=one_of(0.5, 2) if seed % 5 == 3 else None,
+        batch=one_of(5, 20) if seed % 4 == 1 or seed % 12 == 6 else None,
     )
 
 
@@ -209,7 +225,7 @@ def neighbours(study):
         yield replace(study, trial={other.get(k, k): v for k, v in study.trial.items()})
     yield replace(study, seed=study.seed + 1000)
     if study.trial:
-        yield replace(study, trial=study.trial | {"superiority": 0.95})
+        yield replace(study, trial=study.trial | {"inferiority": 0.02})
     elif "discount" in study.forgetting:
         yield replace(study, forgetting={"discount": 0.96})
     else:

@@ -5,14 +5,14 @@ from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pp_bandits.core import validate
 from pp_bandits.core.contracts import Policy
 from pp_bandits.core.records import Choice, Context, Observation, Problem
 from pp_bandits.gaussian.newton import where
 from pp_bandits.internals.programs import kernel
-from pp_bandits.kernels import select
+from pp_bandits.kernels import random, select
 from pp_bandits.kernels.random import fork
 from pp_bandits.kernels.sums import Sum
 
@@ -152,15 +152,23 @@ def kl_upper_bound(mean: Array, level: Array) -> Array:
 
     The divergence is convex in `u = log((1 - p) / (1 - q))`, so steps from above never overshoot.
     """
-    p = mean.clip(1e-12, 1 - 2.0**-24)
-    # Each of these bounds on q - p follows from a lower bound on the divergence.
-    gap = jnp.minimum(level + jnp.sqrt(level * (level + 2 * p)), jnp.sqrt(2 * level * (1 - p)))
-    u = jnp.fmin(-jnp.log1p(-gap / (1 - p)), (level - p * jnp.log(p)) / (1 - p))
-    for _ in range(NEWTON_STEPS):
-        gap = (p - 1) * jnp.expm1(-u)
-        divergence = (1 - p) * u - p * jnp.log1p(gap / p)
-        u -= (divergence - level) * (p + gap) / gap
-    return jnp.where(mean < 1, p + (p - 1) * jnp.expm1(-u), 1)
+
+    def of_arm(arm: tuple[Array, Array]) -> Array:
+        mean, level = arm
+        p = mean.clip(1e-12, 1 - 2.0**-24)
+
+        def newton_step(_: Array, u: Array) -> Array:
+            gap = (p - 1) * jnp.expm1(-u)
+            divergence = (1 - p) * u - p * jnp.log1p(gap / p)
+            return u - (divergence - level) * (p + gap) / gap
+
+        # Each of these bounds on q - p follows from a lower bound on the divergence.
+        gap = jnp.minimum(level + jnp.sqrt(level * (level + 2 * p)), jnp.sqrt(2 * level * (1 - p)))
+        start = jnp.fmin(-jnp.log1p(-gap / (1 - p)), (level - p * jnp.log(p)) / (1 - p))
+        u = lax.fori_loop(0, NEWTON_STEPS, newton_step, start)
+        return jnp.where(mean < 1, p + (p - 1) * jnp.expm1(-u), 1)
+
+    return random.each(of_arm, (mean, level))
 
 
 class _Stateless(Policy):

@@ -21,8 +21,8 @@ SDS_IN_A_RANGE = 4
 """An input's size is taken from its range, which unlike its sd is not weighted by pulls."""
 PRIOR_NOISE = 0.75
 """The prior's guess at a noise, as a share of the largest surprise."""
-TELLING_RESIDUALS = 12
-"""With fewer, an arm may be as noisy as any other, or as the arms are far apart."""
+TELLING_RESIDUALS = 25
+"""At first an arm may be as noisy as any other. With so many residuals, no such doubt is left."""
 USUAL_KURTOSIS = 6
 JUMPY_KURTOSIS = 9
 """Between these, an arm's largest residual comes to be taken for a rare jump."""
@@ -170,7 +170,7 @@ def _unknown_noise(regression: Regression, summary: Summary, spread: Array) -> t
 
     def variance(misfit: Array, freedom: Array, surprise: Array) -> Array:
         widest = jnp.maximum(spread**2, summary.arms.surprise.max())
-        doubt = jnp.exp(-((freedom / TELLING_RESIDUALS) ** 2))
+        doubt = (1 - (freedom / TELLING_RESIDUALS) ** 2).clip(0) ** 4
         guess = PRIOR_NOISE**2 * jnp.maximum(surprise, doubt * widest)
         return (guess + misfit) / (1 + freedom)
 

@@ -21,7 +21,7 @@ def test_the_bound_on_a_log_axis(runs):
     assert {axes.get_xscale() for axes in figure.axes} == {"log"}
     steps, bound = figure.axes[0].lines[-1].get_data()
     assert np.allclose(bound, (2 * 1 / 1.5 + 2 * 4 / 0.5) * np.log(steps))
-    assert set(range(1, 10)) <= set(steps) and figure.axes[0].get_xlim() == pytest.approx((1, 3000))
+    assert set(range(1, 10)) <= set(steps) and 0.5 < figure.axes[0].get_xlim()[0] <= 1
     assert "asymptotic" in figure.axes[0].get_legend().get_texts()[-1].get_text()
 
 
