@@ -35,6 +35,7 @@ STUDIES = {
     "SMC, one block": (pb.models.Hierarchical(3, 6), pb.SMC()),
     "Ordinal SMC": (ORDINAL, pb.SMC()),
     "Auto": (LOGISTIC, pb.Auto()),
+    "Scaled": (LOGISTIC, pb.Scaled(pb.Laplace(), sd=0.5)),
     "NestedLaplace": (pb.models.Hierarchical(3, 0, scale=None), pb.NestedLaplace()),
     "NUTS": (LOGISTIC, pb.NUTS()),
     "MCMC": (LOGISTIC, pb.MCMC(BarkerMH, thin=5)),

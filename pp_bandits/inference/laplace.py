@@ -108,7 +108,9 @@ def laplace(block: Block) -> Optimum:
     if singly is None:
         return by_newton()
     gaussian, is_reliable = singly
-    folded = Optimum.unknown(gaussian)._replace(converged=jnp.array(True))
+    folded = Optimum.unknown(gaussian)._replace(converged=is_reliable)
+    if block.purpose is Purpose.QUICK:
+        return folded
     return lax.cond(block.is_fold & is_reliable, lambda: folded, by_newton)
 
 

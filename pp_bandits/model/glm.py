@@ -30,12 +30,14 @@ from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.slices import entry
 from pp_bandits.model.logits import logistic_loss
-from pp_bandits.model.rows import Rows, by_column, rows_at, sum_of_arm
+from pp_bandits.model.rows import Rows, by_column, padded, rows_at, sum_of_arm
 from pp_bandits.model.structure import FEW_ROWS, Drift, Structure, Term
 
 PAGE = 128
+GPU_PAGE = 8192
+"""A GPU waits for the host between pages, so it takes nearly any log in one."""
 WIDE_BLOCK = 16
-"""From this width, rows are folded one at a time, which needs no matrix to be factored."""
+"""From this width, a CPU folds rows one at a time, which needs no matrix to be factored."""
 
 
 @pytree("density", "prior", "starts", "prior_factor", "gains")
@@ -153,11 +155,11 @@ class GLM(Structure):
         if not len(rows.arm):
             return super().likelihood_on(rows)
         # Laid out once with the rows last, so that each point takes two vectorised products.
-        size = min(PAGE, len(rows.arm))
+        size = min(PAGE if on_cpu() else GPU_PAGE, len(rows.arm))
 
         def paged(column: Array) -> Array:
-            padded = jnp.pad(column, [(0, -len(column) % size), *[(0, 0)] * (column.ndim - 1)])
-            return jnp.moveaxis(padded.reshape(-1, size, *column.shape[1:]), 1, -1)
+            whole = jnp.pad(column, [(0, -len(column) % size), *[(0, 0)] * (column.ndim - 1)])
+            return jnp.moveaxis(whole.reshape(-1, size, *column.shape[1:]), 1, -1)
 
         is_data = jnp.arange(len(rows.arm), dtype=jnp.int32) < rows.count
         weight = jnp.where(is_data, rows.weights, 0.0).astype(float)
@@ -176,7 +178,8 @@ class GLM(Structure):
                 return totals[0] - loss * page.weight, totals[1] - gradient
 
             zeros = jnp.zeros(size), jnp.zeros_like(theta)
-            each, gradient = lax.fori_loop(jnp.int32(0), -(-rows.count // size), add, zeros)
+            n_pages = 1 if len(pages.arm) == 1 and not on_cpu() else -(-rows.count // size)
+            each, gradient = lax.fori_loop(0, n_pages, add, zeros)
             return each.sum(), self.prior.flat(gradient)
 
         return likelihood
@@ -187,8 +190,12 @@ class GLM(Structure):
         return sum_rows(loadings, members * weight[None], *self.family(predictor, chunk.reward))
 
     def fold_singly(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array] | None:
-        if at.mean.shape[1] < WIDE_BLOCK or not on_cpu() or not len(rows.arm):
+        width = at.mean.shape[1]
+        is_quicker = width >= WIDE_BLOCK if on_cpu() else width <= SMALL
+        if not is_quicker or not len(rows.arm):
             return None
+        if not on_cpu():
+            return self._fold_every_row(at, rows, first)
 
         def fold(number: Array, so_far: tuple[Gaussian, Array]) -> tuple[Gaussian, Array]:
             chunk = by_column(lambda column: entry(column, number)[None], rows)
@@ -211,6 +218,29 @@ class GLM(Structure):
         transposed = replace(at, root=at.root.mT)
         after, all_reliable = lax.fori_loop(first, rows.count, fold, (transposed, jnp.array(True)))
         return replace(after, root=after.root.mT), all_reliable & jnp.isfinite(after.mean).all()
+
+    def _fold_every_row(self, at: Gaussian, rows: Rows, first: Array) -> tuple[Gaussian, Array]:
+        """For a GPU, which is given only the latest rows. Those that do not count weigh nothing."""
+        position = jnp.arange(len(rows.arm), dtype=jnp.int32)
+        counts = (position >= first) & (position < rows.count)
+        if self._arm is not None:
+            counts &= rows.arm == self._arm
+        rows = padded(rows, position < rows.count)
+
+        def fold(before: Gaussian, row: tuple[Array, Array, Array]) -> tuple[Gaussian, Array]:
+            design, reward, weight = row
+
+            def slopes(predictor: Array) -> tuple[Array, Array]:
+                _, slope, bend = self.family(predictor, reward)
+                return weight * slope, weight * bend
+
+            return fold_row(before, jnp.int32(0), design, slopes)
+
+        columns = self.design(rows), rows.reward, jnp.where(counts, rows.weights, 0.0)
+        # With two rows a turn, XLA need not copy the root that it carries.
+        after, are_reliable = lax.scan(fold, replace(at, root=at.root.mT), columns, unroll=2)
+        is_reliable = are_reliable.all() & jnp.isfinite(after.mean).all()
+        return replace(after, root=after.root.mT), is_reliable
 
     def prior_expansion(self) -> Expansion:
         return quadratic(self.start().mean, jnp.asarray(self.prior_factor))

@@ -13,9 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pp_bandits.core.contracts import State
-from pp_bandits.core.records import Observation
+from pp_bandits.core.records import Observation, blank_rows
+from pp_bandits.core.runtime import on_cpu
 from pp_bandits.inference.base import Inference, Sample, total_counts
 from pp_bandits.inference.posterior import Posterior
+from pp_bandits.internals.programs import traced
+from pp_bandits.internals.reading import keeps_first_argument
 from pp_bandits.kernels.lockstep import largest_of_any_run, when
 from pp_bandits.kernels.random import fork, seed_key
 from pp_bandits.kernels.slices import entry
@@ -198,7 +201,16 @@ class InStandardUnits(Inference):
             state=self.method.init(regression.standard, key),
             earlier_health=health,
         )
+        # A GPU would wait for the host at each row, and converts a whole buffer in less time.
+        has_room = len(before.rows.arm) == len(rows.arm)
+        if not on_cpu() and has_room and not self._learns_in_update(regression, start.state):
+            return start._replace(rows=_in_units(regression, units, rows))
         return lax.fori_loop(oldest, rows.count, add, start)
+
+    def _learns_in_update(self, regression: Regression, state: State) -> bool:
+        update = functools.partial(self.method.update, regression.standard)
+        row = blank_rows(regression.standard.n_features)
+        return not keeps_first_argument(traced(update, state, row))
 
     def _started_on(self, state: UnitsState, rows: Rows, key: Array) -> tuple[UnitsState, Rows]:
         """A state that owes nothing to earlier rows, and these rows in their own units."""
@@ -206,10 +218,8 @@ class InStandardUnits(Inference):
         summary = Summary.of(regression, rows)
         now = estimate(regression, summary)
         standard = self._converted(regression, state.standard, now.units, rows, jnp.int32(0), key)
-        inputs = jax.vmap(regression.inputs)(rows.x, rows.arm)
-        x, reward = jax.vmap(now.units.standard_row)(inputs, rows.arm, rows.reward)
         state = state._replace(summary=summary, estimate=now, standard=standard)
-        return state, replace(rows, x=x, reward=reward)
+        return state, _in_units(regression, now.units, rows)
 
     def _with_fit(self, state: UnitsState, fitted: State, key: Array) -> UnitsState:
         state = state._replace(standard=state.standard._replace(state=fitted))
@@ -220,6 +230,12 @@ class InStandardUnits(Inference):
 
 def _conversion(state: UnitsState) -> Conversion:
     return Conversion(state.regression, state.standard.units, state.estimate, state.centre)
+
+
+def _in_units(regression: Regression, units: Units, rows: Rows) -> Rows:
+    inputs = jax.vmap(regression.inputs)(rows.x, rows.arm)
+    x, reward = jax.vmap(units.standard_row)(inputs, rows.arm, rows.reward)
+    return replace(rows, x=x, reward=reward)
 
 
 def _row_at(rows: Rows, row: Array) -> Observation:
