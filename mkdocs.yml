@@ -16,6 +16,7 @@ nav:
       - docs/laplace.md
       - docs/compare.md
   - Guides:
+      - docs/paper.md
       - docs/data.md
       - docs/sweeps.md
       - docs/trials.md

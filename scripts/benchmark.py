@@ -273,6 +273,7 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
     "exact": benchmark_exact.ROWS,
     "memory": [(one_long_run,), (wide_file,)],
     "designs": benchmark_designs.ROWS,
+    "trials": [(benchmark_designs.with_a_control,)],
     "wide": [
         (wide_table, 3, 20, 32, 15),
         (wide_table, 3, 60, 32, 20),
@@ -296,16 +297,13 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
     "loops": benchmark_methods.LOOPS,
     "gpu": benchmark_gpu.ROWS,
 }
-IN_THE_RELEASE = ("targets", "limits", "scaling", "reading", "wide", "starts", "demo")
+IN_THE_RELEASE = (
+    *("targets", "particles", "limits", "scaling", "reading"),
+    *("trials", "wide", "starts", "demo"),
+)
 IN_ONE_PROCESS = ("fits", "loops")
 """Their rows share the measurements of a baseline."""
-OVER_THE_RELEASE = {
-    (agent_latency,): 1 / 3,
-    (cold_demo,): 1,
-    **dict(zip(SECTIONS["targets"], (0.95, 0.95, 1.25, 1.5), strict=False)),
-    **dict.fromkeys(SECTIONS["wide"], 0.95),
-}
-"""The least speed over the release's; for other rows it is 0.85."""
+LEAST_OVER_THE_RELEASE = 0.95
 
 
 def measured(row: tuple[Any, ...], *others: str) -> list[Any]:
@@ -366,13 +364,14 @@ def main() -> None:
             found: Any = (measured(job, *others) for job in jobs)
             if section in IN_ONE_PROCESS:
                 found = zip(measured((each_of, jobs))[0])
-            for number, (job, (row, *theirs)) in enumerate(zip(jobs, found, strict=True)):
+            for number, (row, *theirs) in enumerate(found):
                 cost = row.pop("cost", None)
                 if theirs:
                     ratio = theirs[0]["cost"] / cost
-                    least = OVER_THE_RELEASE.get(job, 0.85)
-                    row["over the release"] = f"{ratio:.2f}"
-                    row["at least"] = f"{least:.3g}" + " MISSED" * (ratio < least)
+                    is_slower = ratio < LEAST_OVER_THE_RELEASE
+                    row["over the release"] = f"{ratio:.2f}" + " SLOWER" * is_slower
+                if theirs and "compile s" in row:
+                    row["the release's compile s"] = theirs[0]["compile s"]
                 if not number:
                     print("|", " | ".join(row), "|\n|" + "---|" * len(row))
                 print("|", " | ".join(map(str, row.values())), "|", flush=True)

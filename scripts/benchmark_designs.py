@@ -185,7 +185,8 @@ def numpy_futility(n: int, looks: range) -> float:
 def futility(against: str, n: int = 8192) -> Row:
     looks, env = range(400, 2001, 200), pb.envs.Bernoulli(TRIAL_MEANS)
     policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Proportional(power=0))
-    run = simulation(env, pb.Trial(policy, looks=looks, control=0, futility=(0.04, 0.9)), 2000, n)
+    design = pb.Trial(policy, looks=looks, control=0, futility=(0.04, 0.9), promote=True)
+    run = simulation(env, design, 2000, n)
     if against == "vectorised NumPy":
         other, most = functools.partial(numpy_futility, n, looks), 1
     else:
@@ -195,6 +196,13 @@ def futility(against: str, n: int = 8192) -> Row:
     detail = f"{n / ours:,.0f} trials/s against {n / theirs:,.0f}; "
     detail += "{:.3f} are futile, and {:.3f} of NumPy's".format(*futile)
     return limit(f"The futility design, over the time of {against}", ours / theirs, most, detail)
+
+
+def with_a_control(n: int = 8192) -> Row:
+    policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Proportional(power=0))
+    design = pb.Trial(policy, looks=range(400, 2001, 200), control=0, futility=(0.04, 0.9))
+    (seconds,) = best_times(simulation(pb.envs.Bernoulli(TRIAL_MEANS), design, 2000, n))
+    return {"work": "A control and futility", "trials/s": f"{n / seconds:,.0f}", "cost": seconds}
 
 
 ROWS: list[tuple[Any, ...]] = [

@@ -9,8 +9,11 @@ The Gaussian q is the prior times a site for each row, which stands in for the r
 Then q is the prior times the new sites, and all is repeated until q no longer moves.
 
 Each row is seen along `z`, its predictor in sds from the mean under q, where q is a standard
-normal. A site is `exp(-slope * z - bend * z**2 / 2)`. It is fixed by q, so sites are solved for in
-each pass, all at once, and never stored: the state is one Gaussian, however many rows there are.
+normal. A site is `exp(-slope * z - bend * z**2 / 2)`, so `bend` is its precision.
+
+Unlike the paper's, these sites are never stored. At EP's fixed point, a row's site is the one whose
+tilted moments are q's. So each pass finds all the sites anew, by steps 1 to 3 with q held still,
+and the state is one Gaussian, however many rows there are. The evidence is not estimated.
 """
 
 from dataclasses import dataclass
@@ -47,8 +50,8 @@ class Moments(NamedTuple):
     """The variance less 1."""
 
 
-def cavity(site: Site, nodes: Nodes) -> Array:
-    """Step 1: divide q by the site. This is the log of the cavity over q, `[nodes, n]`."""
+def log_cavity_over_q(site: Site, nodes: Nodes) -> Array:
+    """Step 1: divide q by the site. The result is `[nodes, n]`."""
     return site.slope[None] * nodes.z + site.bend[None] * nodes.z**2 / 2
 
 
@@ -56,7 +59,7 @@ def tilted_moments(log_cavity: Array, log_likelihood: Array, nodes: Nodes) -> Mo
     """Step 2: the moments of the cavity times the likelihood, by quadrature under q."""
     log_tilted = log_cavity + log_likelihood
     tilted = nodes.weights * jnp.exp(log_tilted - log_tilted.max(0, keepdims=True))
-    tilted /= matmul(nodes.powers[:1], tilted)
+    tilted /= matmul(nodes.powers[:1], tilted)  # The powers are 1, z and z**2.
     # As a difference from q, so that the weights' own rounding does not add up over the rows.
     mean, excess_square = matmul(nodes.powers[1:], tilted - nodes.weights)
     return Moments(mean, excess_variance=jnp.maximum(excess_square - mean**2, NARROWEST - 1))
@@ -72,21 +75,25 @@ def update_site(site: Site, tilted: Moments) -> Site:
 
 
 def solve_sites(losses: Array, nodes: Nodes, updates: int) -> tuple[Array, Site]:
-    """Each row's mean loss and its site, from its losses at the nodes, `[nodes, n]`."""
-    log_likelihood = losses[len(losses) // 2][None] - losses
+    """Each row's site, from its losses at the nodes, `[nodes, n]`. A loss is -log likelihood.
+
+    The mean loss comes with it, by which `fixed_point` tells a step that overshoots.
+    """
+    central = losses[len(losses) // 2]  # A constant, taken out for the sake of rounding.
+    log_likelihood = central[None] - losses
 
     def refine(_: Array, site: Site) -> Site:
-        site = _with_proper_cavity(site)
-        tilted = tilted_moments(cavity(site, nodes), log_likelihood, nodes)
+        site = _with_capped_bend(site)
+        tilted = tilted_moments(log_cavity_over_q(site, nodes), log_likelihood, nodes)
         return update_site(site, tilted)
 
     mean_loss, first_guess = average_along_predictor(losses, nodes)
     return mean_loss, lax.fori_loop(0, updates, refine, first_guess)
 
 
-def multiply_sites(prior_and_sites: Derivatives, rate: Array) -> Gaussian:
-    """The next q: the prior times all the sites. A rate under 1 damps the change."""
-    old_precision = identity_like(prior_and_sites.hessian)
+def next_q(prior_and_sites: Derivatives, rate: Array) -> Gaussian:
+    """The prior times all the sites, whose logs are summed already. A rate under 1 damps it."""
+    old_precision = identity_like(prior_and_sites.hessian)  # In z, q is a standard normal.
     precision = old_precision + rate[:, None, None] * (prior_and_sites.hessian - old_precision)
     return from_natural(precision, shift=-rate[:, None] * prior_and_sites.gradient)
 
@@ -94,7 +101,7 @@ def multiply_sites(prior_and_sites: Derivatives, rate: Array) -> Gaussian:
 @kernel()
 def expectation_propagation(block: Block) -> Optimum:
     """Solve for the sites and multiply them, until q no longer moves."""
-    tuning = EXACTLY if block.purpose is Purpose.EXACT else IN_A_LOOP
+    tuning = THOROUGH if block.purpose is Purpose.EXACT else IN_A_LOOP
     structure = block.structure
     prior = averaged_prior(block, tuning.prior_points)
     limits = block.limits(tuning.tolerance, ONE_STEP_TOLERANCE)
@@ -111,7 +118,7 @@ def expectation_propagation(block: Block) -> Optimum:
         return prior(q).plus(block.total(sites, q, FEW_ROWS))
 
     def iterate(q: Gaussian) -> Optimum:
-        return fixed_point(prior_and_sites, multiply_sites, q, limits)
+        return fixed_point(prior_and_sites, next_q, q, limits)
 
     return from_a_safe_start(iterate, block)
 
@@ -166,13 +173,14 @@ class Tuning(NamedTuple):
 
 
 IN_A_LOOP = Tuning(nodes=12, site_updates=2, prior_points=48, tolerance=0.1)
-EXACTLY = Tuning(nodes=48, site_updates=8, prior_points=256, tolerance=0.005)
+THOROUGH = Tuning(nodes=48, site_updates=8, prior_points=256, tolerance=0.005)
 ONE_STEP_TOLERANCE = 0.3
+"""For the first step of a fold, which fits the new rows alone under the last fit."""
 NARROWEST = 0.1
 """The smallest variance that the nodes of a standard normal are believed to resolve."""
 
 
-def _with_proper_cavity(site: Site) -> Site:
+def _with_capped_bend(site: Site) -> Site:
     """A bend above 1 would leave the cavity a negative precision, so such a site is scaled down."""
     excess = jnp.maximum(site.bend, 1)
     return Site(slope=site.slope / excess, bend=site.bend / excess)

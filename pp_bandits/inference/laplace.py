@@ -6,6 +6,9 @@ curvature there: the posterior is about Normal(mode, inverse of the Hessian).
 Derivatives are taken in `z`, where `theta = mean + root @ z` under the latest Gaussian, and
 `root @ root.T` is its covariance. So each step also brings the curvature up to date, and the last
 step leaves the answer.
+
+`find_mode` is the algorithm. A block is a group of parameters that is independent of the rest, with
+its rows. In a fold, only the new rows are fitted, with the last Gaussian as their prior.
 """
 
 import functools
@@ -35,11 +38,14 @@ def take_curvature(at: Gaussian, curvature: Curvature) -> Gaussian:
 def newton_step(
     expansion: Expansion, factor: Callable[[Array], Curvature], at: Gaussian
 ) -> NewtonStep:
-    """The move `-inverse(Hessian) @ gradient`, from the mean of `at`."""
+    """The move `-inverse(Hessian) @ gradient`, from the mean of `at`.
+
+    With `F = curvature.inverse_factor`, the inverse of the Hessian in `z` is `F @ F.T`.
+    """
     energy, gradient, hessian = expansion(at)
     curvature = factor(hessian)
     gaussian = take_curvature(at, curvature)
-    move_in_sds = -vecmat(gradient, curvature.inverse_factor)
+    move_in_sds = -vecmat(gradient, curvature.inverse_factor)  # -F.T @ gradient
     return NewtonStep(
         gaussian=gaussian,
         energy=energy,
@@ -50,7 +56,10 @@ def newton_step(
 
 
 def find_mode(block: Block, tolerance: float) -> Optimum:
-    """Repeat Newton's step from the block's last fit. The result has the curvature at the mode."""
+    """Repeat Newton's step from the block's last fit, until one is within the tolerance.
+
+    That last step is taken too, and the curvature is the one from where it began.
+    """
     step = functools.partial(newton_step, block.expansion(), _factoring(block))
     limits = block.limits(tolerance, ONE_STEP_TOLERANCE)
     return newton.damped(step, block.start, limits, convex=block.structure.convex)
@@ -92,9 +101,12 @@ class Laplace(GaussianMethod):
 
 EXACT_TOLERANCE = 0.01
 CONVEX_TOLERANCE = 0.12
-LOOP_TOLERANCE = 0.2
+NONCONVEX_TOLERANCE = 0.2
+"""These two are for a policy's refits. Newton's error is about the square of its last step."""
 SEARCH_TOLERANCE = 0.5
+"""A search has only to tell one mode from another."""
 ONE_STEP_TOLERANCE = 0.7
+"""For the first step of a fold, whose energy is nearly quadratic."""
 
 
 @kernel()
@@ -103,6 +115,7 @@ def laplace(block: Block) -> Optimum:
     by_newton = functools.partial(find_mode, block, _tolerance(block))
     if block.is_fold is None:
         return by_newton()
+    # Whether this is a fold is known only as it runs. If it is not, no row is taken singly.
     first_row = jnp.where(block.is_fold, block.first_row, block.rows.count)
     singly = block.structure.fold_singly(block.start, block.rows, first_row)
     if singly is None:
@@ -119,11 +132,11 @@ def _tolerance(block: Block) -> float:
         return EXACT_TOLERANCE
     if block.purpose is Purpose.SEARCH:
         return SEARCH_TOLERANCE
-    return CONVEX_TOLERANCE if block.structure.convex else LOOP_TOLERANCE
+    return CONVEX_TOLERANCE if block.structure.convex else NONCONVEX_TOLERANCE
 
 
 def _factoring(block: Block) -> Callable[[Array], Curvature]:
-    """Escaping a saddle makes a GPU wait, so a quick fold leaves that to a full fit."""
+    """How to factor the Hessian. Escaping a saddle makes a GPU wait, so its folds do not."""
     if block.structure.convex or block.purpose is Purpose.QUICK:
         return newton.factor_convex
     return newton.factor_any

@@ -7,8 +7,9 @@ Particles start as draws from the prior. When rows arrive:
 3. Resample the particles in proportion to their weights.
 4. Move them, by Metropolis-Hastings steps that leave the posterior invariant.
 
-Rows that say too much at once would leave too few particles to resample. They are tempered: their
-likelihood enters under an exponent that rises from 0 to 1, with steps 3 and 4 after each rise.
+Beyond the paper, rows that would leave too few particles to resample are tempered: their likelihood
+enters under an exponent that rises from 0 to 1, with steps 3 and 4 after each rise. A `Bridge` is
+the densities on that way. Step 4 also goes on for as long as it needs, and has another proposal.
 
 `add_rows` is the algorithm, and `advance` runs it for each independent block of parameters. The
 densities are in `tempering.py`, the proposal in `moves.py` and the state in `populations.py`.
@@ -68,11 +69,13 @@ class Particles(NamedTuple):
 def add_rows(population: Population, bridge: Bridge, threshold: Array, key: Array) -> Population:
     """Take one block from the posterior before the new rows to that after them."""
     particles = _set_out(population, bridge)
-    # While the new rows would leave the weights degenerate: reweight, resample and move.
+    # while would_degenerate(particles): particles = stage(particles)
+    # The test looks ahead to the weights that the new rows would give.
     particles = queued_while_loop(
         Partial(would_degenerate, threshold), Partial(stage, bridge, threshold, key), particles
     )
-    # What is left of them, which is usually all, needs only a reweighting.
+    # What is left of the rows, which is usually all, needs only a reweighting. If the stages have
+    # run out, the exponent stays under 1, and `_arrive` counts a failure.
     left = 1 - particles.exponent
     particles = reweight(particles, jnp.where(particles.stages < MOST_STAGES, left, 0))
     return _arrive(population, particles)
@@ -135,7 +138,8 @@ class _Chains(NamedTuple):
 def move(particles: Particles, bridge: Bridge, threshold: Array, key: Array) -> Particles:
     """Step 4: Metropolis-Hastings steps, until the particles have forgotten where they began.
 
-    As in the paper, the proposal is fitted to the particles' own mean and covariance.
+    The paper proposes independent draws from a Gaussian with the particles' mean and covariance.
+    This proposal takes a Student's t with those, and shorter steps where too few are accepted.
     """
     width, n = particles.points.shape
     frame = moves.fit_frame(particles.points)
@@ -175,7 +179,7 @@ def move(particles: Particles, bridge: Bridge, threshold: Array, key: Array) -> 
 
     def is_correlated(chains: _Chains) -> Array:
         # A higher threshold asks for better particles, and so for longer chains too.
-        allowed = (1 - threshold) / 3 + moves.correlation_by_chance(width, n)
+        allowed = (1 - threshold) * CORRELATION_A_LOST_ESS + moves.correlation_by_chance(width, n)
         return (chains.correlation > allowed) & (chains.steps < MOST_STEPS)
 
     chains = _Chains(
@@ -261,13 +265,13 @@ def advance(
     rows = normalised(rows)
     is_fresh = ((first == 0) | ~state.is_current) & is_wanted
     start = jnp.where(is_fresh, 0, first).astype(jnp.int32)
-    least_ess = jnp.where(is_wanted, threshold, 0).astype(float)
+    wanted_threshold = jnp.where(is_wanted, threshold, 0).astype(float)
     draw_afresh = functools.partial(draw_from_prior, target, fork(key, _PRIOR_STREAM))
     state = when(is_fresh, draw_afresh, state)
 
     def update(block: Array, population: Population) -> Population:
         bridge = Bridge(target=target, block=block, rows=rows, first=start, is_fresh=is_fresh)
-        return add_rows(population, bridge, least_ess, fork(key, block))
+        return add_rows(population, bridge, wanted_threshold, fork(key, block))
 
     all_change = is_fresh | bool(target.memory)
     populations = update_blocks(update, state.populations, rows, start, all_change=all_change)
@@ -282,7 +286,7 @@ THRESHOLD_IF_FORGETTING = 0.9
 """No weight can show a tail that has grown, so they move sooner."""
 HIGHEST_THRESHOLD_IN_A_TRIAL = 0.9
 THRESHOLD_IN_A_FIT = 0.999
-"""A fit ends on a move, which leaves the weights even and few particles alike."""
+"""A fit's draws have no weights, so it ends with weights that are even enough to ignore."""
 LEAST_ESS = 0.3
 """What one rise of the exponent must leave."""
 SMALLEST_RISE = 1e-30
@@ -290,6 +294,8 @@ BISECTIONS = 12
 """Of the logarithm, which find the rise within 2%."""
 MOST_STAGES = 400
 MOST_STEPS = 300
+CORRELATION_A_LOST_ESS = 1 / 3
+"""A rule of thumb: the correlation that a move may leave, over the ESS that may be lost."""
 UNMIXED_CORRELATION = 0.6
 FEWEST_PARTICLES = 1024
 PARTICLES_A_PARAMETER = 8
@@ -301,7 +307,7 @@ _PRIOR_STREAM = _SHUFFLE_STREAM - 1
 
 def threshold_in_a_loop(target: Target, n_particles: int) -> float:
     usual = THRESHOLD_IF_FORGETTING if target.memory else THRESHOLD
-    # A trial needs its looks to see a third of the draws that it asks for.
+    # A `pb.Trial` decides nothing from an ESS under a third of the draws that it asks for.
     for_a_trial = min(target.draws_asked / n_particles / 3, HIGHEST_THRESHOLD_IN_A_TRIAL)
     return max(usual, for_a_trial)
 

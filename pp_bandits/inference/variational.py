@@ -1,4 +1,4 @@
-"""Gaussian variational inference (Opper and Archambeau 2009), with no noise and no step size.
+"""Gaussian variational inference (Opper and Archambeau 2009), with no noise and nothing to tune.
 
 The energy is minus the log posterior. The Gaussian q that is nearest the posterior, in
 Kullback-Leibler divergence, is the fixed point of
@@ -6,7 +6,12 @@ Kullback-Leibler divergence, is the fixed point of
     E_q[gradient of the energy] = 0        precision of q = E_q[Hessian of the energy].
 
 So average the gradient and the Hessian over q, move q to match them, and repeat. All of it is in
-`z`, where `theta = mean + root @ z`, so that q is always a standard normal.
+`z`, where `theta = mean + root @ z`, so that q is always a standard normal. Arrays have a first
+axis for independent blocks of parameters.
+
+The conditions are the paper's, and the move is Khan and Rue's, not the paper's descent on two
+numbers a row. `fixed_point` repeats it, adds the entropy to give the free energy, and lowers the
+rate of a step that raises that or leaves no proper Gaussian.
 """
 
 import functools
@@ -42,7 +47,7 @@ from pp_bandits.model.target import Target
 
 
 def average_at_points(log_density: Callable[[Array], Array], q: Gaussian, n: int) -> Derivatives:
-    """For any smooth term. By Stein's lemma, E[Hessian] = E[z gradient']."""
+    """For any smooth term. By Stein's lemma, E[Hessian] = E[outer(z, gradient)]."""
     z = jnp.asarray(points(q.mean.size, n), float)
     thetas = q.mean + matmul(z, q.root[0].T)
     values, slopes = jax.vmap(jax.value_and_grad(log_density))(thetas)
@@ -58,6 +63,7 @@ def average_along_predictor(losses: Array, nodes: Nodes) -> tuple[Array, Site]:
     By Stein's lemma, E[loss'] = E[z loss] and E[loss''] = E[(z**2 - 1) loss].
     """
     central = losses[len(losses) // 2]  # Taken out for the sake of rounding.
+    # The powers are 1, z and z**2.
     mean, by_z, by_z_squared = matmul(nodes.weights.T * nodes.powers, losses - central[None])
     return mean + central, Site(slope=by_z, bend=by_z_squared - mean)
 
@@ -69,7 +75,7 @@ def average_quadratic(at_mean: Derivatives) -> Derivatives:
 
 
 def averaged_prior(block: Block, n_points: int) -> Expansion:
-    """The prior's term; or in a fold, that of the last fit, which takes its place."""
+    """The prior's term. A fold fits only the new rows, and the last fit is then their prior."""
     if block.structure.convex:  # A GLM, whose prior is Gaussian.
         prior = block.prior_expansion()
         return lambda q: average_quadratic(prior(q))
@@ -117,7 +123,7 @@ def match_averages(averages: Derivatives, rate: Array) -> Gaussian:
 @kernel()
 def variational(block: Block) -> Optimum:
     """The result's `energy` is the free energy, which is minus the bound on the log evidence."""
-    tuning = EXACTLY if block.purpose is Purpose.EXACT else IN_A_LOOP
+    tuning = THOROUGH if block.purpose is Purpose.EXACT else IN_A_LOOP
     prior = averaged_prior(block, tuning.points)
     limits = block.limits(tuning.tolerance, ONE_STEP_TOLERANCE)
 
@@ -131,9 +137,9 @@ def variational(block: Block) -> Optimum:
 class Variational(GaussianMethod):
     """Gaussian variational inference with a full covariance, for any smooth model.
 
-    It minimises the Kullback-Leibler divergence from the Gaussian to the posterior, by averages on
-    fixed points, and so has no learning rate. On a skewed posterior its mean is far better than
-    Laplace's. Its sds tend to be a little small.
+    It minimises the Kullback-Leibler divergence from the Gaussian to the posterior, by averages
+    over a set of points that is always the same, and has no learning rate to set. On a skewed
+    posterior its mean is far better than Laplace's. Its sds tend to be a little small.
 
     Args:
         exact: Whether every refit of a policy visits all the rows, as in `pb.Laplace`.
@@ -158,5 +164,6 @@ class Tuning(NamedTuple):
 
 
 IN_A_LOOP = Tuning(nodes=12, points=48, tolerance=0.1)
-EXACTLY = Tuning(nodes=48, points=256, tolerance=0.005)
+THOROUGH = Tuning(nodes=48, points=256, tolerance=0.005)
 ONE_STEP_TOLERANCE = 0.3
+"""For the first step of a fold, which fits the new rows alone under the last fit."""

@@ -1,7 +1,15 @@
 """The bandit loop: a round, a choice, an observation, and now and then a refit.
 
-`Loop` is one simulated run, as a pure function of its seed. `drive` takes its turns, and those of a
-history, a replay and an agent, so that all keep one schedule of refits.
+    for each leg:                      Loop.run: a leg ends where results are taken
+        for each block:                drive: a block ends in a refit
+            for each turn:             Loop._turn
+                play a round           Loop._play: a context, a choice and its reward
+                observe a reward       that of `delay` rounds ago
+            refit
+
+To observe is cheap: it stores a row, or updates a conjugate posterior. Any other posterior changes
+only at a refit, so `refit_every=1` and `delay=0` give the textbook's loop. `drive` also takes the
+turns of a history, a replay and an agent, so that all keep one schedule of refits.
 """
 
 import functools
@@ -112,7 +120,7 @@ class Loop:
             progress,
             turn=functools.partial(self._turn, keys, leg),
             has_more=lambda world: world.t < end,
-            finishes=end == self.steps + self.delay if leg.is_inspected else True,
+            finishes=(end == self.steps + self.delay) if leg.is_inspected else True,
             known=leg.blocks,
         )
         if not leg.is_inspected:
@@ -139,11 +147,12 @@ class Loop:
         """Play round `t`, and observe the reward of round `t - delay`, if there are such rounds."""
         learning, world = progress
         t = world.t
-        plays = t < self.steps if leg.plays is None else leg.plays
+        # A leg's None means that it is known only as the loop runs.
+        plays = (t < self.steps) if leg.plays is None else leg.plays
         world = when(plays, functools.partial(self._play, keys, learning), world)
 
         due = row_at(world.rows, self._slot(t - self.delay))
-        observes = t >= self.delay if leg.observes is None else leg.observes
+        observes = (t >= self.delay) if leg.observes is None else leg.observes
         learning = when(observes, lambda before: self.learner.observe(before, due), learning)
         return Progress(learning, world._replace(t=t + 1))
 
@@ -154,13 +163,14 @@ class Loop:
         number = world.t + learner.earlier_rows
         env, round_ = self.env.step(world.env, world.t, keys.round(number))
 
-        context = Context(x=round_.x, available=round_.available, arm_x=round_.arm_x)
         shown = learner.shown(round_)
         if self.delay:
             shown = replace(shown, pending=number - learning.n_rows)
-        key = keys.choice(number, learning.n_rows if self.delay else number)
+        n_observed = learning.n_rows if self.delay else number
+        key = keys.choice(number, n_observed)
         choice = learner.act(learning, shown, key, self.propensity_draws)
 
+        context = Context(x=round_.x, available=round_.available, arm_x=round_.arm_x)
         row = Observation(
             x=context.row(choice.arm),
             arm=choice.arm,
@@ -199,6 +209,7 @@ def drive(
         now = repeat(turn, now, lambda now: has_more(now.source) & ~is_due(now), blocks.turns)
         refits: bool | Array | None = blocks.end_in_a_refit
         if refits is None:
+            # A plain True is kept plain, so that no branch is traced.
             refits = finishes is True or finishes | is_due(now)
         learning = when(refits, lambda learning: learner.refit(learning, keys), now.learning)
         return Progress(learning, now.source)
@@ -217,7 +228,7 @@ def start(learner: Learner, keys: Streams) -> Learning:
     if learner.history is None:
         return learning
     rows, count = jax.tree.map(jnp.asarray, learner.history)
-    # The last row is observed apart, or one refit could be made twice.
+    # The last row is observed apart, since feeding it could make the refit that is forced below.
     learning = feed(learner, keys, learning, rows, count - 1, to_come=1)
     learning = learner.observe(learning, row_at(rows, count - 1))
     return learning._replace(until_refit=jnp.zeros((), jnp.int32))

@@ -173,7 +173,7 @@ def test_compare_on_a_log(table, tmp_path):
         ("dose --data absent.csv", "no such file"),
         ("dose --data {file}", "no column 'Therapeutic Dose"),
         ("dose --model nope", "unknown model"),
-        ("dose --model {examples}/own_model.py:nope", "no function 'nope'"),
+        ("dose --model {examples}/own_model.py:nope", "no function or object 'nope'"),
         ("compare --at 50,9000", "past the end"),
         ("compare --log {file}", "--arm and --reward"),
         ("table {file} --label nope", "no column 'nope'"),

@@ -217,9 +217,9 @@ def two_arms(x, arm, reward=None):
         (with_site(lambda x, arm: x[:, :1]), "one entry a row"),
         (
             with_site(lambda x, arm: 1 if numpyro.sample("s", dist.Normal()) > 0 else 0),
-            "use jnp.where.*tests/model/test_proof.py",
+            "use jnp.where.*test_proof.py",
         ),
-        (with_site(lambda x, arm: x @ jnp.ones(4)), "x with 6 features.*tests/model/test_proof.py"),
+        (with_site(lambda x, arm: x @ jnp.ones(4)), "x with 6 features.*test_proof.py"),
         (two_arms, "indexes past the end"),
         (scalar_model(dist.Normal(), dist.Cauchy), "cannot rank them"),
         (lambda x, arm, reward=None: numpyro.sample("w", dist.Normal()), "needs numpyro.sample"),

@@ -21,7 +21,7 @@ from pp_bandits.plots.palette import arm_looks
 
 pytestmark = pytest.mark.every_python
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 COMMANDS_POLICIES = ["greedy", "epsilon", "decaying", "ucb", "thompson"]
 X = np.array([[1, 0.5], [1, 1.5], [1, 2.0], [1, 0.0], [1, 1.0]])
 REWARDS = np.array([0.3, 1.2, 2.5, -0.4, 0.8])

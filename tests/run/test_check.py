@@ -152,7 +152,7 @@ def env_with(**parts):
         ),
         (
             policy_with(choose=lambda *a: pb.Choice(arm=int(a[1][0]))),
-            "needs a Python number.*tests/run/test_check.py, line",
+            "needs a Python number.*test_check.py, line",
         ),
         (policy_with(choose=lambda *a: pb.Choice(arm=0 if a[1][0] else 1)), "use jnp.where"),
         (

@@ -73,6 +73,13 @@ def test_imports_point_one_way_with_no_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_the_tests_mirror_the_source():
+    tests = Path(__file__).parents[1]
+    files = [file for file in tests.rglob("test_*.py") if file.parent.name != "whole"]
+    modules = [str(file.relative_to(tests)).replace("test_", "") for file in files]
+    assert modules and not [module for module in modules if not (PACKAGE / module).exists()]
+
+
 INSIDES = re.compile(
     r"jax\._src|jax\.extend|jax\.interpreters|jaxlib\.|from jax import .*\b(extend|interpreters)"
     r"|_jaxpr|\.jaxpr|compiler_ir|compiler_options|[\"']xla_"

@@ -127,14 +127,27 @@ def test_a_real_experiment_takes_fifteen_lines(name):
         assert_mean(final.sel(policy="forgetful"), 137.99, 0.25)
 
 
+def cell(table, row, column):
+    mean, se = table.loc[row, column].split(" ± ")
+    return float(mean), float(se)
+
+
 def readme(made):
-    found = made.table.set_index(["policy", "checkpoint", "quantity"])
-    extra = found.loc["laplace", 1000, "extra regret"]
-    assert extra["mean"] > 2 * extra["se"] and Path("regret.pdf").exists()
-    shifts = found["mean"].xs((1000, "worst shift"), level=(1, 2))
+    extra, se = cell(made.table, "laplace", "extra regret")
+    assert extra > 2 * se and Path("regret.pdf").exists()
+    shifts = {name: cell(made.table, name, "worst shift at 1000")[0] for name in made.table.index}
     assert shifts["smc"] < 0.15 and shifts["laplace"] > 0.3
     assert r"\begin{tabular}" in (text := Path("table.tex").read_text())
-    assert f"laplace & 1000 & extra regret & {extra['mean']:.3f} & {extra['se']:.3f}" in text
+    assert f"laplace & {made.table.loc['laplace', 'regret']} & " in text
+
+
+def paper(made):
+    assert sum(text.count("\n") for _, text in blocks(ROOT / "docs" / "paper.md", *PYTHON)) < 40
+    plain, forced = (made.regret.sel(policy=name) for name in ("plain", "forced"))
+    assert (plain["lower"].sel(sd=[0.1, 3]) > 3 * plain["upper"].sel(sd=1)).all()
+    assert forced["upper"].sel(sd=0.1) < plain["lower"].sel(sd=0.1) / 2
+    assert forced["upper"].sel(sd=3) > plain["lower"].sel(sd=3)
+    assert all(Path(name).exists() for name in ("widths.tex", "widths.pdf", "too_narrow.pdf"))
 
 
 def tutorial(made):
@@ -195,7 +208,9 @@ def sweeps(made):
 
 
 def trials(made):
-    assert made.found["upper"].sel(high=0.25, quantity="winner") < 0.05
+    steady, drifting = (cell(made.joined, (rise, "late"), "success of high") for rise in (0, 0.1))
+    assert drifting[0] - steady[0] > 4 * np.hypot(steady[1], drifting[1])
+    assert "success of high" in Path("protocol.tex").read_text()
     assert abs(made.tuned["rate"] - 0.05) < 4 * 2**0.5 * made.tuned["se"]
     assert made.agent.winner == 2 and Path("design.pdf").exists()
     assert made.lead["difference_lower"] < 0.2 < made.lead["difference_upper"]
@@ -289,6 +304,10 @@ RELEASED = [
 ]
 
 
+# As the changelog gives them.
+UPGRADE_STEPS = {"docs/trials.md": {'control="usual"': 'control="usual", promote=True'}}
+
+
 def assert_starts_as_shown(shown, printed):
     """A table may gain rows, after those that it had."""
     assert_shows(shown, "\n".join(printed.splitlines()[: len(shown.splitlines())]))
@@ -304,6 +323,9 @@ def test_a_program_from_the_releases_docs_still_runs(name, tmp_path, monkeypatch
     monkeypatch.setattr(jax.distributed, "initialize", lambda **_: None)
     monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.chdir(tmp_path)
+    for before, after in UPGRADE_STEPS.get(name, {}).items():
+        assert before in page.read_text()
+        page.write_text(page.read_text().replace(before, after))
     found = blocks(page, *PYTHON, "text") or [("python", page.read_text())]
     run_blocks(found, capsys, check=assert_starts_as_shown)
 
@@ -329,7 +351,8 @@ def users_files(tmp_path, monkeypatch):
     Path("mine.py").write_text(
         "import pp_bandits as pb\n\n\n"
         "def model(x, arm, reward=None):\n"
-        "    pb.models.Logistic(3, x.shape[1])(x, arm, reward)\n"
+        "    pb.models.Logistic(3, x.shape[1])(x, arm, reward)\n\n\n"
+        "method = pb.Scaled(pb.Laplace(), sd=0.3)\n"
     )
 
 
@@ -344,6 +367,7 @@ def test_command(line, capsys):
     smaller = {
         "trial": "--seeds 500",
         "estimate": "",
+        "scorecard": "--problems rare --seeds 8 --judged 8",
         "compare": "" if "--log" in words else "--seeds 2 --steps 60",
         "table": "--seeds 4 --policies thompson",
     }.get(command, "--seeds 4")
@@ -355,6 +379,8 @@ def test_command(line, capsys):
     elif command == "trial":
         winner = found["trial"]["winner"]
         assert abs(winner["mean"] - 0.665) < 4 * winner["se"]
+    elif command == "scorecard":
+        assert any(row["caught"] for row in found["scorecard"])
     elif command == "estimate":
         assert found["leader"] == "3" and found["leads"]["1"]["lower"] > 0
     elif command == "compare":

@@ -12,7 +12,7 @@ import pytest
 from pp_bandits.tables import Format, read_labelled, read_log
 from tests.io.tables.test_table import written
 
-FAULTS = Path(__file__).parent / "faults"
+FAULTS = Path(__file__).parents[2] / "faults"
 SIZES = np.array([3.1, 5.4, 2.2, 6.8, 4.9, 7.3, 1.6, 8.5, 3.7, 6.1, 2.9, 7.7])
 
 
