@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pp_bandits.inference.centring import Centring, can_centre, fully_centred, scale_powers
 from pp_bandits.kernels import random
 from pp_bandits.kernels.beta import gamma_quantile
 from pp_bandits.kernels.linalg import factorise, matmul
@@ -20,6 +21,8 @@ from pp_bandits.model.target import Target
 
 TARGET_ACCEPTANCE = 0.3
 SMALLEST_STEP = 1e-3
+SHORT_STEP = 0.35
+TURNS_BEFORE_SHORT_STEPS = 6
 
 
 class Frame(NamedTuple):
@@ -32,12 +35,16 @@ class Frame(NamedTuple):
     centre: Array
     whitening: Array
     colouring: Array
+    centring: Centring | None = None
+    """What is done first to a hierarchy's effects. Both halves share it."""
 
     def whiten(self, points: Array) -> Array:
-        return _joined(matmul(self.whitening, _halves(points) - self.centre))
+        centred = self.centring.apply(points) if self.centring else points
+        return _joined(matmul(self.whitening, _halves(centred) - self.centre))
 
     def colour(self, whitened: Array) -> Array:
-        return _joined(self.centre + matmul(self.colouring, _halves(whitened)))
+        centred = _joined(self.centre + matmul(self.colouring, _halves(whitened)))
+        return self.centring.undo(centred) if self.centring else centred
 
 
 class Noise(NamedTuple):
@@ -59,7 +66,17 @@ class Proposal(NamedTuple):
     uses_step_size: Array
 
 
-def fit_frame(points: Array) -> Frame:
+def fit_frame(target: Target, points: Array) -> Frame:
+    powers = scale_powers(target)
+    if powers is None:
+        return _linear_frame(points)
+    whitening = _linear_frame(fully_centred(powers, points)).whitening
+    precisions = (whitening**2).sum(1).mean(0)
+    centring = Centring.fitted(target, powers, points, variances=1 / precisions)
+    return _linear_frame(centring.apply(points))._replace(centring=centring)
+
+
+def _linear_frame(points: Array) -> Frame:
     others = _halves(points)[::-1]
     identity = jnp.tile(jnp.eye(len(points)), (2, 1, 1))
 
@@ -95,11 +112,18 @@ def propose(
     turn: Array,
 ) -> Proposal:
     """A Crank-Nicolson step; or in a hierarchy, at every other turn, a stretch."""
-    proposal = _crank_nicolson(frame, noise, whitened, step_size)
+    # Long steps leave a particle stuck where the t is too thin, so slow moves get short ones too.
+    is_short = (turn >= TURNS_BEFORE_SHORT_STEPS) & (turn % 4 == 2) & (step_size > SHORT_STEP)
+    proposal = _crank_nicolson(frame, noise, whitened, jnp.where(is_short, SHORT_STEP, step_size))
+    proposal = proposal._replace(uses_step_size=~is_short)
     if not target.scales:
         return proposal
+    log_ratio = proposal.log_hastings_ratio
+    if centring := frame.centring:
+        log_ratio += centring.log_jacobian(points) - centring.log_jacobian(proposal.points)
     stretches = [
-        functools.partial(_stretch, target, scale, points, noise.length) for scale in target.scales
+        functools.partial(_stretch, target, frame, scale, points, noise.length)
+        for scale in target.scales
     ]
     stretched, log_jacobian = lax.switch(turn // 2 % len(stretches), stretches)
     is_stretch = turn % 2 == 1
@@ -107,8 +131,8 @@ def propose(
     return Proposal(
         points=proposed,
         whitened=frame.whiten(proposed),
-        log_hastings_ratio=jnp.where(is_stretch, log_jacobian, proposal.log_hastings_ratio),
-        uses_step_size=~is_stretch,
+        log_hastings_ratio=jnp.where(is_stretch, log_jacobian, log_ratio),
+        uses_step_size=~is_stretch & ~is_short,
     )
 
 
@@ -131,10 +155,13 @@ def _crank_nicolson(frame: Frame, noise: Noise, whitened: Array, step_size: Arra
 
 
 def _stretch(
-    target: Target, learned: LearnedScale, points: Array, steps: Array
+    target: Target, frame: Frame, learned: LearnedScale, points: Array, steps: Array
 ) -> tuple[Array, Array]:
     """Move a learned scale with its effects, which leads out of a funnel's neck; the Jacobian."""
     spans = {site.name: site.span for site in target.sites}
+    if (centring := frame.centring) and can_centre(target, learned):
+        moved = centring.undo(centring.apply(points).at[spans[learned.scale]].add(steps[None]))
+        return moved, centring.log_jacobian(points) - centring.log_jacobian(moved)
     effects = points[spans[learned.effects]]
     log_growth = learned.power * steps
     centre = effects.mean(0, keepdims=True)

@@ -142,7 +142,7 @@ def move(particles: Particles, bridge: Bridge, threshold: Array, key: Array) -> 
     This proposal takes a Student's t with those, and shorter steps where too few are accepted.
     """
     width, n = particles.points.shape
-    frame = moves.fit_frame(particles.points)
+    frame = moves.fit_frame(bridge.target, particles.points)
     origin = frame.whiten(particles.points)
 
     def metropolis_hastings(chains: _Chains) -> _Chains:

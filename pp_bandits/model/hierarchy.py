@@ -30,6 +30,8 @@ class LearnedScale(NamedTuple):
     effects: str
     power: float
     """Raising the unconstrained scale by 1 is matched by stretching the effects by `exp(power)`."""
+    is_centred: bool
+    """Whether the scale is in the effects' prior. If not, it multiplies them in the rows."""
 
 
 def learned_scales(model: Model, structure: Structure) -> tuple[LearnedScale, ...]:
@@ -55,7 +57,7 @@ def _centred(model: Model, density: Density, centre: Array) -> list[LearnedScale
             points[:, scale.span] += np.array([[0], [-REACH], [REACH]])
             power = _power_of_collapse(_conditional_draws(draw, points))
             if power is not None:
-                pairs.append(LearnedScale(scale=scale.name, effects=effects.name, power=power))
+                pairs.append(LearnedScale(scale.name, effects.name, power, is_centred=True))
     return pairs
 
 
@@ -115,7 +117,7 @@ def _non_centred(density: Density) -> list[LearnedScale]:
         ratio = _common_ratio(by_raising, by_stretching)
         if ratio is not None:
             power = _to_a_half(-ratio)
-            pairs.append(LearnedScale(scale=scale.name, effects=effects.name, power=power))
+            pairs.append(LearnedScale(scale.name, effects.name, power, is_centred=False))
     return pairs
 
 

@@ -90,7 +90,8 @@ def _side_by_side(runs: xr.Dataset) -> xr.Dataset:
     for *values, policy in points:
         scenario = ", ".join(f"{dim} = {at}" for dim, at in zip(swept, values, strict=True))
         names.append(f"{policy}, {scenario}" if runs.sizes["policy"] > 1 else scenario)
-    last_step = runs.isel(step=[-1]).reset_coords(drop=True)
+    of_policies = [name for name, values in runs.data_vars.items() if "policy" in values.dims]
+    last_step = runs[of_policies].isel(step=[-1]).reset_coords(drop=True)
     flat = last_step.stack(series=dims, create_index=False).drop_vars(dims)
     return flat.rename(series="policy").assign_coords(policy=names).transpose("policy", ...)
 
