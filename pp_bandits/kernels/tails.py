@@ -15,6 +15,7 @@ from pp_bandits.kernels.best import Marginals
 from pp_bandits.kernels.linalg import matmul
 
 POINTS = 32
+POINTS_FOR_A_QUANTILE = 48
 POINTS_FOR_A_RANGE = 96
 
 
@@ -68,10 +69,11 @@ def _cubic(share: Array, start: Array, end: Array, slopes: tuple[Array, Array]) 
 
 def quantiles(arms: Marginals, level: Array) -> Array:
     """Each arm's, as a value."""
-    table = table_of(arms)
+    n = POINTS_FOR_A_QUANTILE
+    table = table_of(arms, n)
     passed = table.below * (1 - level) < table.above * level
-    cell = (passed.sum(1, jnp.int32) - 1).clip(0, POINTS - 2)
-    index = jnp.arange(POINTS, dtype=jnp.int32)[None]
+    cell = (passed.sum(1, jnp.int32) - 1).clip(0, n - 2)
+    index = jnp.arange(n, dtype=jnp.int32)[None]
     odds = []
     slopes = []
     for end in (cell, cell + 1):
@@ -84,7 +86,7 @@ def quantiles(arms: Marginals, level: Array) -> Array:
     start = cell.astype(float)
     place = _cubic(share, start, start + 1, (span * slopes[0], span * slopes[1]))
     low, high = _ends(arms)
-    point = arms.mode + arms.scale * jnp.sinh(low + (high - low) * place / (POINTS - 1))
+    point = arms.mode + arms.scale * jnp.sinh(low + (high - low) * place / (n - 1))
     return arms.at(point, arms.of_logits)
 
 
@@ -97,7 +99,9 @@ def _log_odds_below(arms: Marginals, table: Table, arm: Array, points: Array) ->
     slope = table.density / table.below / table.above
     at = arm[..., None] * POINTS + cell
     ends = [each.ravel().at[at + end].get(mode="clip") for each in (odds, slope) for end in (0, 1)]
-    return _cubic((place - cell.astype(float)).clip(0, 1), ends[0], ends[1], (ends[2], ends[3]))
+    share = (place - cell.astype(float)).clip(0, 1)
+    # Where a tail plunges within one cell, the cubic would overshoot.
+    return _cubic(share, ends[0], ends[1], (ends[2], ends[3])).clip(ends[0], ends[1])
 
 
 def _shifted(arms: Marginals, points: Array, by: Array, is_chance: bool) -> Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_mean, assert_posterior, counts, long, residuals_in_turn
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import special, stats
 
@@ -27,6 +27,9 @@ def _of_betas(alpha, beta, level, margin):
     )
 
 
+@example([0.5, 0.5, 0.5, 0.5, 0.5, 500], 0.99999, 0.0)
+@example([0.5, 168.6, 66.9, 2351, 1015, 0.5], 0.5, 0.0)
+@example([0.5, 168.6, 66.9, 2351, 1015, 0.5], 0.5, 0.05)
 @given(SHAPES, st.sampled_from([0.001, 0.5, 0.9, 0.999, 0.99999]), st.floats(0, 0.3))
 def test_quadrature_on_betas(shapes, level, margin):
     alpha, beta = np.float32(shapes).reshape(2, 3)
