@@ -1,6 +1,7 @@
 """Score inference methods on standard problems, by the posteriors that their loops acted on."""
 
 import hashlib
+import math
 import re
 import time
 import warnings
@@ -18,7 +19,7 @@ from pp_bandits.core.contracts import Environment, Policy
 from pp_bandits.core.describe import describe
 from pp_bandits.core.errors import HealthWarning, explained
 from pp_bandits.core.progress import say_progress
-from pp_bandits.core.runtime import provenance, small_work
+from pp_bandits.core.runtime import on_cpu, provenance, small_work
 from pp_bandits.decide.bayes import Bayes
 from pp_bandits.decide.rules import Thompson
 from pp_bandits.inference.base import Inference
@@ -34,6 +35,7 @@ REFIT_EVERY = 10
 USUAL_STEPS = 1000
 TIMED_RUNS = 16
 TIMINGS = 2
+MOST_FILES = 16
 
 Named = Mapping[str, object]
 
@@ -145,17 +147,25 @@ class _Entry:
         seconds = []
         for _ in range(1 + TIMINGS):
             started = time.perf_counter()
-            self._simulate(np.arange(TIMED_RUNS), checkpoint=None)
+            self._simulate(np.arange(TIMED_RUNS, dtype=np.uint32), checkpoint=None)
             seconds.append(time.perf_counter() - started)
         warm = seconds[1:]
         if file:
             save(xr.Dataset({"seconds": ("timing", warm)}), file)
         return warm
 
-    def _simulate(self, seeds: Iterable[int], checkpoint: Path | None) -> xr.Dataset:
+    def _simulate(self, seeds: NDArray[np.uint32], checkpoint: Path | None) -> xr.Dataset:
         env, _, steps = self.problem
+        # On a CPU a batch is one run, which may take less time than writing its file.
+        batch_size = math.ceil(len(seeds) / MOST_FILES) if checkpoint and on_cpu() else None
         return simulate(
-            env, self._policies, steps=steps, seeds=seeds, record_every=steps, checkpoint=checkpoint
+            env,
+            self._policies,
+            steps=steps,
+            seeds=seeds,
+            record_every=steps,
+            batch_size=batch_size,
+            checkpoint=checkpoint,
         )
 
     @property

@@ -89,7 +89,7 @@ def test_draws_have_the_priors_width_and_then_the_posteriors(inference):
     fit = pb.fit(pb.models.Linear(1, 1, prior_scale=2), inference, one_arm_log([], np.ones((0, 1))))
     assert_posterior(fit["posterior"]["w"].squeeze(), 0, 2)
     fit = pb.fit(
-        pb.models.Linear(1, 1, prior_scale=1),
+        pb.models.Linear(1, 1, prior_scale=1, noise=1),
         inference,
         one_arm_log([1.0] * 99, np.ones((99, 1))),
         at=[0, 99],

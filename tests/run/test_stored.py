@@ -153,7 +153,10 @@ def test_format_3_trials_open_and_carry_on():
     found = pb.metrics.trial(pb.load(folder / "trial_runs.nc"))["mean"].squeeze()
     assert found.sel(quantity=["right winner", "size"]).values.tolist() == [1, 60]
     policy = pb.Bayes(pb.models.BetaBernoulli(3), pb.Conjugate(), pb.rules.Proportional())
-    trial = pb.Trial(policy, looks=[60, 90], control="usual", futility=(0.1, 0.9))
+    design = {"looks": [60, 90], "control": "usual", "futility": (0.1, 0.9)}
+    with pytest.raises(ValueError, match="pass promote=True"):
+        pb.Agent.load(folder / "trial_agent.nc", pb.Trial(policy, **design))
+    trial = pb.Trial(policy, **design, promote=True)
     agent = pb.Agent.load(folder / "trial_agent.nc", trial)
     assert agent.dropped == {"a": (60, "inferiority")} and agent.ending is None
     agent.update(None, ["usual", "b"] * 15, [0, 1] * 15)
