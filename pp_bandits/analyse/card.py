@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy import special
 
 from pp_bandits.analyse.metrics import over_seeds
 from pp_bandits.analyse.verdict import MAX_DISAGREEMENT, MAX_SHIFT
@@ -48,13 +49,15 @@ def card_of(played: Mapping[str, Mapping[str, Played | Setback]]) -> xr.Dataset:
     exact = card.sel({"method": EXACT}, drop=True)
     # A ratio's error already has the exact runs' share in it.
     noise = np.hypot(card["se"], exact["se"].fillna(0))
+    floor = np.fmax(exact["mean"], card["of_few_draws"])
     is_an_error = card["quantity"] != "seconds"
-    return card.assign(caught=(card["mean"] - exact["mean"] > CLEAR_GAP * noise) & is_an_error)
+    return card.assign(caught=(card["mean"] - floor > CLEAR_GAP * noise) & is_an_error)
 
 
 def _entry(played: Played | Setback, exact: Played | Setback) -> xr.Dataset:
     unknown = _Figure(np.nan, np.nan)
     figures = dict.fromkeys(QUANTITIES, unknown)
+    of_few_draws = dict.fromkeys(QUANTITIES, np.nan)
     regret = unknown
     health = ""
     setback = played if isinstance(played, Setback) else _setback_in(played)
@@ -63,12 +66,14 @@ def _entry(played: Played | Setback, exact: Played | Setback) -> xr.Dataset:
     if isinstance(played, Played) and not setback:
         regret = _Figure.of(_final_regret(played))
         figures |= _errors(played.assessed)
+        of_few_draws |= _errors_of_few_draws(played.assessed)
         figures["seconds"] = _Figure.of(xr.DataArray(list(played.seconds), dims="seed"))
         if isinstance(exact, Played):
             figures["regret ratio"] = _ratio(_final_regret(played), _final_regret(exact))
     variables = {
         "mean": ("quantity", [figure.mean for figure in figures.values()]),
         "se": ("quantity", [figure.se for figure in figures.values()]),
+        "of_few_draws": ("quantity", list(of_few_draws.values())),
         "regret": regret.mean,
         "regret_se": regret.se,
         "status": setback.status if setback else "ok",
@@ -106,6 +111,18 @@ def _errors(assessed: xr.Dataset) -> dict[str, _Figure]:
         "worst shift": _Figure.of(abs(last["mean_shift"]).max("parameter")),
         "width error": _Figure.of(abs(last["sd_ratio"] - 1).max("parameter")),
         "choices changed": _Figure.of(last["disagreement"]),
+    }
+
+
+def _errors_of_few_draws(assessed: xr.Dataset) -> dict[str, float]:
+    """What an exact sampler would show, if it kept as few draws as this one."""
+    error_of_a_mean = float((assessed["effective_draws"].clip(1) ** -0.5).mean())
+    # About the mean of the largest size among so many standard normals.
+    worst = -special.ndtri(0.25 / assessed.sizes["parameter"])
+    return {
+        "worst shift": worst * error_of_a_mean,
+        "width error": worst * error_of_a_mean / np.sqrt(2),
+        "choices changed": error_of_a_mean / 2,
     }
 
 

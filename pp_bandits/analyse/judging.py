@@ -129,7 +129,7 @@ class Judge:
     def _findings(self, case: Case, count: int, reference: Sample | None) -> Findings:
         contexts = self._contexts(case.columns["x"])
         ours = self._read(case.seen.thetas, contexts)
-        findings: Findings = {"p_best": ours.p_best.mean(0)}
+        findings: Findings = {"p_best": ours.p_best.mean(0), "effective_draws": case.seen.worth}
         if case.truth:
             findings["rank"] = self._ranks(case, ours.values, count)
         if reference is None:

@@ -41,7 +41,8 @@ def scorecard(
 ) -> Figure:
     """Plot a scorecard: a grid of methods by problems for each kind of error.
 
-    An error is clear if it is over four standard errors above the exact posterior's own.
+    An error is clear if it is over four standard errors above the exact posterior's own, and above
+    the noise of a sampler's few draws.
 
     Args:
         card: The result of `pb.scorecard`, `(problem, method, quantity)`.

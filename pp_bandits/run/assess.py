@@ -84,6 +84,7 @@ def assess(
         - `disagreement`, and `trusted`: whether the posterior has enough draws, and no error is
           over the limits of `pb.compare` by more than noise explains.
         - `p_best` and `reference_p_best`, by arm, averaged over 100 of the run's contexts.
+        - `effective_draws`: how many the posterior is worth, which is infinite for a formula.
         - `judged`: False where the reference was unhealthy or a trial had stopped. The errors are
           then NaN, and `unhealthy_references` counts the former.
         - `rank`, by parameter: the posterior's mass below the true value, from 0 to 1.

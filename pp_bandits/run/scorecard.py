@@ -69,7 +69,8 @@ def scorecard(
         `mean` and `se`, over (problem, method, quantity). The quantities are the `regret ratio`;
         the `worst shift` of a parameter's mean, in the reference's sds; the `width error`, which is
         the worst relative error of an sd; the share of `choices changed`; and the warm `seconds` of
-        a call of 16 runs. `caught` marks an error over four standard errors above the exact one's.
+        a call of 16 runs. `caught` marks an error over four standard errors above both the exact
+        one's and `of_few_draws`, which an exact sampler would show with as few draws as this one.
 
         Over (problem, method), `regret` and `regret_se`; `health`, which lists any counts of
         trouble; and `status`, which is "ok", "refused", "failed" or "NaN", with its `reason`.

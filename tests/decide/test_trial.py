@@ -66,7 +66,6 @@ def test_a_belief_knows_each_arms_chance_among_those_on_offer(pooled, error):
     assert probs == pytest.approx([truth, 1 - truth, 0], abs=error)
 
 
-@pytest.mark.slow
 def test_a_floor_raises_arms_until_none_is_under_it():
     class Stated(pb.Rule):
         def choose(self, belief, key):
@@ -159,7 +158,6 @@ def test_a_trial_with_covariates_a_delay_and_a_floor():
     assert (runs["prob"].min() > 0.1999) and set(runs["size"].values.ravel() % 50) <= {20, 0}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -18,7 +18,7 @@ import pp_bandits as pb
 from pp_bandits.model.reading import target_for
 from tests.inference.test_laplace import dose_log, float64_fit
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")]
+pytestmark = pytest.mark.filterwarnings("error::pp_bandits.HealthWarning")
 NOISE = np.random.default_rng(0).normal(size=3000)
 
 
@@ -52,6 +52,7 @@ def test_a_model_that_reads_other_rows_is_refused(model):
         pb.fit(model, pb.Laplace(), one_arm_log(NOISE, NOISE[::-1, None]))
 
 
+@pytest.mark.slow
 def test_every_runner_audits_on_the_rows_that_it_meets():
     policy = thompson(with_mean(lambda x, y: jnp.minimum(x[:, 1], 0).mean() + 0 * y))
     x = np.c_[np.ones(50), NOISE[:50]]
@@ -67,6 +68,7 @@ def test_every_runner_audits_on_the_rows_that_it_meets():
     assert agent.log.sizes["step"] == 0
 
 
+@pytest.mark.slow
 def test_a_learned_bound_is_refused_and_the_way_round_works():
     def bounded(least):
         def model(x, arm, reward=None):
@@ -81,6 +83,7 @@ def test_a_learned_bound_is_refused_and_the_way_round_works():
     assert 0 < pb.fit(bounded(4.99), pb.Laplace(), log)["posterior"]["top"].median() < 1
 
 
+@pytest.mark.slow
 def test_rows_weighted_by_their_context_count_by_their_weight():
     def model(x, arm, reward=None):
         mean = numpyro.sample("mean", dist.Normal(0, 100))
@@ -93,6 +96,7 @@ def test_rows_weighted_by_their_context_count_by_their_weight():
     )
 
 
+@pytest.mark.slow
 def test_a_model_need_be_finite_only_on_the_real_rows():
     def model(x, arm, n_arms=1, reward=None):
         w = numpyro.sample("w", dist.Normal().expand([n_arms]))
@@ -105,6 +109,7 @@ def test_a_model_need_be_finite_only_on_the_real_rows():
 
 
 @pytest.mark.parametrize("name", ["flat_priors", "soft_constraint"])
+@pytest.mark.slow
 def test_a_prior_that_cannot_be_drawn_from_is_refused_only_where_a_draw_is_needed(name):
     model, log = ZOO[name]
     level = pb.fit(model, pb.Laplace(), log)["posterior"]["level"].values
@@ -119,6 +124,7 @@ def test_a_prior_that_cannot_be_drawn_from_is_refused_only_where_a_draw_is_neede
         pb.envs.FromPrior(model, n_arms=3, n_features=2)
 
 
+@pytest.mark.slow
 def test_a_learned_centring_is_told_to_be_fixed():
     model = handlers.reparam(
         scalar_model(dist.Normal(1, 2), dist.Normal), {"theta": LocScaleReparam()}
@@ -127,6 +133,7 @@ def test_a_learned_centring_is_told_to_be_fixed():
         pb.fit(model, pb.Laplace(), one_arm_log([1]))
 
 
+@pytest.mark.slow
 def test_a_model_past_the_limit_is_refused_before_any_large_matrix_is_built():
     log = pb.as_log(x=np.ones((1, 500)), arm=[0], reward=[1], n_arms=200)
     with pytest.raises(ValueError, match="100,000 parameters; the limit is 4,000"):
@@ -134,6 +141,7 @@ def test_a_model_past_the_limit_is_refused_before_any_large_matrix_is_built():
 
 
 @pytest.mark.parametrize(("level", "scale"), [(1e6, 1), (1e6, 1e6), (1e4, 1e6)])
+@pytest.mark.slow
 def test_conjugate_is_exact_on_large_rewards(level, scale):
     x, reward = np.c_[np.ones(200), NOISE[200:400]], level + NOISE[:200]
     covariance = np.linalg.inv(x.T @ x + np.eye(2) / scale**2)
@@ -149,6 +157,7 @@ def test_conjugate_is_exact_on_large_rewards(level, scale):
     assert np.allclose(last.gaussian.mean[-1, 0], mean, rtol=0, atol=1e-6 * level + 0.01)
 
 
+@pytest.mark.slow
 def test_rewards_far_outside_the_prior_are_warned_of():
     policy = thompson(pb.models.Linear(2, 1, prior_scale=1, noise=None))
 
@@ -182,6 +191,7 @@ def value_is_nan(x, arm, reward=None):
         (value_is_nan, [0.0, 0.0]),
     ],
 )
+@pytest.mark.slow
 def test_nan_values_are_counted_and_warned_of(model, theta):
     policy = thompson(model, method_drawing(theta))
     with pytest.warns(pb.HealthWarning, match="nan values"):
@@ -196,6 +206,7 @@ def test_a_draw_of_another_size_is_refused():
         pb.fit(pb.models.Logistic(3, 6), method_drawing(np.zeros(36)), dose_log(10))
 
 
+@pytest.mark.slow
 def test_no_site_leaks_into_a_handler():
     def outer():
         target = target_for(scalar_model(dist.Normal(), dist.Normal), 1, 0)
@@ -242,6 +253,7 @@ def last_rows(rows):
     ],
     ids=["a window", "edited in place", "weighted"],
 )
+@pytest.mark.slow
 def test_laplace_fits_the_rows_that_a_wrapper_gives_it(edit, same):
     policy, log = thompson(pb.models.Logistic(3, 6), Editing(edit)), dose_log(300)
     fits = states_along(policy, log, lambda state: state.posterior.gaussian, jax.random.key(0))
@@ -250,6 +262,7 @@ def test_laplace_fits_the_rows_that_a_wrapper_gives_it(edit, same):
     assert np.allclose(fits.root[-1] @ fits.root[-1].mT, covariance, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_failed_fold_loses_no_row():
     log = dose_log(1000)
     # A surprising block, which two Newton steps cannot digest, between two exact refits.
@@ -266,6 +279,7 @@ def test_a_failed_fold_loses_no_row():
 
 
 @pytest.mark.parametrize("name", ["x", "best_arm", "step", "seed", "regret", "a/b"])
+@pytest.mark.slow
 def test_info_that_would_overwrite_a_result_is_refused(name):
     class Telling(pb.Environment):
         n_arms = 2
@@ -281,6 +295,7 @@ def test_info_that_would_overwrite_a_result_is_refused(name):
 
 
 @pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
+@pytest.mark.slow
 def test_a_replay_does_not_repeat_the_luck_of_the_logger():
     class Coin(pb.policies.Uniform):
         def choose(self, state, x, key):

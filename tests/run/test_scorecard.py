@@ -141,6 +141,16 @@ def test_a_single_start_is_caught():
     assert "regret ratio" in caught(card, "one start") - caught(card, "laplace")
 
 
+@pytest.mark.slow
+def test_an_exact_sampler_is_not_caught_for_keeping_few_draws():
+    methods = {"nuts": pb.NUTS(), "wide": pb.Scaled(pb.NUTS(), sd=3)}
+    coins = pb.envs.Bernoulli([0.4, 0.5, 0.5]), pb.models.Logistic(3, 0), 100
+    card = pb.scorecard(methods, problems={"coins": coins}, seeds=32, judged=32)
+    shift = card.sel({"method": "nuts", "quantity": "worst shift"})
+    assert abs(shift["mean"] - shift["of_few_draws"]) < 4 * shift["se"]
+    assert not caught(card, "nuts") and "width error" in caught(card, "wide")
+
+
 REGRETS = {
     "rare": {"smc": (27.9, 1.4), "laplace": (50.9, 1.4)},
     "correlated": {"smc": (53.5, 1.2), "laplace": (56.3, 1.5)},
