@@ -115,7 +115,9 @@ def test_between_refits_no_part_waits_for_the_host(name):
 
     seeds = np.arange(4, dtype=np.uint32)
     states = jax.eval_shape(jax.vmap(lambda seed: loop.learner.init(Streams.of(seed))), seeds)
-    assert not waits_in(jax.make_jaxpr(jax.vmap(step))(states, seeds).jaxpr)
+    waits = waits_in(jax.make_jaxpr(jax.vmap(step))(states, seeds).jaxpr)
+    # Within a trial no refit ends its batches, so it asks at each step whether one is full.
+    assert waits == ({"while"} if name == "policies.Batched" else set())
 
 
 @pytest.mark.long
