@@ -15,10 +15,6 @@ from timing import Row, best_times, limit, timed
 
 import pp_bandits as pb
 from pp_bandits.execute.compiled import executable
-from pp_bandits.run.learner import prepare
-from pp_bandits.run.loop import Loop
-from pp_bandits.run.recording import Recorder
-from pp_bandits.run.tracing import prepare_environment
 
 
 def logistic(n_arms: int = 3, n_features: int = 6) -> dict[str, pb.Policy]:
@@ -100,6 +96,12 @@ def ten_times(what: str, *sizes: tuple[int, int, int, int]) -> Row:
         env = pb.envs.Labelled(x, labels, arm_names=list(map(str, range(n_arms))))
         policies = logistic(n_arms, n_features)
         run = functools.partial(pb.simulate, env, policies, steps=steps, seeds=seeds)
+        # Imported here, since this file is also loaded beside a release's package.
+        from pp_bandits.run.learner import prepare
+        from pp_bandits.run.loop import Loop
+        from pp_bandits.run.recording import Recorder
+        from pp_bandits.run.tracing import prepare_environment
+
         data, problem = prepare_environment(env, steps)
         loop = Loop(data, prepare(policies["ts"], problem).learner, Recorder(steps))
         return run, run().nbytes + executable(loop, np.zeros(1, np.uint32)).bytes_needed()

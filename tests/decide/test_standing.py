@@ -52,7 +52,11 @@ def test_the_reference_designs(means, design, each, some, size):
 
 @pytest.mark.parametrize(
     ("lead", "success", "futility"),
-    [(0, 0.0276, 0.8066), (40, 0.4109, 0.1518), (60, 0.7605, 0.0288)],
+    [
+        pytest.param(0, 0.0276, 0.8066, marks=pytest.mark.slow),
+        (40, 0.4109, 0.1518),
+        pytest.param(60, 0.7605, 0.0288, marks=pytest.mark.slow),
+    ],
 )
 def test_the_design_of_gerber_and_gsponer(lead, success, futility):
     policy = pb.Bayes(pb.models.Linear(2, 0, prior_scale=1e4, noise=88), pb.Conjugate(), EQUAL)

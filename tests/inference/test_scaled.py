@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import assert_mean, assert_posterior, thompson
+from helpers import assert_mean, assert_posterior, slow, thompson
 from scipy import special
 
 import pp_bandits as pb
@@ -35,7 +35,7 @@ def test_a_gaussian_keeps_its_formulas():
     assert np.allclose(policy.posterior(state).covariance.ravel(), 9)
 
 
-@pytest.mark.parametrize("method", [pb.Conjugate(), pb.SMC(n_particles=8192)])
+@pytest.mark.parametrize("method", [pb.Conjugate(), *slow(pb.SMC(n_particles=8192))])
 def test_any_other_posterior_is_stretched_on_the_unconstrained_scale(method):
     model, scaled = pb.models.BetaBernoulli(2), pb.Scaled(method, sd=0.5)
     alpha, beta = np.array([3, 4]), np.array([7, 2])

@@ -22,6 +22,7 @@ def assert_even(arms):
     assert np.bincount(arms, minlength=3).min() >= 2 and len(arms) >= 60
 
 
+@pytest.mark.slow
 def test_an_agent_made_afresh_for_each_patient_still_randomises(tmp_path):
     assert_even([pb.Agent(counts(3), n_arms=3, history=EVEN).choose().arm for _ in range(60)])
     pb.Agent(counts(3), n_arms=3).save(tmp_path / "a.nc")

@@ -83,10 +83,10 @@ def test_one_bad_reward_does_not_rule_an_arm_out():
     ("model", "sds", "floors"),
     [
         (NORMAL, [1, 5], [0.8, 0.2]),
-        (pb.models.Linear(2, 0, prior_scale=10), [1.4, 1.4], [0.5, 0.5]),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                (pb.models.Linear(2, 0, prior_scale=10), [1.4, 1.4], [0.5, 0.5]),
                 (pb.models.Linear(2, 0), [1, 5], [0.8, 0.2]),
                 (NORMAL, [1, 100], [0.8, 0.2]),
                 (NORMAL, [5, 1], [0.8, 0.2]),
@@ -160,7 +160,7 @@ def test_an_exact_posterior_is_trusted_on_a_few_rows():
     assert runs["judged"].mean() > 0.95 and (runs["trusted"] == runs["judged"]).all()
 
 
-@pytest.mark.parametrize("forgetting", [{}, {"discount": 0.97}, *slow({"window": 60})])
+@pytest.mark.parametrize("forgetting", [{}, *slow({"discount": 0.97}, {"window": 60})])
 def test_a_loops_posterior_is_that_of_a_fit_to_its_rows(forgetting):
     policies = {"p": exact(pb.models.Linear(2, 2), **forgetting)}
     env = pb.envs.Gaussian([[50, 1], [50.5, -1]], noise=[0.05, 3])

@@ -99,7 +99,7 @@ def own_linear(x, arm, reward=None):
     ("model", "chance"),
     [
         (pb.models.Linear(2, 1, prior_scale=15.0, noise=None), stats.norm.cdf(200 / 9730**0.5)),
-        (own_linear, 0.988),
+        pytest.param(own_linear, 0.988, marks=pytest.mark.slow),
     ],
 )
 def test_a_noise_that_had_collapsed_recovers(model, chance):

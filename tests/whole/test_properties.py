@@ -18,9 +18,9 @@ import pp_bandits as pb
 
 # Untidy arms may rightly be warned of.
 pytestmark = pytest.mark.filterwarnings("ignore::pp_bandits.HealthWarning")
-QUICK, WIDE = 4, 28
+QUICK, WIDE = (0, 3), 28
 STUDIES = [
-    pytest.param(study, id=str(study), marks=pytest.mark.long if study.seed >= QUICK else ())
+    pytest.param(study, id=str(study), marks=() if study.seed in QUICK else pytest.mark.long)
     for study in map(draw_study, range(WIDE))
 ]
 REPEATS = 4000
