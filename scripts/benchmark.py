@@ -24,7 +24,6 @@ from unittest import mock
 
 import benchmark_designs
 import benchmark_exact
-import benchmark_gpu
 import benchmark_methods
 import benchmark_rules
 import numpy as np
@@ -295,7 +294,6 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
     ],
     "fits": benchmark_methods.FITS,
     "loops": benchmark_methods.LOOPS,
-    "gpu": benchmark_gpu.ROWS,
 }
 IN_THE_RELEASE = (
     *("targets", "particles", "limits", "scaling", "reading"),
@@ -344,8 +342,11 @@ def machine() -> str:
 
 
 def main() -> None:
+    import benchmark_gpu  # Not at the top, which is also run beside a release's package.
+
+    sections = SECTIONS | {"gpu": benchmark_gpu.ROWS}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     parser.add_argument("--release", metavar="COMMIT")
     args = parser.parse_args()
@@ -359,7 +360,7 @@ def main() -> None:
             check_out(args.release, release)
         for section in args.only:
             print(f"\n## {section}\n")
-            jobs = SECTIONS[section]
+            jobs = sections[section]
             others = [release] if args.release and section in IN_THE_RELEASE else []
             found: Any = (measured(job, *others) for job in jobs)
             if section in IN_ONE_PROCESS:

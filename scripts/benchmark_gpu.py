@@ -15,6 +15,10 @@ from timing import Row
 import pp_bandits as pb
 from pp_bandits.core.trees import Packed
 from pp_bandits.execute.compiled import call
+from pp_bandits.run.learner import prepare
+from pp_bandits.run.loop import Loop
+from pp_bandits.run.recording import Recorder
+from pp_bandits.run.tracing import prepare_environment
 
 REFIT_EVERY = 10
 LOGISTIC = pb.models.Logistic(3, 6)
@@ -52,12 +56,6 @@ class _Arms(pb.envs.Dose):
 
 def study(name: str, steps: int, seeds: int) -> tuple[Packed, np.ndarray]:
     """The arguments of a batch of Thompson's runs on the dose."""
-    # Imported here, since this file is also loaded beside a release's package.
-    from pp_bandits.run.learner import prepare
-    from pp_bandits.run.loop import Loop
-    from pp_bandits.run.recording import Recorder
-    from pp_bandits.run.tracing import prepare_environment
-
     model, method = STUDIES[name]
     env = pb.envs.Dose() if getattr(model, "n_features", 0) else _Arms()
     traced_env, problem = prepare_environment(env, steps)
