@@ -9,8 +9,9 @@ import hashlib
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
@@ -32,6 +33,7 @@ T = TypeVar("T")
 # JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
 trace_epoch = jax.make_user_context(None)
 _EPOCHS = itertools.count(1)
+_OF_THIS_BLOCK = ContextVar[dict[Hashable, object]]("traces")
 one_tracer = threading.RLock()
 """NumPyro keeps its handlers and its validation switch in globals, which all threads share."""
 
@@ -42,8 +44,24 @@ def afresh() -> Iterator[None]:
 
     Nothing can be edited meanwhile, so a block within another shares its traces.
     """
-    with trace_epoch(trace_epoch.value or next(_EPOCHS)):
+    if trace_epoch.value:
         yield
+        return
+    token = _OF_THIS_BLOCK.set({})
+    try:
+        with trace_epoch(next(_EPOCHS)):
+            yield
+    finally:
+        _OF_THIS_BLOCK.reset(token)
+
+
+def once_afresh(key: Hashable, trace: Callable[[], T]) -> T:
+    """Within one block of `afresh`, whatever is traced under one key is traced once."""
+    with afresh():
+        known = _OF_THIS_BLOCK.get()
+        if key not in known:
+            known[key] = trace()
+        return cast(T, known[key])
 
 
 KeyPath = tuple[str | int, ...]
@@ -172,11 +190,14 @@ def traced(function: Callable[..., object], *arguments: object) -> Program:
     )
 
 
-def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Trace a heavy function once for every part that calls it. Its constants stay constants."""
+def kernel(*static: str, inline: bool = False) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Trace a heavy function once for every part that calls it. Its constants stay constants.
+
+    With `inline`, its equations are copied into the caller, as if it had been traced there.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        jitted = jax.jit(function, static_argnames=static)
+        jitted = jax.jit(function, static_argnames=static, inline=inline)
 
         @functools.wraps(function)
         def call(*arguments: P.args, **options: P.kwargs) -> T:

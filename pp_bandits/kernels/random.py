@@ -35,11 +35,13 @@ def each(function: Callable[[Items], Results], items: Items) -> Results:
     return lax.map(function, items) if on_cpu() else jax.vmap(function)(items)
 
 
+@kernel(inline=True)
 def seed_key(seed: ArrayLike) -> Array:
     words = jnp.stack([jnp.uint32(0), jnp.asarray(seed, jnp.uint32)])
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
+@kernel(inline=True)
 def fork(key: Array, index: ArrayLike) -> Array:
     """Stream number `index` under `key`.
 
@@ -56,7 +58,7 @@ def fork(key: Array, index: ArrayLike) -> Array:
     return jax.random.wrap_key_data(pair, impl="threefry2x32")
 
 
-@jax.jit
+@kernel()
 def threefry(key: Array, counter: ArrayLike) -> tuple[Array, Array]:
     """Two random words: Threefry-2x32 with 20 rounds (Salmon et al. 2011) of `(0, counter)`."""
     words = jax.random.key_data(key)

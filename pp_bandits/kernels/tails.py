@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, nn
 
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels.best import Marginals
 from pp_bandits.kernels.linalg import matmul
 
@@ -35,15 +36,37 @@ def _ends(arms: Marginals) -> tuple[Array, Array]:
     return -jnp.arcsinh(arms.below / arms.scale), jnp.arcsinh(arms.above / arms.scale)
 
 
+def _numbers_of(arms: Marginals) -> Marginals:
+    """Without its functions, so that a kernel can take it."""
+    return arms._replace(log_density=None, meeting=None)  # type: ignore[arg-type]
+
+
+class _Grid(NamedTuple):
+    points: Array
+    step: Array
+    sinh: Array
+    cosh: Array
+
+
 def table_of(arms: Marginals, n: int = POINTS) -> Table:
+    grid = _grid_over(_numbers_of(arms), n)
+    return _integrated(grid, arms.scale[:, None], *arms.log_density(grid.points))
+
+
+@kernel("n")
+def _grid_over(arms: Marginals, n: int) -> _Grid:
     low, high = (end[:, None] for end in _ends(arms))
     step = (high - low) / (n - 1)
     rise = jnp.exp(low + step * jnp.arange(n, dtype=float)[None])
     sinh = (rise - 1 / rise) / 2
     cosh = (rise + 1 / rise) / 2
-    scale = arms.scale[:, None]
-    points = arms.mode[:, None] + scale * sinh
-    log_density, slope = arms.log_density(points)
+    return _Grid(arms.mode[:, None] + arms.scale[:, None] * sinh, step, sinh, cosh)
+
+
+@kernel()
+def _integrated(grid: _Grid, scale: Array, log_density: Array, slope: Array) -> Table:
+    points, step, sinh, cosh = grid
+    n = points.shape[1]
     density = jnp.exp(log_density.clip(-70)) * cosh
     slope = step * (scale * cosh * slope + sinh / cosh)
     # Exact for an exponential, with a correction for the bend of its log.
@@ -121,7 +144,11 @@ def means(arms: Marginals, is_chance: bool) -> Array:
 
 def ahead(arms: Marginals, margin: Array, is_chance: bool) -> Array:
     """`[arm, other]`: the chance that the first's mean reward is higher by more than the margin."""
-    table = table_of(arms)
+    return _ahead(_numbers_of(arms), table_of(arms), margin, is_chance)
+
+
+@kernel("is_chance")
+def _ahead(arms: Marginals, table: Table, margin: Array, is_chance: bool) -> Array:
     rewards = arms.at(table.points, is_chance)
     centre = (table.weights * rewards).sum(1, keepdims=True)
     width = (table.weights * abs(rewards - centre)).sum(1)

@@ -3,7 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, nn
 
+from pp_bandits.internals.programs import kernel
 
+
+@kernel(inline=True)
 def ordered_log_chances(predictor: Array, cutpoints: Array) -> Array:
     """Of each category of an ordered logit, along a last axis."""
     room = cutpoints - predictor[..., None]
@@ -14,6 +17,7 @@ def ordered_log_chances(predictor: Array, cutpoints: Array) -> Array:
     return jnp.concatenate([below[..., :1], between, above[..., -1:]], -1)
 
 
+@kernel(inline=True)
 def logistic_loss(logit: Array, reward: Array) -> tuple[Array, Array, Array]:
     """Minus a Bernoulli's log likelihood, and its two derivatives."""
     sign = 1 - 2 * reward

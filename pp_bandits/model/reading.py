@@ -5,8 +5,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from pp_bandits.core.contracts import Model
+from pp_bandits.core.runtime import precision
 from pp_bandits.core.trees import identity
-from pp_bandits.internals.programs import afresh, one_tracer
+from pp_bandits.internals.programs import once_afresh, one_tracer
 from pp_bandits.model.audit import audit
 from pp_bandits.model.density import Density, density_of, forward_of
 from pp_bandits.model.hierarchy import learned_scales
@@ -21,12 +22,18 @@ def target_for(model: Model, n_arms: int, n_features: int, *, to_fit: bool = Fal
 
     A model that is read `to_fit` may ask for its prior to be taken from the rewards.
     """
+    # The model is kept with its target, so that no other can come to have its id meanwhile.
+    key = id(model), n_arms, n_features, to_fit, precision()
+    return once_afresh(key, lambda: (_read(model, n_arms, n_features, to_fit), model))[0]
+
+
+def _read(model: Model, n_arms: int, n_features: int, to_fit: bool) -> Target:
     call = positional(model)
     require_sizes(model, n_arms, n_features)
     # A subclass may compute anything, so it does not inherit this.
     needs_audit = vars(type(model)).get("needs_audit", True)
     model = as_fitted(call) if to_fit else call
-    with one_tracer, afresh():
+    with one_tracer:
         density = density_of(model, n_arms, n_features)
         slot = _slot_for(identity(density), needs_audit)
         if not slot:
