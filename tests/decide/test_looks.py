@@ -169,12 +169,13 @@ def test_a_beaten_control_is_counted_though_the_trial_ends_in_futility():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [10, 40])
-def test_a_small_trial_of_normal_arms_keeps_to_its_nominal_error(size):
+@pytest.mark.parametrize(("size", "least"), [(10, 0.011), (40, 0.025)])
+def test_a_small_trial_of_normal_arms_keeps_to_its_nominal_error(size, least):
+    """With ten patients, Student's t under a like prior errs in 2.0%; the least is 4 se below."""
     policy = pb.Bayes(pb.models.Normal(2), pb.Conjugate(), EQUAL)
     design = {"looks": [size], "superiority": 0.975}
     won = trials(pb.envs.Gaussian([0, 0]), policy, design, 4000, steps=size)["winner"] >= 0
-    assert 0.025 < won.mean() < 0.05 + 4 * (0.05 * 0.95 / 4000) ** 0.5
+    assert least < won.mean() < 0.05 + 4 * (0.05 * 0.95 / 4000) ** 0.5
 
 
 def test_names_come_from_a_series_and_noises_go_by_name():

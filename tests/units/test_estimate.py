@@ -99,7 +99,9 @@ def test_equal_arms_seldom_give_a_winner(model, sds, floors):
     trial = pb.Trial(policy, looks=[40], superiority=0.975, inferiority=0.025)
     runs = pb.simulate(pb.envs.Gaussian([0, 0], noise=sds), {"t": trial}, steps=40, seeds=8000)
     print(sds, f"{(runs['winner'] >= 0).mean():.1%}")
-    assert 0.02 < (runs["winner"] >= 0).mean() < 0.065
+    # The smaller arm may be as noisy as the other. If it is not, a like prior errs in 0.8%.
+    least = 0.004 if sds[1] < sds[0] else 0.02
+    assert least < (runs["winner"] >= 0).mean() < 0.065
 
 
 @pytest.mark.parametrize("margins", ["futility", "equivalence"])
