@@ -22,7 +22,7 @@ RUNS = {
     "correlated": 96,
     "ordinal": 160,
     "outliers": 1024,
-    "hierarchy": 160,
+    "hierarchy": 256,
     "sparse": 400,
     "wide": 96,
 }

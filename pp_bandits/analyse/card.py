@@ -19,6 +19,8 @@ LIMITS = {
 }
 """Past these, an error is large enough to matter."""
 QUANTITIES = [*LIMITS, "seconds"]
+DRAWS_JUDGED = 4000
+"""Those that `assess` takes from any posterior."""
 CLEAR_GAP = 4
 """In standard errors."""
 
@@ -116,12 +118,13 @@ def _errors(assessed: xr.Dataset) -> dict[str, _Figure]:
 
 def _errors_of_few_draws(assessed: xr.Dataset) -> dict[str, float]:
     """What an exact sampler would show, if it kept as few draws as this one."""
-    error_of_a_mean = float((assessed["effective_draws"].clip(1) ** -0.5).mean())
+    error_of_a_mean = float((assessed["effective_draws"].clip(1, DRAWS_JUDGED) ** -0.5).mean())
     # About the mean of the largest size among so many standard normals.
     worst = -special.ndtri(0.25 / assessed.sizes["parameter"])
     return {
         "worst shift": worst * error_of_a_mean,
-        "width error": worst * error_of_a_mean / np.sqrt(2),
+        # An sd's error is less by sqrt(2), but a chain's squares are worth half as many draws.
+        "width error": worst * error_of_a_mean,
         "choices changed": error_of_a_mean / 2,
     }
 

@@ -9,7 +9,7 @@ from matplotlib.patches import Patch, Rectangle
 from pp_bandits.analyse.card import LIMITS
 from pp_bandits.analyse.metrics import with_dims
 from pp_bandits.core.numerals import counted
-from pp_bandits.plots.palette import Look, words
+from pp_bandits.plots.palette import Look
 from pp_bandits.plots.sheet import Panels, Sheet, literal
 from pp_bandits.plots.style import styled
 
@@ -24,8 +24,8 @@ FILLS: dict[str, Look] = {
     ABSENT: {"facecolor": "white", "edgecolor": "#CCCCCC", "hatch": "////", "linewidth": 0},
 }
 HEADINGS = {
-    "regret ratio": "Regret over the exact posterior's",
-    "worst shift": "Worst shift of a mean, in sds",
+    "regret ratio": "Regret over exact",
+    "worst shift": "Worst shift, in sds",
     "width error": "Worst error of an sd",
     "choices changed": "Choices changed",
 }
@@ -77,7 +77,7 @@ def _draw_grid(axes: Axes, card: xr.Dataset, quantity: str) -> None:
             text = _in_digits(quantity, value)
             axes.text(column, row, text, color=ink, ha="center", va="center", fontsize="x-small")
     problems = [literal(name, 16) for name in card["problem"].values]
-    methods = [literal(words(name), 24) for name in card["method"].values]
+    methods = [literal(name, 24) for name in card["method"].values]
     axes.set_xticks(range(len(problems)), problems, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(methods)), methods)
     axes.set(xlim=(-0.5, len(problems) - 0.5), ylim=(len(methods) - 0.5, -0.5))
