@@ -25,6 +25,10 @@ def save(result: xr.Dataset | xr.DataTree, path: PathLike) -> None:
         raise ValueError(f"save takes an xarray result, not {type(result).__name__}")
     stamped = result.copy()
     stamped.attrs = {**result.attrs, _VERSION_KEY: FORMAT_VERSION}
+    # A loaded variable remembers its stored type, which would cut longer names or finer numbers.
+    for node in stamped.subtree if isinstance(stamped, xr.DataTree) else [stamped]:
+        for variable in node.variables.values():
+            variable.encoding.pop("dtype", None)
     # HDF5 crashes the process when a write to disk fails, so it writes only to memory.
     content = stamped.to_netcdf(engine="h5netcdf")
     with atomic(path) as scratch:

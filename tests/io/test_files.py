@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
+import xarray as xr
 from matplotlib.figure import Figure
 
 import pp_bandits as pb
@@ -168,3 +169,16 @@ def test_a_name_may_be_as_long_as_the_file_system_allows(suffix, letter, tmp_pat
 def test_a_name_that_is_too_long_to_read_is_called_so():
     with pytest.raises(ValueError, match="name is too long|no such file"):
         pb.tables.read_log("n" * 300 + ".csv", arm="a", reward="r")
+
+
+@pytest.mark.parametrize("kind", [xr.Dataset, xr.DataTree])
+def test_results_that_were_loaded_and_joined_are_saved_whole(kind, tmp_path):
+    def stored(name, value):
+        pb.save(xr.Dataset({"regret": ("policy", [value])}, {"policy": [name]}), tmp_path / name)
+        return pb.load(tmp_path / name)
+
+    joined = xr.concat([stored("ep", 1), stored("laplace", 2.5)], "policy")
+    pb.save(joined if kind is xr.Dataset else kind.from_dict({"part": joined}), tmp_path / "both")
+    again = pb.load(tmp_path / "both")
+    regret = (again if kind is xr.Dataset else again["part"])["regret"]
+    assert regret.to_series().to_dict() == {"ep": 1, "laplace": 2.5}

@@ -314,13 +314,13 @@ def assert_starts_as_shown(shown, printed):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("coordinators", "examples")
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_program_from_the_releases_docs_still_runs(name, tmp_path, monkeypatch, capsys):
     shown = subprocess.run(["git", "show", f"{RELEASE}:{name}"], cwd=ROOT, capture_output=True)
     if shown.returncode:
         pytest.skip("needs the project's git history")
     (page := tmp_path / Path(name).name).write_bytes(shown.stdout)
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **_: None)
     monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.chdir(tmp_path)
     for before, after in UPGRADE_STEPS.get(name, {}).items():
