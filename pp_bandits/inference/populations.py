@@ -12,6 +12,7 @@ from pp_bandits.core.runtime import on_cpu
 from pp_bandits.inference.posterior import DRAWS_FOR_CHANCES, Posterior
 from pp_bandits.inference.posteriors import chance_of_a_repeat
 from pp_bandits.inference.tempering import draw_start, log_start
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.lockstep import when
@@ -121,6 +122,7 @@ def update_blocks(
     return lax.fori_loop(jnp.int32(0), jnp.int32(n_blocks), visit, populations)
 
 
+@kernel(inline=True)
 def inverse_cdf(cumulative_weights: Array, levels: Array) -> Array:
     """The particle at each of these shares of the total weight."""
     # On a GPU, each turn of a loop would launch kernels of its own.

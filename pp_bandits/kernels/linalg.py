@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+from pp_bandits.internals.programs import kernel
+
 Result = TypeVar("Result")
 SMALL = 24
 """Up to this size, calling LAPACK for each matrix costs more than the arithmetic."""
@@ -42,6 +44,7 @@ def _identity(like: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(like.shape[-1]), like.shape)
 
 
+@kernel(inline=True)
 def invert_upper(matrices: Array) -> Array:
     size = matrices.shape[-1]
     if size > SMALL:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, nn
 
+from pp_bandits.internals.programs import kernel
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 
@@ -17,6 +18,7 @@ def can_conflict(target: Target) -> bool:
     return is_known and not target.density.outline.undrawable
 
 
+@kernel()
 def conflicts(target: Target, thetas: Array) -> Array:
     """Whether most posterior draws put some parameter far out in its prior's tail.
 
