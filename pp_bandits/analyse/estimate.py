@@ -210,7 +210,7 @@ def _averaged(rows: _Rows, counts: NDArray[np.int64]) -> _Intervals:
     log = Averaged(rows.arm, rows.prob, rows.reward, n_arms=len(counts))
     arms = range(len(counts))
     shared = np.minimum.outer(counts, counts)
-    means = {count: _weighted_means(rows, count, len(arms)) for count in np.unique(counts)}
+    means = {count: _weighted_means(rows, int(count), len(arms)) for count in np.unique(counts)}
     value = np.array([[means[count][arm] for count in shared[arm]] for arm in arms])
     lower = np.array([least_mean(log.wins(arm), counts[arm]) for arm in arms])
     upper = 1 - np.array([least_mean(log.losses(arm), counts[arm]) for arm in arms])
@@ -235,6 +235,8 @@ def _averaged(rows: _Rows, counts: NDArray[np.int64]) -> _Intervals:
 
 
 def _weighted_means(rows: _Rows, count: int, n_arms: int) -> Floats:
-    arm, prob, reward = (column[:count] for column in rows)
+    arm = rows.arm[:count]
+    prob = rows.prob[:count]
+    reward = rows.reward[:count]
     with np.errstate(invalid="ignore"):
         return np.bincount(arm, reward / prob, n_arms) / np.bincount(arm, 1 / prob, n_arms)

@@ -35,7 +35,7 @@ def _weighted(value: float, se: float, weights: Floats) -> Estimate:
 
 def _mean_of(terms: Floats, weights: Floats) -> Estimate:
     se = terms.std(ddof=1) / np.sqrt(len(terms)) if len(terms) > 1 else np.nan
-    return _weighted(terms.mean(), se, weights)
+    return _weighted(float(terms.mean()), se, weights)
 
 
 def ips(weights: Floats, reward: Floats, least: float = 0) -> Estimate:

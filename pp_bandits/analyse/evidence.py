@@ -79,7 +79,7 @@ class Evidence:
 
     def of_learner(self, estimates: dict[str, Estimate], accepted: float) -> Judged:
         """For a policy that learned from `accepted` rows in each replay."""
-        fault = self._too_little(accepted, accepted / (len(self.prob) * self.prob.min()))
+        fault = self._too_little(accepted, accepted / (len(self.prob) * float(self.prob.min())))
         # A learner turns from an arm that is seldom on offer, so its own matches hide the gap.
         offers = ((self.arm == arm) / self.prob for arm in range(self.n_arms))
         if not fault and any(_is_not_one(weights, 4) for weights in offers):

@@ -248,7 +248,8 @@ def _diagnostics(
     found: dict[str, Any] = {name: ("checkpoint", count) for name, count in counts.items()}
     found["seconds"] = "checkpoint", sampled.seconds
     found["pulls"] = ("checkpoint", "arm"), pulls
-    if (log_weights := sampled.sample.stats.get("log_weight")) is not None:
+    if "log_weight" in sampled.sample.stats:
+        log_weights = np.asarray(sampled.sample.stats["log_weight"])
         sites = [summary.sites[site.name] for site in target.sites]
         latent = np.dstack([each.reshape(*each.shape[:2], -1) for each in sites])
         found["pareto_k"] = "checkpoint", [pareto_k(each) for each in log_weights]

@@ -6,8 +6,8 @@ sizes below.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -144,7 +144,9 @@ def _plain_product(left: ir.Value, right: ir.Value) -> ir.Value:
         rhs_contracting_dimensions=[len(stack)],
     )
     kind = _like(left, [*stack, m, n])
-    return _barrier(stablehlo.dot_general(kind, _barrier(left), _barrier(right), axes))
+    # JAX 0.12 supplies an argument that the stubs ask of the caller.
+    multiply = cast(Callable[..., ir.Value], stablehlo.dot_general)
+    return _barrier(multiply(kind, _barrier(left), _barrier(right), axes))
 
 
 def _sum(value: ir.Value, axis: int) -> ir.Value:
