@@ -15,7 +15,9 @@ PUBLISHED = (
     "docs/*.md",
     "figures/*.png",
     "scripts/examples/*.py",
+    "pp_bandits/decide/batched.py",
     "pp_bandits/model/builtin.py",
+    "pp_bandits/problems.py",
 )
 
 
