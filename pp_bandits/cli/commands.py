@@ -18,7 +18,6 @@ import pp_bandits as pb
 from pp_bandits.cli import (
     arguments,
     bernoulli,
-    cache,
     card,
     design,
     dose,
@@ -45,8 +44,7 @@ def run(argv: list[str] | None) -> int:
         return True
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        if not cache.recovers_from(str(message)):
-            logger.warning(f"warning: {message}")
+        logger.warning(f"warning: {message}")
 
     handler.addFilter(reworded)
     logger.addHandler(handler)
@@ -54,7 +52,7 @@ def run(argv: list[str] | None) -> int:
         args = arguments.parse(argv)
         flags += arguments.flags_of(args.command)
         logger.setLevel(logging.WARNING if args.quiet else logging.INFO)
-        with warnings.catch_warnings(), cache.compiled_code():
+        with warnings.catch_warnings():
             # Libraries address these to each other, and a user can do nothing about them.
             warnings.simplefilter("ignore", FutureWarning)
             warnings.showwarning = show

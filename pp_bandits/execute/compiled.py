@@ -13,7 +13,7 @@ from jax.stages import Compiled, Traced
 from pp_bandits.core.runtime import Device, active_device, full_precision
 from pp_bandits.core.trees import Packed
 from pp_bandits.execute.resources import cores
-from pp_bandits.internals.compiling import batches_lapack, compile_for_a_cpu, key_of, may_fuse
+from pp_bandits.internals.compiling import batches_lapack, key_of, machine_code, may_fuse
 
 Result = TypeVar("Result")
 _ALL_CORES_BUT_ONE = threading.Semaphore(max(1, cores() - 1))
@@ -31,9 +31,8 @@ class Machine:
 
     def __init__(self, trace: Traced, device: Device, fuse: bool) -> None:
         lowered = trace.lower()
-        self._code: Compiled | Callable[[], Compiled] = lowered.compile
-        if device.platform == "cpu":
-            self._code = functools.partial(compile_for_a_cpu, lowered, fuse=fuse)
+        compile_it = functools.partial(machine_code, lowered, device, fuse=fuse)
+        self._code: Compiled | Callable[[], Compiled] = compile_it
         self._lock = threading.Lock()
         # jaxlib shares a batched LAPACK call out to XLA's threads and blocks one of them until it
         # ends, so as many such programs as cores can wait for ever. Only users' code makes them.

@@ -1,21 +1,19 @@
 """From a trace to machine code: fused on a CPU where that is safe, and otherwise plain."""
 
-import copy
-import io
 import logging
 import os
 import re
 from collections.abc import Hashable
-from typing import cast
 
 import jax
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 from jax.stages import Compiled, Lowered, Traced
 
+from pp_bandits.core.runtime import Device
 from pp_bandits.core.trees import numbers_digest
+from pp_bandits.internals.cache import compile_or_load
 from pp_bandits.internals.fingerprint import fingerprint
 from pp_bandits.internals.fusing import all_loops_fit, fuse_loops
+from pp_bandits.internals.lowering import copy_of, module_of, with_module
 from pp_bandits.internals.options import OLDER_GENERATOR, cpu_options
 
 TESTED_WITH = ((0, 10), (0, 11), (0, 12))
@@ -28,48 +26,33 @@ def may_fuse() -> bool:
     return is_wanted and jax.__version_info__[:2] in TESTED_WITH
 
 
-def compile_for_a_cpu(lowered: Lowered, *, fuse: bool) -> Compiled:
+def machine_code(lowered: Lowered, device: Device, *, fuse: bool) -> Compiled:
+    if device.platform != "cpu":
+        return compile_or_load(lowered, {})
     if not fuse:
-        return lowered.compile(cpu_options())
+        return compile_or_load(lowered, cpu_options())
     try:
         return _compile_fused(lowered)
     except Exception as error:  # Whatever has changed in JAX, the plain program still stands.
-        plain = lowered.compile(cpu_options())
+        plain = compile_or_load(lowered, cpu_options())
         _LOG.warning("a program could not be fused, so it may run several times slower: %r", error)
         return plain
 
 
 def _compile_fused(lowered: Lowered) -> Compiled:
-    module = _copy_of(_module_of(lowered))
+    module = copy_of(module_of(lowered))  # The plain program may yet be needed.
     # The older generator's own kernels are not vectorised where they work in place.
     older_generator = bool(OLDER_GENERATOR) and all_loops_fit(module)
     links_kernels = jax.__version_info__ >= (0, 12)
     # The older generator turns a scatter into a loop, and JAX 0.12 links its kernel in.
     fuse_loops(module, scatters=older_generator or links_kernels, may_decline=links_kernels)
-    return _with_module(lowered, module).compile(cpu_options(older_generator=older_generator))
-
-
-def _module_of(lowered: Lowered) -> ir.Module:
-    return cast(ir.Module, lowered.compiler_ir())
-
-
-def _copy_of(module: ir.Module) -> ir.Module:
-    """JAX keeps the module for other callers, and the plain program may yet be needed."""
-    stored = io.BytesIO()
-    module.operation.write_bytecode(stored)
-    return ir.Module.parse(stored.getvalue(), context=mlir.make_ir_context())
-
-
-def _with_module(lowered: Lowered, module: ir.Module) -> Lowered:
-    twin = copy.copy(lowered)
-    twin._lowering = copy.copy(lowered._lowering)
-    vars(twin._lowering).update(_hlo=module, _executable=None)
-    return twin
+    options = cpu_options(older_generator=older_generator)
+    return compile_or_load(with_module(lowered, module), options)
 
 
 def batches_lapack(lowered: Lowered) -> bool:
     """Whether the program hands LAPACK a stack of matrices in one call."""
-    text = str(_module_of(lowered).operation.get_asm(large_elements_limit=0))
+    text = str(module_of(lowered).operation.get_asm(large_elements_limit=0))
     return bool(re.search(r'@lapack_.*num_batch_dims = "[1-9]', text))
 
 

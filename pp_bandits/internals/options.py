@@ -36,15 +36,17 @@ def quick_options() -> Options:
 
 
 def known_options(options: Options) -> Options:
-    """Those that this version of XLA accepts."""
-    return {option: value for option, value in options.items() if _is_known(option, value)}
+    """Those that this XLA accepts. To ask is to compile, so all are first tried at once."""
+    if _are_known(*options.items()):
+        return options
+    return {option: value for option, value in options.items() if _are_known((option, value))}
 
 
 @functools.cache
-def _is_known(option: str, value: Any) -> bool:
+def _are_known(*options: tuple[str, Any]) -> bool:
     with jax.core.eval_context(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         try:
-            jax.jit(lambda: None).lower().compile({option: value})
+            jax.jit(lambda: None).lower().compile(dict(options))
         except (RuntimeError, ValueError):
             return False
     return True

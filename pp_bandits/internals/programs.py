@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,11 +21,13 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
 from pp_bandits.core.arrays import Floats
-from pp_bandits.core.runtime import full_precision, on_the_host
+from pp_bandits.core.runtime import active_device, full_precision, on_the_host
 from pp_bandits.core.trees import pytree, snapshot
+from pp_bandits.internals.cache import compile_or_load
 from pp_bandits.internals.fingerprint import fingerprint
 from pp_bandits.internals.options import quick_options
 
@@ -211,14 +214,17 @@ def kernel(*static: str, inline: bool = False) -> Callable[[Callable[P, T]], Cal
 
 def run_now(function: Callable[..., object]) -> Callable[..., Pytree]:
     """For small checks: compiled quickly, once for each structure, and run even within a trace."""
-
-    @functools.cache
-    def jitted() -> Callable[..., object]:
-        return jax.jit(function, compiler_options=quick_options())
+    jitted = jax.jit(function)
+    # JAX makes a new jaxpr when anything that shapes the trace changes.
+    machine_code = weakref.WeakKeyDictionary[object, Compiled]()
 
     @functools.wraps(function)
     def run(*arguments: object) -> Pytree:
         with jax.core.eval_context(), trace_epoch(None), full_precision(), on_the_host():
-            return jax.device_get(jitted()(*arguments))
+            arguments = jax.device_put(arguments, active_device())
+            trace = jitted.trace(*arguments)
+            if trace.jaxpr not in machine_code:
+                machine_code[trace.jaxpr] = compile_or_load(trace.lower(), quick_options())
+            return jax.device_get(machine_code[trace.jaxpr](*arguments))
 
     return run

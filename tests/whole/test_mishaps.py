@@ -1,7 +1,6 @@
-"""A full disk, Ctrl-C, the compile cache, other releases' files, and how messages are worded."""
+"""A full disk, Ctrl-C, other releases' files, and how messages are worded."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 import xarray as xr
 
 import pp_bandits as pb
-from pp_bandits.cli import arguments, cache, main
+from pp_bandits.cli import arguments, main
 from pp_bandits.cli.wording import with_flags
 from pp_bandits.io.files import check_format
 
@@ -89,24 +88,6 @@ def test_ctrl_c_ends_the_command_and_leaves_nothing(moment, tmp_path):
     assert done.returncode == 128 + signal.SIGINT
     assert done.stderr.startswith("pp-bandits: interrupted") and done.stderr.count("\n") == 1
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("chosen", [False, True])
-def test_the_cache_is_private_and_bounded_unless_the_user_chose_it(chosen, tmp_path, monkeypatch):
-    settings = {}
-    monkeypatch.setattr(cache.jax.config, "update", settings.__setitem__)
-    monkeypatch.setattr(cache.platformdirs, "user_cache_path", lambda _: tmp_path)
-    monkeypatch.setattr(cache, "MOST_BYTES", 250)
-    if not chosen:
-        monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    tmp_path.chmod(0o755)
-    with cache.compiled_code():
-        for name, used in {"a": 3, "b": 1, "c": 2}.items():
-            (tmp_path / name).write_bytes(bytes(100))
-            os.utime(tmp_path / name, (used, 0))
-    assert settings.get("jax_compilation_cache_dir") == (None if chosen else str(tmp_path))
-    assert tmp_path.stat().st_mode & 0o777 == (0o755 if chosen else 0o700)
-    assert sorted(file.name for file in tmp_path.iterdir()) == list("abc" if chosen else "ac")
 
 
 def test_every_earlier_format_opens_and_no_later_one():
