@@ -197,8 +197,7 @@ class Bayes(Policy):
             mean, sd = posterior.moments(target, target.density.probe.x[0], key)
             is_spoilt = jnp.isnan(thetas).any() | jnp.isnan(mean + sd).any()
             counts["nan_values"] = is_spoilt.astype(jnp.int32)
-        worth = posterior.effective_draws
-        if not isinstance(worth, float) and target.draws_needed > 1:
+        if target.draws_needed > 1 and not isinstance(worth := posterior.effective_draws, float):
             are_few = worth < ENOUGH_OF_THE_DRAWS * target.draws_needed
             # One point is no failed sample, but a method that is meant to give one.
             is_meant = (worth < 1.5) & (posterior.most_draws == 1 or not self.rule.needs_spread)

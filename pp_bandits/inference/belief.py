@@ -85,7 +85,7 @@ class Belief:
         if self._has_own_best:
             arms = jax.vmap(self.draw_best)(jax.random.split(self._key, P_BEST_DRAWS))
             return nn.one_hot(arms, self.n_arms).mean(0)
-        return _as_chances(shares.wins(*self._many_values, self.available).sum(0))
+        return _as_chances(shares.p_best(*self._many_values, self.available))
 
     @property
     def log_p_best(self) -> Array:
@@ -94,7 +94,7 @@ class Belief:
         if arms := self._marginals:
             return best.log_chances(arms, self.available)
         values, weights = self._weighted_values(DRAWS_FOR_CHANCES)
-        wins = shares.wins(values, weights, self.available).sum(0)
+        wins = shares.p_best(values, weights, self.available)
         wins = self.p_best if self._has_own_best else wins
         # Arms that no draw favours are ranked by a normal tail of their lag behind the leader.
         lag, sd = weighted_moments(values[:, wins.argmax(), None] - values, weights)

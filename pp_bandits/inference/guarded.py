@@ -21,6 +21,7 @@ from pp_bandits.inference.populations import SMCState
 from pp_bandits.inference.posterior import Posterior
 from pp_bandits.inference.schedule import GaussianState, has_grown
 from pp_bandits.inference.smc import SMC
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels.linalg import invert_upper, matmul
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.random import fork
@@ -116,6 +117,7 @@ class Guarded(Inference):
         )
 
 
+@kernel()
 def lopsidedness(target: Target, gaussian: Gaussian, rows: Rows) -> Array:
     """The worst ratio of the two falls: along each axis, and the way that the rows have pushed."""
 

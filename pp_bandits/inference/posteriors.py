@@ -7,11 +7,14 @@ from jax.scipy.special import digamma, ndtri
 
 from pp_bandits.gaussian import blocks
 from pp_bandits.gaussian.quadrature import points
+from pp_bandits.inference import linked
 from pp_bandits.inference.posterior import Posterior
 from pp_bandits.internals.degree import degree
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import best, random, select
 from pp_bandits.kernels.beta import beta_logits, beta_quantiles
 from pp_bandits.kernels.linalg import matmul
+from pp_bandits.model.predictor import predictor_of_value
 from pp_bandits.model.structure import BetaArms
 from pp_bandits.model.target import Target
 
@@ -95,6 +98,13 @@ class Gaussian(Posterior):
             return super().draw_values(target, x, key)
         mean, sd = self.blocks.along(x)
         return mean + sd * random.normals(key, target.n_arms)
+
+    def weighted_values(self, target: Target, x: Array, key: Array, n: int) -> tuple[Array, Array]:
+        cut = predictor_of_value(target.density)
+        if cut is None or self._is_by_arm(target):
+            return super().weighted_values(target, x, key, n)
+        values = linked.draw_values(self.blocks, target.density, cut, x, key, n).T
+        return -values if target.lower_is_better else values, jnp.full(n, 1 / n, float)
 
     def moments(self, target: Target, x: Array, key: Array) -> tuple[Array, Array]:
         if self._is_by_arm(target):
@@ -215,6 +225,7 @@ class Particles(Posterior):
         return jax.vmap(target.values, (0, None))(self.thetas, x), self.weights
 
 
+@kernel()
 def chance_of_a_repeat(thetas: Array, weights: Array) -> Array:
     """That two draws from these are the same point."""
     order = jnp.lexsort(thetas.T[:: max(1, thetas.shape[1] // 3)])

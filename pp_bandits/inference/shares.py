@@ -10,10 +10,15 @@ from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.select import is_best
 
 
-def wins(values: Array, weights: Array, among: Array) -> Array:
-    """`[n, n_arms]`: each draw's weight, at the arms that are best in it."""
-    best = jax.vmap(lambda draw: is_best(draw, among=among))(values).astype(float)
-    return best * (weights / best.sum(1))[:, None]
+def p_best(values: Array, weights: Array, among: Array) -> Array:
+    return matmul(_wins(values, among), weights)
+
+
+def _wins(values: Array, among: Array) -> Array:
+    """`[n_arms, n]`: each draw, shared among the arms that are best in it."""
+    # With the draws last, XLA vectorises over them.
+    best = jax.vmap(lambda draw: is_best(draw, among=among), 1, 1)(values.T).astype(float)
+    return best / best.sum(0, keepdims=True)
 
 
 def quantiles(values: Array, weights: Array, level: Array) -> Array:
@@ -33,7 +38,7 @@ class Joint(NamedTuple):
     def means_if_best(self, among: Array) -> Array:
         """Row k is arm k's chance of being best, then that times each arm's reward if it is."""
         terms = jnp.pad(self.rewards, ((0, 0), (1, 0)), constant_values=1)
-        return matmul(wins(self.values, self.weights, among).T, terms)
+        return matmul(_wins(self.values, among), self.weights[:, None] * terms)
 
     def ahead(self, margin: Array) -> Array:
         """The values say which arm is ahead, in case a lower reward is better."""

@@ -84,6 +84,25 @@ def factorise(matrices: Array) -> tuple[Array, Array]:
     return jnp.triu(both[..., :size]), both[..., size:].mT
 
 
+def narrowed(matrix: Array) -> Array:
+    """One with the same `matrix @ matrix.T`, and no more columns than rows, by Gram and Schmidt.
+
+    Unlike a Cholesky factor, it keeps small differences between large rows, and equal rows equal.
+    """
+    n_rows, n_columns = matrix.shape
+    if n_columns <= n_rows:
+        return matrix
+
+    def project_out(left: Array, at: Array) -> tuple[Array, Array]:
+        row = lax.dynamic_index_in_dim(left, at, keepdims=False)
+        length = jnp.sqrt((row**2).sum())
+        direction = jnp.where(length > 0, row / length, 0)
+        column = matvec(left, direction)
+        return left - jnp.outer(column, direction), column
+
+    return lax.scan(project_out, matrix, jnp.arange(n_rows))[1].T
+
+
 def _by_lapack(matrix: Array) -> tuple[Array, Array]:
     values, vectors = jnp.linalg.eigh(matrix)
     return values, vectors

@@ -107,6 +107,12 @@ class Density:
         extra = (results["terms"][name] for _, name in self.terms(of_rows=True))
         return sum(extra, results["reward"])
 
+    def row_of_each_arm(self, x: Array) -> tuple[Array, Array, Array]:
+        """In this context, with a reward that the model accepts."""
+        contexts = jnp.broadcast_to(jnp.asarray(x, float), (self.n_arms, self.n_features))
+        arms = jnp.arange(self.n_arms, dtype=jnp.int32)
+        return contexts, arms, jnp.full(self.n_arms, self.outline.rewards[0], float)
+
     def each_row(self, path: EntryPath, theta: Array, *rows: Array) -> Array:
         return jax.vmap(functools.partial(self.read, path, theta))(*rows)
 

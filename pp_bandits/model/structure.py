@@ -153,7 +153,7 @@ class Structure:
         columns = chunk.x, chunk.arm, chunk.reward
 
         def loss(at_nodes: Array) -> Array:
-            each_row = jax.vmap(functools.partial(cut.log_likelihood, self.density))
+            each_row = jax.vmap(functools.partial(cut.given, self.density))
             return -jax.vmap(lambda at_node: each_row(at_node, *columns))(at_nodes)
 
         def predict(theta: Array) -> Array:

@@ -190,10 +190,7 @@ class Target:
         return self._of_each_arm("mean" if self.density.has("mean") else "value", theta, x)
 
     def _of_each_arm(self, entry: str, theta: Array, x: Array) -> Array:
-        rewards = jnp.full(self.n_arms, self.density.outline.rewards[0])
-        arms = jnp.arange(self.n_arms, dtype=jnp.int32)
-        contexts = jnp.broadcast_to(jnp.asarray(x, float), (self.n_arms, self.n_features))
-        by_arm = self.density.each_row(entry, theta, contexts, arms, rewards)
+        by_arm = self.density.each_row(entry, theta, *self.density.row_of_each_arm(x))
         return -by_arm if self.lower_is_better else by_arm
 
     def constrain(self, theta: Array) -> dict[str, Array]:
