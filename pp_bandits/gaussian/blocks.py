@@ -10,6 +10,7 @@ from jax import Array
 
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import pytree
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import random
 from pp_bandits.kernels.linalg import SMALL, factorise, invert_upper, matmul, matvec, vecmat
 from pp_bandits.kernels.slices import entry
@@ -71,6 +72,7 @@ class Gaussian:
         """Of each block."""
         return matmul(self.root, self.root.mT)
 
+    @kernel(inline=True)
     def at(self, z: Array) -> Array:
         """The `theta` that lies `z` standard deviations from the mean."""
         return self.flat(self.mean + matvec(self.root, z.reshape(self.mean.shape)))
@@ -90,6 +92,7 @@ class Gaussian:
         """Of the root: half that of the covariance."""
         return jnp.log(jnp.abs(jnp.diagonal(self.root, axis1=-2, axis2=-1))).sum()
 
+    @kernel(inline=True)
     def along(self, x: Array) -> tuple[Array, Array]:
         """The mean and sd of each block's product with `x`, `[width]` or `[blocks, width]`."""
         x = jnp.broadcast_to(or_intercept(x), self.mean.shape)

@@ -4,7 +4,6 @@ Where each arm's value follows from one predictor that is linear in a Gaussian `
 predictors are Gaussian themselves. They are drawn in place of `theta`.
 """
 
-
 import jax
 from jax import Array
 

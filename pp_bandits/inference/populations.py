@@ -130,6 +130,13 @@ def inverse_cdf(cumulative_weights: Array, levels: Array) -> Array:
     return jnp.searchsorted(cumulative_weights, levels * cumulative_weights[-1], method=method)
 
 
+@kernel(inline=True)
+def _draw_of_each(points: Array, cumulative_weights: Array, key: Array) -> Array:
+    """One particle of each block, `[n_blocks, width]`."""
+    chosen = jax.vmap(inverse_cdf)(cumulative_weights, random.uniforms(key, len(points)))
+    return jax.vmap(lambda of_block, particle: of_block[:, particle])(points, chosen)
+
+
 class BlockParticles(Posterior):
     """Independent blocks, each with weighted particles of its own.
 
@@ -165,10 +172,7 @@ class BlockParticles(Posterior):
         return 1 / jax.vmap(chance_of_a_repeat)(self.points.mT, self.weights).max()
 
     def draw(self, key: Array) -> Array:
-        levels = random.uniforms(key, len(self.points))
-        chosen = jax.vmap(inverse_cdf)(self.cumulative_weights, levels)
-        blocks = jax.vmap(lambda points, particle: points[:, particle])(self.points, chosen)
-        return blocks.ravel()[self.order]
+        return _draw_of_each(self.points, self.cumulative_weights, key).ravel()[self.order]
 
     def theta_mean(self, key: Array) -> Array:
         return jax.vmap(matmul)(self.points, self.weights).ravel()[self.order]

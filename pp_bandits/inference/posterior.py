@@ -12,6 +12,7 @@ from jax import Array
 from pp_bandits.core.attributes import register_attributes
 from pp_bandits.core.overrides import reset_shortcuts
 from pp_bandits.inference import shares
+from pp_bandits.internals.programs import kernel
 from pp_bandits.kernels import best, select, tails
 from pp_bandits.kernels.linalg import matmul
 from pp_bandits.kernels.random import fork
@@ -179,6 +180,7 @@ class Posterior(ABC):
         return None
 
 
+@kernel(inline=True)
 def weighted_moments(values: Array, weights: Array) -> tuple[Array, Array]:
     mean = values[0] + matmul(weights, values - values[:1])
     freedom = (1 - (weights**2).sum()).clip(1e-6)

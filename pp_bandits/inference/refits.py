@@ -106,6 +106,7 @@ def _all_at_once(fit: Fit, refit: Refit, drift: Drift, blocks: Progress) -> Prog
     return queued_while_loop(Partial(_has_work), step, blocks)
 
 
+@kernel(inline=True)
 def _has_work(progress: Progress) -> Array:
     return (progress.task > REST).any()
 

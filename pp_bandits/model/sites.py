@@ -18,7 +18,7 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
 from pp_bandits.core.contracts import Model
-from pp_bandits.internals.programs import one_tracer
+from pp_bandits.internals.programs import kernel, one_tracer
 from pp_bandits.internals.sigmoid import logits_behind
 from pp_bandits.model.logits import logistic_loss, ordered_log_chances
 
@@ -216,9 +216,23 @@ def log_prob(site: Message) -> Array:
     if type(family) is dist.BernoulliLogits and site["name"] == "reward":
         loss, _, _ = logistic_loss(jnp.asarray(family.logits, float), value)
         density = -loss
+    elif _is_only_betas(family):
+        density = _beta_log_prob(family, value)
     else:
         density = jnp.asarray(family.log_prob(value), float)
     return density if site["scale"] is None else site["scale"] * density
+
+
+def _is_only_betas(family: Any) -> bool:
+    if type(family) in (dist.ExpandedDistribution, dist.Independent):
+        return _is_only_betas(family.base_dist)
+    return type(family) is dist.Beta
+
+
+@kernel(inline=True)
+def _beta_log_prob(family: Distribution, value: Array) -> Array:
+    """To trace this afresh takes longer than all the rest of a policy."""
+    return jnp.asarray(family.log_prob(value), float)
 
 
 def mean(distribution: Distribution) -> Array:
