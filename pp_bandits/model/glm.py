@@ -144,7 +144,7 @@ class GLM(Structure):
     def log_likelihoods_at(self, points: Array, chunk: Rows, weight: Array) -> Array:
         design = self.design(chunk)
         if not on_cpu():
-            losses = self.family(_fusible_predictors(design, points), chunk.reward[:, None])[0]
+            losses = self.family(_predictors(design, points), chunk.reward[:, None])[0]
             return -(weight[:, None] * losses).sum(0)
         if self.is_quadratic or chunk.weight is not None or len(weight) > FEW_ROWS:
             losses = self.family(_predictors(design, points), chunk.reward[:, None])[0]
@@ -273,14 +273,12 @@ def _typical_shift(slopes: Array, at: Gaussian, anchor: Array) -> Array:
 
 
 def _predictors(design: Array, points: Array) -> Array:
-    """Of each row at each point, `[rows, n]`."""
-    return matmul(design[:, :-1], points) + design[:, -1:]
+    """Of each row at each point, `[rows, n]`.
 
-
-def _fusible_predictors(design: Array, points: Array) -> Array:
-    """A GPU stores a product of matrices, but does a short sum in the kernel that reads it."""
+    XLA stores a product of matrices, but does a short sum in the kernel that reads it.
+    """
     if len(points) > SMALL:
-        return _predictors(design, points)
+        return matmul(design[:, :-1], points) + design[:, -1:]
     terms = (design[:, at, None] * points[at][None] for at in range(len(points)))
     return sum(terms, design[:, -1:])
 
