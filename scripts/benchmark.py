@@ -15,7 +15,7 @@ import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -26,12 +26,12 @@ import benchmark_designs
 import benchmark_exact
 import benchmark_methods
 import benchmark_rules
+import benchmark_waits
 import numpy as np
 import pandas as pd
 import peers
 import plain_loop
 from benchmark_sizes import (
-    cold_demo,
     first_simulate,
     one_seed,
     replay_of_a_learner,
@@ -109,7 +109,7 @@ def whole_process(warm: bool) -> Row:
 
         def run() -> None:
             cache = folder if warm else tempfile.mkdtemp(dir=folder)
-            env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            env = benchmark_waits.with_a_cache_in(cache)
             policies = ["--policies", ",".join(DOSE_POLICIES)]
             subprocess.run(
                 [*command, *policies], env=env, cwd=folder, capture_output=True, check=True
@@ -269,6 +269,7 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
     ],
     "reading": [(table_read, 100_000), (table_read, 1_000_000)],
     "rules": benchmark_rules.ROWS,
+    "chances": benchmark_rules.CHANCES,
     "exact": benchmark_exact.ROWS,
     "memory": [(one_long_run,), (wide_file,)],
     "designs": benchmark_designs.ROWS,
@@ -286,7 +287,8 @@ SECTIONS: dict[str, list[tuple[Any, ...]]] = {
         (one_seed,),
         (replay_of_a_learner,),
     ],
-    "demo": [(cold_demo,)],
+    "cache": [(benchmark_waits.second_run,)],
+    "demo": [(benchmark_waits.cold_example,), (benchmark_waits.cold_demo,)],
     "growth": [
         (ten_times, "rows", (32, 2000, 3, 6), (32, 20_000, 3, 6)),
         (ten_times, "arms", (32, 5000, 5, 6), (32, 5000, 50, 6)),
@@ -302,6 +304,7 @@ IN_THE_RELEASE = (
 IN_ONE_PROCESS = ("fits", "loops")
 """Their rows share the measurements of a baseline."""
 LEAST_OVER_THE_RELEASE = 0.95
+NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
 def measured(row: tuple[Any, ...], *others: str) -> list[Any]:
@@ -330,7 +333,9 @@ def each_of(jobs: list[tuple[Any, ...]]) -> list[Row]:
 
 def check_out(commit: str, folder: str) -> None:
     root = Path(__file__).parents[1]
-    archive = subprocess.check_output(["git", "archive", commit, "pp_bandits"], cwd=root)
+    archive = subprocess.check_output(
+        ["git", "archive", commit, "pp_bandits", "README.md"], cwd=root
+    )
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
 
 
@@ -339,6 +344,24 @@ def machine() -> str:
 
     found = f"{jax.device_count()} x {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
     return f"Python {platform.python_version()}, JAX {metadata.version('jax')}, {found}"
+
+
+def beside_the_release(row: Row, theirs: Row | None = None) -> Row:
+    cost = row.pop("cost", None)
+    if theirs:
+        ratio = theirs["cost"] / cost
+        row["over the release"] = f"{ratio:.2f}" + " SLOWER" * (ratio < LEAST_OVER_THE_RELEASE)
+    if theirs and "compile s" in row:
+        row["the release's compile s"] = theirs["compile s"]
+    return row
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    """Each row as soon as it is known."""
+    for number, row in enumerate(rows):
+        if not number:
+            print("|", " | ".join(row), "|\n|" + "---|" * len(row))
+        print("|", " | ".join(map(str, row.values())), "|", flush=True)
 
 
 def main() -> None:
@@ -351,6 +374,7 @@ def main() -> None:
     parser.add_argument("--release", metavar="COMMIT")
     args = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if args.device == "gpu" else "cpu"
+    os.environ.update(NO_CACHE)
     try:
         print(*measured((machine,)))
     except RuntimeError as error:
@@ -365,17 +389,7 @@ def main() -> None:
             found: Any = (measured(job, *others) for job in jobs)
             if section in IN_ONE_PROCESS:
                 found = zip(measured((each_of, jobs))[0])
-            for number, (row, *theirs) in enumerate(found):
-                cost = row.pop("cost", None)
-                if theirs:
-                    ratio = theirs[0]["cost"] / cost
-                    is_slower = ratio < LEAST_OVER_THE_RELEASE
-                    row["over the release"] = f"{ratio:.2f}" + " SLOWER" * is_slower
-                if theirs and "compile s" in row:
-                    row["the release's compile s"] = theirs[0]["compile s"]
-                if not number:
-                    print("|", " | ".join(row), "|\n|" + "---|" * len(row))
-                print("|", " | ".join(map(str, row.values())), "|", flush=True)
+            print_table(beside_the_release(*rows) for rows in found)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,6 @@
 """The benchmark's rows for wide tables, first runs, single seeds, replays and growth."""
 
 import functools
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -77,14 +73,6 @@ def replay_of_a_learner() -> Row:
     run(seeds=1)
     (seconds,) = best_times(run)
     return _seconds("Replay of Laplace Thompson on 15,000 rows", seconds)
-
-
-def cold_demo() -> Row:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "pp_bandits", "demo", "--out", folder]
-        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
-        options: dict[str, Any] = {"env": env, "cwd": folder, "capture_output": True, "check": True}
-        return _seconds("The demo from cold", timed(lambda: subprocess.run(command, **options))[0])
 
 
 def ten_times(what: str, *sizes: tuple[int, int, int, int]) -> Row:

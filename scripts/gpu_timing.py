@@ -5,6 +5,7 @@ process of its own. A few of them compile side by side, and are then timed one a
 """
 
 import argparse
+import faulthandler
 import multiprocessing
 import os
 import subprocess
@@ -102,7 +103,10 @@ def serve(case: Case, seeds: int, platforms: str, parent: Connection) -> None:
 
             jax.config.update("jax_default_device", "gpu")
         job = job_of(case, seeds)
+        # If time runs out, this shows whether it was still compiling or already running.
+        faulthandler.dump_traceback_later(SECONDS_TO_COMPILE * 0.8)
         job()
+        faulthandler.cancel_dump_traceback_later()
     except Exception as error:
         parent.send(f"failed with {type(error).__name__}: {str(error)[:300]}")
         return
