@@ -9,6 +9,9 @@ The plain term is the reward over its propensity. A doubly robust one is far ste
 arm's propensity in rows that chose another, which no log holds. So the hedge here is made of the
 other arms' weights, less 1 each. Its mean is never positive, even if arms are shut, and it makes
 the doubly robust term wherever each arm's last propensity foretells its next.
+
+Past 50 million rows times arms squared, with over three arms, a difference's limits come from its
+two arms' limits, which is wider.
 """
 
 from typing import NamedTuple

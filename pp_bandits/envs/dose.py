@@ -21,6 +21,15 @@ class Dose(Environment):
     The three doses are the arms, and the reward is 1 for the right one and otherwise 0. The context
     is `[6]`: an intercept, age, weight, VKORC1, CYP2C9 and amiodarone. It is a research example,
     not dosing advice.
+
+    The right dose follows this weekly amount in mg, whose covariates are shown centred, with age
+    and weight also scaled:
+
+        55 - 2.2 age + 0.4 (weight - 75) - 10 VKORC1 - 9 CYP2C9 - 9 amiodarone + Normal(0, 7)
+
+    Age is uniform on 2 to 9 decades, and weight is Normal(75, 15). A patient has 0, 1 or 2 VKORC1
+    variants with probability 0.35, 0.45 and 0.2, a CYP2C9 variant with 0.2, and amiodarone with
+    0.08.
     """
 
     n_arms = 3

@@ -64,6 +64,9 @@ class IWPC(Labelled):
     context is `[18]`: the terms of the IWPC's pharmacogenetic formula. Patients without a
     therapeutic dose are dropped. It is a research example, not dosing advice.
 
+    Missing ages, heights and weights take the median, and VKORC1 is imputed from linked markers by
+    the IWPC's rule. INR is measured after dosing, so it is not used.
+
     Args:
         path: The IWPC data file, as CSV or a workbook.
         boundary: With "exclusive", low is below 21 mg a week and high is above 49. "inclusive"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pp_bandits.core.runtime import on_cpu
 from pp_bandits.core.trees import pytree
@@ -109,7 +109,9 @@ class Gaussian:
         basis = jnp.concatenate([self.root, self.mean[..., None]], -1).reshape(n_blocks * width, -1)
         columns = spread(design.T[:-1], members)
         projected = matmul(columns.T, basis).T
-        return projected[-1] + design[:, -1], projected[:-1]
+        mean = projected[-1] + design[:, -1]
+        # Stored, since a CPU's kernel is not vectorised if it reads these columns itself.
+        return lax.optimization_barrier(mean) if on_cpu() else mean, projected[:-1]
 
     def unwhitened(self, in_z: "Gaussian") -> "Gaussian":
         """A Gaussian over this one's `z`, as one over `theta`."""

@@ -18,6 +18,8 @@ SHORTER_SIDE = 32
 LONGER_SIDE = 128
 LONGEST_SUM = 128
 """The limits of `CanEmitTiledLlvmIrGemm` in XLA: on the lesser of m and n, the greater, and k."""
+LONG_VECTOR = 32
+"""In any other form, XLA takes a product with a vector one term at a time."""
 
 
 class _Factor(NamedTuple):
@@ -67,17 +69,23 @@ def is_large_product(product: ir.Operation) -> bool:
 
 
 def keep_from_eigen(product: ir.Operation) -> None:
-    """Replace a product by the same one in tiles, whose code XLA writes itself."""
+    """Replace a product by the same one in a form for which XLA writes vectorised code itself."""
     left, right = _factors(product)
     m, k, n = _sizes(left, right)
+    stack = left.size(left.stacked)
     kinds = {str(_element(each)) for each in (left.value, right.value, product.result)}
-    is_of_matrices = min(m, k, n) > 1 and left.size(left.stacked) > 0
-    if not is_of_matrices or kinds not in ({"f32"}, {"f64"}):
+    is_of_matrices = min(m, k, n) > 1 and stack > 0
+    is_with_a_vector = stack == 1 and k > 1 and m * n > 1 and max(m, k, n) >= LONG_VECTOR
+    if not (is_of_matrices or is_with_a_vector) or kinds not in ({"f32"}, {"f64"}):
         return
     with product.location, ir.InsertionPoint(product):
         lefts = left.as_stack(left.kept, left.summed)
         rights = right.as_stack(right.summed, right.kept)
-        result = _reshape(_tiled_product(lefts, rights), _shape(product.result))
+        if is_of_matrices:
+            result = _tiled_product(lefts, rights)
+        else:
+            result = _plain_product(_reshape(lefts, [m, k]), _reshape(rights, [k, n]))
+        result = _reshape(result, _shape(product.result))
     product.result.replace_all_uses_with(result)
     product.erase()
 

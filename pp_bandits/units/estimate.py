@@ -3,6 +3,13 @@
 Each arm has a noise of its own, so a quiet arm cannot make a noisy one look sure. Its variance has
 a prior worth one row, as large as the largest surprise that the arm may hold, so neither can a few
 rewards that happen to be alike, or a long run of zeros. No size here is weighted by pulls.
+
+That row is 0.75 times the greatest of:
+
+- the arm's own largest residual;
+- any arm's rare jump, such as a purchase among zeros, which shows as a kurtosis over 6 to 9;
+- any arm's largest residual, if this arm's rewards are all equal;
+- any arm's largest residual, or the rewards' spread, fading out over the arm's first 25 residuals.
 """
 
 from typing import NamedTuple

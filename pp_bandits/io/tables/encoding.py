@@ -132,7 +132,10 @@ class Encoding:
         return x
 
     def _fills(self, x: NDArray[np.float64]) -> Iterator[tuple[NDArray[np.float64], np.float64]]:
-        """Each feature that is a number, and what stands in its gaps."""
+        """Each feature that is a number, and what stands in its gaps.
+
+        That differs from the usual value in one bit, so that another encoding can fill it again.
+        """
         pairs = ((column, feature) for column in self.columns for feature in column.features)
         for values, (column, feature) in zip(x.T[int(self.has_intercept) :], pairs, strict=True):
             usual = ((column.fill or 0) - feature.centre) / feature.scale
