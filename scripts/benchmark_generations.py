@@ -31,7 +31,8 @@ LOOPS = {
     "NUTS": ("NUTS Thompson", 8, 5000),
     "Ordinal": ("Ordinal Thompson", 128, 5000),
     "3 by 20": ("Laplace Thompson", 128, 5000, 3, 20),
-    "3 by 60": ("Laplace Thompson", 32, 5000, 3, 60),
+    "3 by 60": ("Laplace Thompson", 16, 5000, 3, 60),
+    "50 by 10": ("Laplace Thompson", 32, 5000, 50, 10),
 }
 """The arguments of `benchmark.ours`."""
 

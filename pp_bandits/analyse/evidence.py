@@ -1,18 +1,17 @@
 """What a log can support: how wide an estimate's interval must be, and whether to rely on it.
 
-An interval stays inside the rewards' range, unless the log has one row. Each limit supposes one more
-row of the heaviest weight at its own end (two, unless rewards are 0/1), and takes the wider of a
-beta and a normal quantile. With equal weights that is about Clopper and Pearson's interval. A
+An interval stays inside the rewards' range, unless the log has one row. Each limit supposes one
+more row of the heaviest weight at its own end (two, unless rewards are 0/1), and takes the wider of
+a beta and a normal quantile. With equal weights that is about Clopper and Pearson's interval. A
 learner's error comes from replaying 20 bootstrap copies four times each; where order is kept, each
 of n rows is redrawn from within sqrt(n) of it.
 
 An interval is widened in three cases:
 
-- Propensities drift or are serially correlated, as an adaptive logger's are. Each tail is then 0.1%,
-  every interval includes that of `snips`, and `attrs["note"]` says so.
-- The weights' mean is over three standard errors from 1. The same is done, and any missing weight
-  may have earned any reward.
-- Only 10 to 20 of the rarer outcomes are expected. The tail towards their absence is 0.1%.
+- Propensities drift or are serially correlated, as an adaptive logger's are. Each tail is then
+0.1%, every interval includes that of `snips`, and `attrs["note"]` says so. - The weights' mean is
+over three standard errors from 1. The same is done, and any missing weight may have earned any
+reward. - Only 10 to 20 of the rarer outcomes are expected. The tail towards their absence is 0.1%.
 """
 
 from typing import NamedTuple

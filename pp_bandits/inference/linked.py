@@ -9,7 +9,7 @@ from jax import Array
 
 from pp_bandits.gaussian.blocks import Gaussian
 from pp_bandits.kernels import random
-from pp_bandits.kernels.linalg import matmul, narrowed, vecmat
+from pp_bandits.kernels.linalg import narrowed, short_matmul, vecmat
 from pp_bandits.model.density import Density
 from pp_bandits.model.predictor import Cut
 
@@ -31,4 +31,4 @@ def draw_values(
     mean, loadings = jax.vmap(line)(*rows)
     loadings = narrowed(loadings)
     noise = random.normal_table(key, loadings.shape[1], n)
-    return jax.vmap(values)(mean[:, None] + matmul(loadings, noise), *rows)
+    return jax.vmap(values)(mean[:, None] + short_matmul(loadings, noise), *rows)

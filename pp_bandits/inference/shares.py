@@ -1,13 +1,12 @@
 """What weighted draws say of the arms, where quadrature cannot answer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pp_bandits.kernels.linalg import matmul
-from pp_bandits.kernels.select import is_best
 
 
 def p_best(values: Array, weights: Array, among: Array) -> Array:
@@ -16,9 +15,16 @@ def p_best(values: Array, weights: Array, among: Array) -> Array:
 
 def _wins(values: Array, among: Array) -> Array:
     """`[n_arms, n]`: each draw, shared among the arms that are best in it."""
-    # With the draws last, XLA vectorises over them.
-    best = jax.vmap(lambda draw: is_best(draw, among=among), 1, 1)(values.T).astype(float)
-    return best / best.sum(0, keepdims=True)
+    # XLA vectorises over the draws if they come last, and if no reduction runs across the arms.
+    offered = among[:, None]
+    scores = jnp.where(offered & ~jnp.isnan(values.T), values.T, -jnp.inf)
+    is_best = (offered & (scores >= _over_arms(jnp.maximum, scores))).astype(float)
+    return is_best / _over_arms(jnp.add, is_best)
+
+
+def _over_arms(join: Callable[[Array, Array], Array], rows: Array) -> Array:
+    joined, _ = lax.scan(lambda so_far, row: (join(so_far, row), None), rows[0], rows[1:])
+    return joined[None]
 
 
 def quantiles(values: Array, weights: Array, level: Array) -> Array:

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+from pp_bandits.core.runtime import on_cpu
 from pp_bandits.internals.programs import kernel
 
 Result = TypeVar("Result")
 SMALL = 24
 """Up to this size, calling LAPACK for each matrix costs more than the arithmetic."""
+SHORT_SUM_ON_A_CPU = 8
+"""A CPU's kernel with many more terms is no longer vectorised."""
 JACOBI_SWEEPS = 8
 SETTLED = 1e-6
 """Jacobi's rotations stop when nothing off the diagonal is over this share of the largest entry."""
@@ -21,6 +24,14 @@ SETTLED = 1e-6
 def matmul(left: Array, right: Array) -> Array:
     """In full precision, even where a user's own code does the tracing."""
     return jnp.matmul(left, right, precision="highest")
+
+
+def short_matmul(left: Array, right: Array) -> Array:
+    """Of two matrices. XLA stores a product, but does a short sum in the kernel that reads it."""
+    if not 0 < len(right) <= (SHORT_SUM_ON_A_CPU if on_cpu() else SMALL):
+        return matmul(left, right)
+    terms = (left[:, at, None] * right[at][None] for at in range(len(right)))
+    return functools.reduce(jnp.add, terms)
 
 
 def matvec(matrices: Array, vectors: Array) -> Array:

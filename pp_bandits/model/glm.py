@@ -26,7 +26,7 @@ from pp_bandits.gaussian.blocks import (
 )
 from pp_bandits.gaussian.quadrature import Predictors
 from pp_bandits.gaussian.sequential import fold_row
-from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec
+from pp_bandits.kernels.linalg import SMALL, invert_upper, matmul, matvec, short_matmul
 from pp_bandits.kernels.lockstep import when
 from pp_bandits.kernels.slices import entry
 from pp_bandits.model.logits import logistic_loss
@@ -273,14 +273,8 @@ def _typical_shift(slopes: Array, at: Gaussian, anchor: Array) -> Array:
 
 
 def _predictors(design: Array, points: Array) -> Array:
-    """Of each row at each point, `[rows, n]`.
-
-    XLA stores a product of matrices, but does a short sum in the kernel that reads it.
-    """
-    if len(points) > SMALL:
-        return matmul(design[:, :-1], points) + design[:, -1:]
-    terms = (design[:, at, None] * points[at][None] for at in range(len(points)))
-    return sum(terms, design[:, -1:])
+    """Of each row at each point, `[rows, n]`."""
+    return short_matmul(design[:, :-1], points) + design[:, -1:]
 
 
 def _few_logistic_rows(design: Array, reward: Array, weight: Array, points: Array) -> Array:

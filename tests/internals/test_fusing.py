@@ -91,6 +91,9 @@ def test_a_program_that_xla_reduces_to_little_or_nothing_still_runs(program):
         ("mk,kn->mn", (131, 3), (3, 35)),
         ("mbk,knb->bmn", (35, 2, 3), (3, 131, 2)),
         ("aijm,jnia->amn", (2, 13, 11, 5), (11, 4, 13, 2)),
+        ("k,kn->n", (18,), (18, 130)),
+        ("km,k->m", (301, 3), (301,)),
+        ("bk,bnk->bn", (1, 40), (1, 7, 40)),
         ("bmk,bkn->bmn", (0, 3, 3), (0, 3, 3)),
     ],
 )
