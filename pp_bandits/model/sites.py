@@ -217,7 +217,10 @@ def log_prob(site: Message) -> Array:
         loss, _, _ = logistic_loss(jnp.asarray(family.logits, float), value)
         density = -loss
     elif _is_only_betas(family):
-        density = _beta_log_prob(family, value)
+        betas = base(family)
+        terms = _beta_log_prob(betas.concentration1, betas.concentration0, value)
+        terms = jnp.broadcast_to(terms, jnp.broadcast_shapes(terms.shape, family.shape()))
+        density = terms.sum(range(-family.event_dim, 0))
     else:
         density = jnp.asarray(family.log_prob(value), float)
     return density if site["scale"] is None else site["scale"] * density
@@ -230,9 +233,12 @@ def _is_only_betas(family: Any) -> bool:
 
 
 @kernel(inline=True)
-def _beta_log_prob(family: Distribution, value: Array) -> Array:
-    """To trace this afresh takes longer than all the rest of a policy."""
-    return jnp.asarray(family.log_prob(value), float)
+def _beta_log_prob(alpha: Array, beta: Array, value: Array) -> Array:
+    """To trace this afresh takes longer than all the rest of a policy.
+
+    It takes no distribution, whose leaves come in an order that differs between processes.
+    """
+    return jnp.asarray(dist.Beta(alpha, beta).log_prob(value), float)
 
 
 def mean(distribution: Distribution) -> Array:
