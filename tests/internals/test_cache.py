@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from pp_bandits.core import cache_folder
 from pp_bandits.internals import cache
@@ -21,9 +22,11 @@ pytestmark = pytest.mark.every_python
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(cache_folder.platformdirs, "user_cache_path", lambda _: tmp_path)
     monkeypatch.setattr(cache, "_is_wanted", lambda: True)
-    # Code that JAX has itself loaded from its cache is not what a script would keep.
+    # JAX's own cache, which the tests share, would answer first. It reads this setting only once.
     with jax._src.config.enable_compilation_cache(False):
+        compilation_cache.reset_cache()
         yield tmp_path
+    compilation_cache.reset_cache()
 
 
 def result(function, *arguments):
