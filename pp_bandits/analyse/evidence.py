@@ -9,9 +9,10 @@ of n rows is redrawn from within sqrt(n) of it.
 An interval is widened in three cases:
 
 - Propensities drift or are serially correlated, as an adaptive logger's are. Each tail is then
-0.1%, every interval includes that of `snips`, and `attrs["note"]` says so. - The weights' mean is
-over three standard errors from 1. The same is done, and any missing weight may have earned any
-reward. - Only 10 to 20 of the rarer outcomes are expected. The tail towards their absence is 0.1%.
+  0.1%, every interval includes that of `snips`, and `attrs["note"]` says so.
+- The weights' mean is over three standard errors from 1. The same is done, and any missing weight
+  may have earned any reward.
+- Only 10 to 20 of the rarer outcomes are expected. The tail towards their absence is 0.1%.
 """
 
 from typing import NamedTuple

@@ -23,6 +23,9 @@ TARGET_ACCEPTANCE = 0.3
 SMALLEST_STEP = 1e-3
 SHORT_STEP = 0.35
 TURNS_BEFORE_SHORT_STEPS = 6
+SHORT_STEP_EVERY = 4
+SHORT_STEP_AT = 2
+"""An even turn, since in a hierarchy the odd ones are stretches."""
 
 
 class Frame(NamedTuple):
@@ -113,7 +116,8 @@ def propose(
 ) -> Proposal:
     """A Crank-Nicolson step; or in a hierarchy, at every other turn, a stretch."""
     # Long steps leave a particle stuck where the t is too thin, so slow moves get short ones too.
-    is_short = (turn >= TURNS_BEFORE_SHORT_STEPS) & (turn % 4 == 2) & (step_size > SHORT_STEP)
+    is_due = (turn >= TURNS_BEFORE_SHORT_STEPS) & (turn % SHORT_STEP_EVERY == SHORT_STEP_AT)
+    is_short = is_due & (step_size > SHORT_STEP)
     proposal = _crank_nicolson(frame, noise, whitened, jnp.where(is_short, SHORT_STEP, step_size))
     proposal = proposal._replace(uses_step_size=~is_short)
     if not target.scales:

@@ -32,11 +32,10 @@ def compile_or_load(lowered: Lowered, options: Options) -> Compiled:
 
 def _is_wanted() -> bool:
     settings = jax.config.values
-    if settings.get("jax_compilation_cache_dir") or not settings.get(
-        "jax_enable_compilation_cache"
-    ):
-        return False
-    return os.environ.get("PP_BANDITS_CACHE") != "0"
+    has_own_folder = settings.get("jax_compilation_cache_dir")
+    is_allowed = settings.get("jax_enable_compilation_cache")
+    is_switched_off = os.environ.get("PP_BANDITS_CACHE") == "0"
+    return bool(is_allowed and not has_own_folder and not is_switched_off)
 
 
 class _Keeper:

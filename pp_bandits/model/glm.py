@@ -143,13 +143,11 @@ class GLM(Structure):
 
     def log_likelihoods_at(self, points: Array, chunk: Rows, weight: Array) -> Array:
         design = self.design(chunk)
-        if not on_cpu():
-            losses = self.family(_predictors(design, points), chunk.reward[:, None])[0]
-            return -(weight[:, None] * losses).sum(0)
-        if self.is_quadratic or chunk.weight is not None or len(weight) > FEW_ROWS:
-            losses = self.family(_predictors(design, points), chunk.reward[:, None])[0]
-            return -matmul(weight, losses)
-        return _few_logistic_rows(design, chunk.reward, weight, points)
+        are_few_and_plain = chunk.weight is None and len(weight) <= FEW_ROWS
+        if on_cpu() and are_few_and_plain and not self.is_quadratic:
+            return _few_logistic_rows(design, chunk.reward, weight, points)
+        losses = self.family(_predictors(design, points), chunk.reward[:, None])[0]
+        return -matmul(weight, losses) if on_cpu() else -(weight[:, None] * losses).sum(0)
 
     def likelihood_on(self, rows: Rows) -> Callable[[Array], tuple[Array, Array]]:
         if not len(rows.arm):
