@@ -10,7 +10,7 @@ from jax import Array, lax
 from numpyro.infer.mcmc import MCMCKernel
 
 from pp_bandits.inference.chains import SHORT_WARMUP, Stretch
-from pp_bandits.inference.whitened import LogDensity
+from pp_bandits.model.derivatives import LogDensity
 
 Kernel = Callable[..., Any]
 WHAT_KERNELS_ARE_LIKE = (

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pp_bandits.inference.whitened import LogDensity
+from pp_bandits.model.derivatives import LogDensity
 
 MEMORY = 2000
 """In draws."""

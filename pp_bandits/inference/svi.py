@@ -18,7 +18,8 @@ from pp_bandits.gaussian.newton import where
 from pp_bandits.inference.base import Inference, Sample
 from pp_bandits.inference.posteriors import Particles
 from pp_bandits.kernels.random import fork
-from pp_bandits.model.rows import Rows
+from pp_bandits.model.derivatives import LogDensity, log_likelihood_on
+from pp_bandits.model.rows import Rows, normalised
 from pp_bandits.model.sites import as_numpyro_expects
 from pp_bandits.model.target import Target
 
@@ -133,7 +134,8 @@ class SVI(Inference):
         return _Fitted(params=params, pool=pool, losses=losses)
 
     def _svi(self, target: Target, rows: Rows | None, steps: int) -> infer.SVI:
-        model = functools.partial(_unconstrained, target, rows)
+        likelihood = None if rows is None else log_likelihood_on(target.structure, normalised(rows))
+        model = functools.partial(_unconstrained, target, likelihood)
         guide = self.guide(model)
         if not isinstance(guide, AutoGuide):
             raise ValueError(f"guide must make a NumPyro autoguide, not {type(guide).__name__}")
@@ -166,7 +168,7 @@ def _after(state: SVIState, fitted: _Fitted, is_finished: Array) -> SVIState:
     return SVIState(params=params, pool=pool, failed_fits=failed_fits)
 
 
-def _unconstrained(target: Target, rows: Rows | None) -> None:
+def _unconstrained(target: Target, likelihood: LogDensity | None) -> None:
     """The target as a NumPyro model. The masked priors only tell a guide where to start."""
     prior = jax.tree.map(jnp.asarray, target.structure.prior)
     parts = []
@@ -178,7 +180,9 @@ def _unconstrained(target: Target, rows: Rows | None) -> None:
         rough = dist.Normal(centre, jnp.minimum(sds[name], 1)).mask(False).to_event(centre.ndim)
         parts.append(jnp.ravel(numpyro.sample(name, rough)))
     theta = jnp.concatenate(parts)
-    density = target.log_prior(theta) if rows is None else target.log_density(theta, rows)
+    density = target.log_prior(theta)
+    if likelihood is not None:
+        density += likelihood(theta)
     numpyro.factor("reward", density)
 
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from pp_bandits.core.records import Observation
 from pp_bandits.core.trees import pytree
 from pp_bandits.internals.programs import Program, run_now
-from pp_bandits.kernels.linalg import matmul
 from pp_bandits.model.at_points import sum_all_rows, sum_new_rows
 from pp_bandits.model.density import Density
+from pp_bandits.model.derivatives import log_likelihood_at
 from pp_bandits.model.hierarchy import LearnedScale
 from pp_bandits.model.rows import LARGEST_CHUNK, Rows, by_column, fading, normalised, padded
 from pp_bandits.model.sites import Site
@@ -121,7 +121,7 @@ class Target:
             rows: The observations. Their padding is ignored, and their weights are applied.
         """
         theta = jnp.asarray(theta, float)
-        return self.log_prior(theta) + _derivative(0, theta, self.structure, normalised(rows))
+        return self.log_prior(theta) + log_likelihood_at(theta, self.structure, normalised(rows))
 
     @property
     def blocks(self) -> NDArray[Any]:
@@ -250,21 +250,6 @@ class Target:
 
         filled = jax.tree.map(put, {name: getattr(rows, name) for name in columns}, columns)
         return replace(rows, **filled, count=rows.count + 1)
-
-
-# A loop of varying length has no reverse derivative, so derivatives are summed in it.
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _derivative(order: int, theta: Array, structure: Structure, rows: Rows) -> Array:
-    """Of the total log likelihood: its value, its gradient, its Hessian and so on."""
-    transforms = [jax.grad, *[jax.jacfwd] * order][:order]
-    differentiated = functools.partial(functools.reduce, lambda f, how: how(f), transforms)
-    return structure.total_likelihood(theta, rows, differentiated)
-
-
-@_derivative.defjvp
-def _(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    along = matmul(_derivative(order + 1, *primals), tangents[0])
-    return _derivative(order, *primals), along
 
 
 def signature(target: Target) -> NDArray[np.float64]:
