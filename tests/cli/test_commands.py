@@ -214,7 +214,9 @@ def test_the_demo_meets_the_references(tmp_path):
     assert_regret(found["compare/smc"], 240, 4)
     committed = {file.name for file in (EXAMPLES.parents[1] / "figures").iterdir()}
     shown = {name for page in PAGES for name in re.findall(r"figures/([\w.]+)", page.read_text())}
-    assert committed == shown and shown <= {file.name for file in tmp_path.iterdir()}
+    assert committed == shown
+    drawn_by_a_script = {"scorecard.png"}  # scripts/standard_card.py
+    assert shown - {file.name for file in tmp_path.iterdir()} == drawn_by_a_script
     assert_regret(found["dose/ordinal-greedy"], 13.7, 0.3)
 
 
