@@ -57,7 +57,8 @@ class Told(pb.Rule):
 @pytest.mark.long
 @pytest.mark.parametrize(("pooled", "error"), [(False, 1e-4), (True, 4 * 0.5 / 8192**0.5)])
 def test_a_belief_knows_each_arms_chance_among_those_on_offer(pooled, error):
-    policy = pb.Bayes(pb.models.Linear(3, 1, prior_scale=1, pooled=pooled), pb.Conjugate(), Told())
+    model = pb.models.Linear(3, 1, prior_scale=1, noise=1, pooled=pooled)
+    policy = pb.Bayes(model, pb.Conjugate(), Told())
     agent = pb.Agent(policy, n_arms=3, n_arm_features=1, seed=0)
     agent.update(None, [0] * 3, [1] * 3, arm_x=[1])
     probs = agent.choose(available=[True, True, False], arm_x=[[2], [1], [9]]).probs

@@ -50,8 +50,8 @@ class Telling(pb.policies.Wrapper):
     def quantities(self, state):
         return {
             "rows": state.rows.count,
-            "wins": state.posterior.wins,
-            "losses": state.posterior.losses,
+            "wins": state.posterior.tally.wins,
+            "losses": state.posterior.tally.losses,
         }
 
 
