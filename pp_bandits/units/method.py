@@ -25,6 +25,7 @@ from pp_bandits.kernels.slices import entry
 from pp_bandits.model.conflict import DRAWS_FOR_CONFLICTS, conflicts
 from pp_bandits.model.rows import Rows
 from pp_bandits.model.target import Target
+from pp_bandits.units.conflict import contradicts
 from pp_bandits.units.estimate import Estimate, Units, estimate
 from pp_bandits.units.posterior import Conversion, in_own_units
 from pp_bandits.units.regression import Regression, asks_for_units
@@ -138,7 +139,7 @@ class InStandardUnits(Inference):
         kept = standard.remembered(state.standard.rows)
         counts = dict(self.method.final_health(standard, state.standard.state, kept, key))
         thetas = self._standard_posterior(state).draws(seed_key(0), DRAWS_FOR_CONFLICTS)
-        return counts | {"prior_conflicts": conflicts(standard, thetas)}
+        return counts | {"prior_conflicts": _conflicts(state, thetas)}
 
     def quantities(self, state: UnitsState) -> dict[str, Array]:
         return self.method.quantities(state.standard.state)
@@ -162,7 +163,7 @@ class InStandardUnits(Inference):
             first_draws = jnp.where(has_formula & conversion.is_gaussian, theta[:, 0], jnp.nan)
             formula = conversion.formula(formula) | {"first_draws": first_draws}
         checks = {
-            "prior_conflicts": conflicts(standard, thetas),
+            "prior_conflicts": _conflicts(state, thetas),
             "rounded_fits": state.estimate.is_rounded.astype(jnp.int32),
         }
         health = total_counts(sample.health, checks)
@@ -226,6 +227,13 @@ class InStandardUnits(Inference):
         rounded_fits = state.rounded_fits + state.estimate.is_rounded.astype(jnp.int32)
         centre = self._standard_posterior(state).theta_mean(key)
         return state._replace(centre=centre, rounded_fits=rounded_fits)
+
+
+def _conflicts(state: UnitsState, standard_thetas: Array) -> Array:
+    found = conflicts(state.regression.standard, standard_thetas)
+    if state.regression.prior_sd is None:  # The prior then follows the rewards.
+        return found
+    return found | contradicts(state.summary.blocks, state.estimate.units)
 
 
 def _conversion(state: UnitsState) -> Conversion:

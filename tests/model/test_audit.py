@@ -137,7 +137,8 @@ def test_a_learned_centring_is_told_to_be_fixed():
 def test_a_model_past_the_limit_is_refused_before_any_large_matrix_is_built():
     log = pb.as_log(x=np.ones((1, 500)), arm=[0], reward=[1], n_arms=200)
     with pytest.raises(ValueError, match="100,000 parameters; the limit is 4,000"):
-        pb.fit(pb.models.Linear(200, 500), pb.Conjugate(), log)
+        # So few draws fit in any machine's memory, which is checked first.
+        pb.fit(pb.models.Linear(200, 500), pb.Conjugate(), log, draws=25)
 
 
 @pytest.mark.parametrize(("level", "scale"), [(1e6, 1), (1e6, 1e6), (1e4, 1e6)])
