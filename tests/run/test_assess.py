@@ -92,7 +92,7 @@ def test_it_saves_loads_and_resumes(tmp_path):
 def test_an_unhealthy_reference_is_counted_and_left_out():
     class Failing(pb.Conjugate):
         def health(self, state):
-            return {"failed_fits": (state.wins.sum() % 2).astype(int)}
+            return {"failed_fits": (state.tally.wins.sum() % 2).astype(int)}
 
     with pytest.warns(pb.HealthWarning, match="unhealthy references"):
         runs = pb.assess(ARMS, {"ts": counts(2)}, steps=30, seeds=16, reference=Failing())

@@ -99,7 +99,10 @@ def test_an_agent_is_the_simulation_and_a_history_is_its_updates(study):
         if (due := t - study.delay) >= 0:
             agent.update(env.x[due], arms[due], env.rewards[due, arms[due]])
     assert arms == run["arm"].values[: len(arms)].tolist()
-    assert 0 < run["prob"].min() <= run["prob"].max() <= 1
+    if arms:
+        assert 0 < run["prob"].min() <= run["prob"].max() <= 1
+    else:  # The history alone reached the first look, and ended the trial.
+        assert agent.ending and agent.ending == run["ending"].item()
 
     log, updated = study.log(40), study.agent(seed=0, propensity_draws=REPEATS)
     updated.update(log["x"], log["arm"], log["reward"])
