@@ -14,11 +14,10 @@ from pp_bandits.units.summary import LeastSquares
 
 def contradicts(fits: LeastSquares, units: Units) -> Array:
     """Whether some block's least squares lies far out in its prior predictive distribution."""
-    n_blocks, width = fits.information.shape
-    noise = units.noise if n_blocks == len(units.noise) else units.noise.max(keepdims=True)
+    _, width = fits.information.shape
     # Each slope of the reward measures one mixture of the weights, with an error of its own.
     mixtures = jnp.eye(width)[None] + fits.slopes[..., :-1]
     surprise = fits.slopes[..., -1] - (mixtures * units.origin[None, None]).sum(-1)
     prior_sd = jnp.linalg.norm(mixtures * units.scale[:, None], axis=-1)
-    error = noise[:, None] / jnp.sqrt(fits.information)
+    error = units.block_noise[:, None] / jnp.sqrt(fits.information)
     return (abs(surprise) > FAR_SDS * jnp.hypot(prior_sd, error)).any()

@@ -54,6 +54,12 @@ class Units(NamedTuple):
     has_scale: Array
     """False while all the rewards are equal, so that the noise is only a stand-in."""
 
+    @property
+    def block_noise(self) -> Array:
+        """`[n_blocks]`. A block that all arms share takes the largest."""
+        is_pooled = len(self.scale) < len(self.noise)
+        return self.noise.max(keepdims=True) if is_pooled else self.noise
+
     def standard_row(self, inputs: Array, arm: Array, reward: Array) -> tuple[Array, Array]:
         """The features and the reward that the standard model is given."""
         scale = self.scale[jnp.minimum(arm, len(self.scale) - 1)]
@@ -137,10 +143,10 @@ def estimate(regression: Regression, summary: Summary) -> Estimate:
         origin = jnp.zeros(regression.width)
         scale = jnp.asarray(regression.prior_sd)
 
-    noise_of_blocks = noise.max(keepdims=True) if regression.is_pooled else noise
-    information = summary.blocks.information * (scale / noise_of_blocks[:, None]) ** 2
+    units = Units(origin, scale, noise, has_scale=has_spread | (regression.noise is not None))
+    information = summary.blocks.information * (scale / units.block_noise[:, None]) ** 2
     return Estimate(
-        units=Units(origin, scale, noise, has_scale=has_spread | (regression.noise is not None)),
+        units=units,
         noise_freedom=noise_freedom,
         prior_shares=1 / (1 + information),
         is_rounded=is_rounded & (spread.dtype == jnp.float32),
