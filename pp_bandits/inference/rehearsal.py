@@ -18,7 +18,8 @@ from pp_bandits.core.errors import explained
 from pp_bandits.core.runtime import full_precision, on_the_host
 from pp_bandits.core.trees import numbers_digest
 from pp_bandits.inference.foreign import WHAT_KERNELS_ARE_LIKE, Kernel, run_chain
-from pp_bandits.internals.programs import Program, trace_epoch, traced
+from pp_bandits.internals.epochs import trace_epoch
+from pp_bandits.internals.programs import Program, traced
 from pp_bandits.kernels.random import key_shape, seed_key
 
 STEPS, CHAINS_A_BATCH, MOST_BATCHES = 96, 128, 32

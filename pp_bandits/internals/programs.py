@@ -28,14 +28,12 @@ from pp_bandits.core.arrays import Floats
 from pp_bandits.core.runtime import active_device, full_precision, on_the_host
 from pp_bandits.core.trees import pytree, snapshot
 from pp_bandits.internals.cache import compile_or_load
+from pp_bandits.internals.epochs import new_epoch, trace_epoch
 from pp_bandits.internals.fingerprint import fingerprint
 from pp_bandits.internals.options import quick_options
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# JAX keys its caches of traces on this, so under a new value nothing traced earlier is reused.
-trace_epoch = jax.make_user_context(None)
-_EPOCHS = itertools.count(1)
 _OF_THIS_BLOCK = ContextVar[dict[Hashable, object]]("traces")
 one_tracer = threading.RLock()
 """NumPyro keeps its handlers and its validation switch in globals, which all threads share."""
@@ -52,7 +50,7 @@ def afresh() -> Iterator[None]:
         return
     token = _OF_THIS_BLOCK.set({})
     try:
-        with trace_epoch(next(_EPOCHS)):
+        with trace_epoch(new_epoch()):
             yield
     finally:
         _OF_THIS_BLOCK.reset(token)

@@ -9,7 +9,7 @@ from numpyro.distributions.constraints import Constraint
 
 from pp_bandits.core.contracts import Model
 from pp_bandits.core.errors import explained
-from pp_bandits.internals.programs import trace_epoch
+from pp_bandits.internals.epochs import trace_epoch
 from pp_bandits.model import sites
 from pp_bandits.model.sites import Message, Outline, Site, Trace
 

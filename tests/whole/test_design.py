@@ -91,8 +91,8 @@ def test_only_one_folder_touches_jaxs_insides():
     assert {file.parent.name for file in files} == {"internals"}, files
 
 
-def test_only_clusters_and_the_cache_need_jaxs_private_modules():
-    files = [PACKAGE / "internals" / name for name in ("cache.py", "coordinator.py")]
+def test_only_clusters_and_the_caches_need_jaxs_private_modules():
+    files = [PACKAGE / "internals" / name for name in ("cache.py", "coordinator.py", "epochs.py")]
     assert sorted(each for each in PACKAGE.rglob("*.py") if "jax._src" in each.read_text()) == files
     top_level = [node for file in files for node in ast.parse(file.read_text()).body]
     assert not [n for n in top_level if isinstance(n, ast.ImportFrom) and "_src" in n.module]
