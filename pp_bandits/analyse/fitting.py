@@ -136,11 +136,16 @@ def _target(request: Request) -> Target:
 
 
 def _require_memory(request: Request, target: Target) -> None:
+    """Before a method's own refusals, since even tracing SMC takes memory for each draw."""
     derived = sum(each.size for each in target.density.program.results["deterministic"].values())
     by_row = 2 * request.checkpoints[-1] * sum(request.extras.values())
-    numbers = request.chains * request.draws * (target.size + derived + by_row)
+    draws = request.chains * request.draws
+    numbers = draws * (target.size + derived + by_row)
     if 8 * numbers * (len(request.checkpoints) + 2) > free_bytes():
-        raise ValueError("these draws would not fit in memory; use fewer draws or checkpoints")
+        raise ValueError(
+            f"{draws:,} draws of {target.size:,} parameters would not fit in memory; "
+            "use fewer draws, fewer checkpoints or a smaller model"
+        )
 
 
 def _checked_rows(request: Request, target: Target) -> Observation:

@@ -132,3 +132,9 @@ def test_an_agent_learns_and_goes_on_after_loading(model, method, tmp_path):
     arms = list(play(agent, 60))
     assert arms == list(play(pb.Agent.load(tmp_path / "agent.nc", policy), 60))
     assert arms[-30:].count(5) > 20
+
+
+def test_draws_that_no_memory_holds_are_refused_with_their_sizes():
+    log = pb.as_log(x=np.ones((1, 500)), arm=[0], reward=[1], n_arms=2)
+    with pytest.raises(ValueError, match="4,000,000,000 draws of 1,000 parameters would not fit"):
+        pb.fit(pb.models.Logistic(2, 500), pb.Laplace(), log, chains=4, draws=10**9)
