@@ -55,7 +55,9 @@ def _passage(card: xr.Dataset, cells: pd.DataFrame) -> str:
         columns={"choices changed": "choices"}
     )
     marked.index = pd.Index([name[:NAME_WIDTH] for name in marked.index])
-    lines = [marked.rename_axis(columns=card["problem"].item()[:NAME_WIDTH]).to_string()]
+    titled = marked.rename_axis(columns=card["problem"].item()[:NAME_WIDTH])
+    # A small standard error gives a cell many digits, and then the last columns move down.
+    lines = [titled.to_string(line_width=WIDTH)]
     for method, *notes in zip(
         card["method"].values, card["reason"].values, card["health"].values, strict=True
     ):

@@ -12,6 +12,7 @@ from pages import ROOT
 
 import pp_bandits as pb
 from pp_bandits.cli import main
+from pp_bandits.cli.card import _passage
 
 DIAGONAL = ROOT / "scripts" / "examples" / "diagonal_laplace.py"
 
@@ -103,7 +104,9 @@ def test_the_command_scores_a_file_and_resumes(tmp_path, monkeypatch, capsys):
     command = [*command.split(), "--checkpoint", "kept"]
     assert main(command) == 0
     printed = capsys.readouterr()
-    assert max(map(len, printed.out.splitlines())) <= 80 and "*" in printed.out.splitlines()[-2]
+    lines = printed.out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert any(line.startswith("method") and "*" in line for line in lines)
     assert "2 of 2: method on coins" in printed.err
     rows = pd.read_csv("results/scorecard.csv").set_index(["method", "quantity"])
     assert rows.loc[("method", "width error"), "mean"] == pytest.approx(0.7, abs=0.05)
@@ -111,6 +114,14 @@ def test_the_command_scores_a_file_and_resumes(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "results" / "scorecard.png").exists()
 
     first = pb.load("results/scorecard.nc")
+    coins = first.sel(problem="coins")
+    for digits in range(1, 20):
+        cells = pb.metrics.table(first, wide=True).loc["coins"]
+        cells.loc[:, "choices changed"] = "0." + "1" * digits
+        cells.loc[:, "seconds"] = "0.07461 ± 0.00001"
+        passage = _passage(coins, cells)
+        assert max(map(len, passage.splitlines())) <= 80
+        assert passage.count("0.07461±0.00001") == 2
     assert main(command) == 0
     xr.testing.assert_identical(pb.load("results/scorecard.nc"), first)
     file.write_text(MINE.replace("0.3", "0.4"))
