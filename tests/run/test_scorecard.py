@@ -114,18 +114,19 @@ def test_the_command_scores_a_file_and_resumes(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "results" / "scorecard.png").exists()
 
     first = pb.load("results/scorecard.nc")
-    coins = first.sel(problem="coins")
-    for digits in range(1, 20):
-        cells = pb.metrics.table(first, wide=True).loc["coins"]
-        cells.loc[:, "choices changed"] = "0." + "1" * digits
-        cells.loc[:, "seconds"] = "0.07461 ± 0.00001"
-        passage = _passage(coins, cells)
-        assert max(map(len, passage.splitlines())) <= 80
-        assert passage.count("0.07461±0.00001") == 2
     assert main(command) == 0
     xr.testing.assert_identical(pb.load("results/scorecard.nc"), first)
     file.write_text(MINE.replace("0.3", "0.4"))
     assert main(command) == 2 and "other settings" in capsys.readouterr().err
+
+    # The table keeps its width however many digits its cells have.
+    coins = first.sel(problem="coins")
+    cells = pb.metrics.table(first, wide=True).loc["coins"].assign(seconds="0.07461 ± 0.00001")
+    for digits in range(1, 20):
+        cells["choices changed"] = "0." + "1" * digits
+        passage = _passage(coins, cells)
+        assert max(map(len, passage.splitlines())) <= 80
+        assert passage.count("0.07461±0.00001") == 2
 
 
 @pytest.mark.parametrize(
